@@ -1,0 +1,69 @@
+"""The envelope of every body: a fixed prefix, a MessagePack header, then raw tensor bytes."""
+
+import struct
+from enum import IntEnum
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+FORMAT_VERSION = 1
+MAGIC = b"MSPL"
+PREFIX = struct.Struct(">4sHHQI")
+MAX_HEADER_BYTES = 16 << 20
+ALIGNMENT = 64
+
+Bytes = bytes | bytearray | memoryview
+Header = TypeVar("Header")
+
+
+class FormatError(ValueError):
+    """These bytes are not a record that this version can read."""
+
+
+class Kind(IntEnum):
+    HELLO = 1
+    CALL = 2
+    TALLY = 3
+    GOODBYE = 4
+    NEWS = 5
+
+
+class Prefix(NamedTuple):
+    kind: Kind
+    # Repeats the frame's number, because the MD5 covers the body alone.
+    sequence: int
+    header_bytes: int
+
+    @property
+    def header_end(self) -> int:
+        return PREFIX.size + self.header_bytes
+
+
+def padding(size: int) -> int:
+    return -size % ALIGNMENT
+
+
+def pack(kind: Kind, sequence: int, header: bytes) -> bytes:
+    return PREFIX.pack(MAGIC, FORMAT_VERSION, kind, sequence, len(header)) + header
+
+
+def read_prefix(body: Bytes) -> Prefix:
+    if len(body) < PREFIX.size or body[:4] != MAGIC:
+        raise FormatError("the body was not written by msprobe_lite")
+    _, version, kind, sequence, header_bytes = PREFIX.unpack_from(body)
+    if version != FORMAT_VERSION:
+        raise FormatError(
+            f"the body has format version {version} and this msprobe_lite reads {FORMAT_VERSION}; upgrade the reader"
+        )
+    if kind not in list(Kind):
+        raise FormatError(f"the body is of unknown kind {kind}")
+    if header_bytes > MAX_HEADER_BYTES:
+        raise FormatError(f"the body's header has {header_bytes} bytes; the limit is {MAX_HEADER_BYTES}")
+    return Prefix(Kind(kind), sequence, header_bytes)
+
+
+def read_header(body: Bytes, header_type: type[Header]) -> Header:
+    try:
+        return msgspec.msgpack.decode(body[PREFIX.size : read_prefix(body).header_end], type=header_type)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise FormatError(f"the body's header is malformed: {error}") from None

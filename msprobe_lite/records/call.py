@@ -1,0 +1,95 @@
+"""One operator call, with its tensors copied to the host."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from msprobe_lite.records.origin import Device, Origin
+
+_DTYPE_NAMES = """
+    bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex32 complex64
+    complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
+"""
+# An old torch lacks some of them.
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _DTYPE_NAMES.split() if hasattr(torch, name)}
+
+
+def short_name(constant: object) -> str:
+    """`torch.float32` without the `torch.`."""
+    return str(constant).removeprefix("torch.")
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A tensor's values, and how they lay in the device's memory."""
+
+    # Contiguous and on the host, with the conjugate and negative bits resolved. An expanded axis has length 1.
+    values: torch.Tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    # Snapshots of one call that have the same number shared a storage.
+    storage: int = 0
+    device: str = "cpu"
+    conj: bool = False
+    neg: bool = False
+    requires_grad: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.numel() * self.values.element_size()
+
+    def tensor(self) -> torch.Tensor:
+        return self.values.expand(self.shape)
+
+
+@dataclass(frozen=True)
+class DeviceName:
+    """A `device` argument. The server's torch may not know the type, so it cannot be a `torch.device`."""
+
+    type: str
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    origin: Origin = field(default_factory=Origin)
+    device: Device = field(default_factory=Device)
+    # By their names in the schema, as they were before the call. Those left at their default may be missing.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+    # By label, each tensor argument that is not as it was. A result that is that argument is the same object.
+    changed: dict[str, Snapshot] = field(default_factory=dict)
+    # Why there are no arguments, if the call could not be copied.
+    unrecorded: str = ""
+
+
+def stored_shape(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of a snapshot's `values`."""
+    return tuple(min(size, 1) if stride == 0 else size for size, stride in zip(shape, strides, strict=True))
+
+
+def leaves(value: Any, label: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything in nested lists and dicts, with a label such as `tensors[2]`."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from leaves(item, name)
+    elif isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from leaves(item, f"{label}[{position}]")
+    else:
+        yield label, value
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: map_leaves(function, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_leaves(function, item) for item in value]
+    return function(value)

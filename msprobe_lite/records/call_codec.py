@@ -1,0 +1,145 @@
+"""A call's bytes. Decoding can only build tensors and the constants in closed tables."""
+
+import ctypes
+import math
+import struct
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from msgspec.msgpack import Ext
+
+from msprobe_lite.records.body import (
+    PREFIX,
+    Bytes,
+    FormatError,
+    Kind,
+    pack,
+    padding,
+    read_header,
+    read_prefix,
+)
+from msprobe_lite.records.call import DTYPES, Call, DeviceName, Snapshot, map_leaves, short_name, stored_shape
+from msprobe_lite.records.origin import Device, Heading
+
+_TENSOR, _CONSTANT, _DEVICE, _COMPLEX = 1, 2, 3, 4
+_INDEX, _PAIR = struct.Struct(">I"), struct.Struct(">dd")
+_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+_CONSTANTS = {short_name(constant): constant for constant in (*DTYPES.values(), *_FORMATS, torch.strided)}
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class _TensorSpec(msgspec.Struct, frozen=True, array_like=True):
+    dtype: str
+    shape: tuple[_Size, ...]
+    strides: tuple[_Size, ...]
+    offset: _Size
+    storage: int
+    device: str
+    conj: bool
+    neg: bool
+    requires_grad: bool
+
+
+class _CallHeader(Heading, frozen=True):
+    device: Device
+    tensors: list[_TensorSpec]
+    arguments: dict[str, Any]
+    result: Any
+    changed: dict[str, Any]
+    unrecorded: str = ""
+
+
+def is_plain_value(value: object) -> bool:
+    """Whether the format can carry this argument or result, tensors and devices aside."""
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return short_name(value) in _CONSTANTS
+    return value is None or isinstance(value, bool | int | float | complex | str)
+
+
+def encode_call(call: Call, sequence: int) -> list[Bytes]:
+    """The body in parts. The tensors' memory is shared, not copied."""
+    numbers: dict[Snapshot, int] = {}
+
+    def to_wire(value: Any) -> Any:
+        if isinstance(value, Snapshot):
+            return Ext(_TENSOR, _INDEX.pack(numbers.setdefault(value, len(numbers))))
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return Ext(_CONSTANT, short_name(value).encode())
+        if isinstance(value, DeviceName):
+            return Ext(_DEVICE, value.type.encode())
+        if isinstance(value, complex):
+            return Ext(_COMPLEX, _PAIR.pack(value.real, value.imag))
+        return value
+
+    arguments, result, changed = map_leaves(to_wire, [call.arguments, call.result, call.changed])
+    specs = [_spec_of(snapshot) for snapshot in numbers]
+    header = _CallHeader(call.op, call.origin, call.device, specs, arguments, result, changed, call.unrecorded)
+    parts: list[Bytes] = [pack(Kind.CALL, sequence, msgspec.msgpack.encode(header))]
+    size = len(parts[0])
+    for snapshot in numbers:
+        if snapshot.nbytes:
+            parts += [bytes(padding(size)), _memory_of(snapshot)]
+            size += padding(size) + snapshot.nbytes
+    return parts
+
+
+def decode_call(body: bytearray) -> Call:
+    """The tensors of the call are views of `body`."""
+    prefix = read_prefix(body)
+    if prefix.kind is not Kind.CALL:
+        raise FormatError("a message arrived where a call was due")
+    header = read_header(body, _CallHeader)
+    snapshots, position = [], PREFIX.size + prefix.header_bytes
+    for spec in header.tensors:
+        snapshot, position = _read_tensor(spec, body, position)
+        snapshots.append(snapshot)
+    if position != len(body):
+        raise FormatError(f"the header describes {position} bytes but the body holds {len(body)}")
+
+    def from_wire(value: Any) -> Any:
+        if not isinstance(value, Ext):
+            return value
+        data = bytes(value.data)
+        if value.code == _TENSOR:
+            return snapshots[_INDEX.unpack(data)[0]]
+        if value.code == _COMPLEX:
+            return complex(*_PAIR.unpack(data))
+        return {_CONSTANT: _CONSTANTS.__getitem__, _DEVICE: DeviceName}[value.code](data.decode())  # type: ignore[operator]
+
+    try:
+        arguments, result, changed = map_leaves(from_wire, [header.arguments, header.result, header.changed])
+    except (LookupError, struct.error, UnicodeDecodeError, RecursionError) as error:
+        raise FormatError(f"the call holds a value that this version does not know: {error}") from None
+    if not all(isinstance(value, Snapshot) for value in changed.values()):
+        raise FormatError("a changed argument is not a tensor")
+    return Call(header.op, header.origin, header.device, arguments, result, changed, header.unrecorded)
+
+
+def _spec_of(snapshot: Snapshot) -> _TensorSpec:
+    layout = (getattr(snapshot, name) for name in _TensorSpec.__struct_fields__[1:])
+    return _TensorSpec(short_name(snapshot.dtype), *layout)
+
+
+def _memory_of(snapshot: Snapshot) -> memoryview:
+    # Not through NumPy: it has no bfloat16, and an old torch cannot talk to a new NumPy.
+    memory = (ctypes.c_ubyte * snapshot.nbytes).from_address(snapshot.values.data_ptr())
+    memory.owner = snapshot.values  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")
+
+
+def _read_tensor(spec: _TensorSpec, body: bytearray, position: int) -> tuple[Snapshot, int]:
+    if spec.dtype not in DTYPES:
+        raise FormatError(f"torch {torch.__version__} has no dtype {spec.dtype!r}")
+    if len(spec.shape) != len(spec.strides) or math.prod(max(size, 1) for size in spec.shape) >= 2**62:
+        raise FormatError(f"no tensor has shape {spec.shape} and strides {spec.strides}")
+    dtype, shape = DTYPES[spec.dtype], stored_shape(spec.shape, spec.strides)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes == 0:
+        values = torch.empty(shape, dtype=dtype, device="cpu")
+    else:
+        position += padding(position)
+        if position + nbytes > len(body):
+            raise FormatError(f"a {spec.dtype} tensor of shape {spec.shape} runs past the end of the body")
+        values = torch.frombuffer(body, dtype=torch.uint8, count=nbytes, offset=position).view(dtype).view(shape)
+    return Snapshot(values, *msgspec.structs.astuple(spec)[1:]), position + nbytes

@@ -1,0 +1,33 @@
+"""Where a call came from."""
+
+from typing import Literal
+
+import msgspec
+
+Phase = Literal["forward", "backward", "recompute", "optimizer"]
+
+
+class Origin(msgspec.Struct, frozen=True):
+    rank: int = 0
+    step: int = 0
+    phase: Phase = "forward"
+    module: str = ""
+    source: str = ""
+
+
+class Device(msgspec.Struct, frozen=True):
+    """The device under test, and its numeric settings at the time of the call."""
+
+    type: str = "cpu"
+    chip: str = ""
+    versions: str = ""
+    default_dtype: str = "float32"
+    # The declared modes that are on, each with the switch that controls it.
+    modes: dict[str, str] = {}
+
+
+class Heading(msgspec.Struct, frozen=True):
+    """The part of a call's header that can be read without torch."""
+
+    op: str
+    origin: Origin

@@ -1,0 +1,53 @@
+"""The verdict on one call."""
+
+from enum import IntEnum
+
+import msgspec
+
+from msprobe_lite.records.origin import Origin
+
+
+class Status(IntEnum):
+    """Ordered, so that the worst of several is their maximum."""
+
+    SKIP = 0
+    PASS = 1
+    WARNING = 2
+    ERROR = 3
+
+    @property
+    def word(self) -> str:
+        return ("SKIP", "pass", "Warning", "error")[self]
+
+
+class OutputResult(msgspec.Struct, frozen=True):
+    """The verdict on one returned value, or on one argument that the call wrote."""
+
+    label: str
+    status: Status
+    rule: str
+    message: str = ""
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    outside: int = 0
+    max_error: float | None = None
+    bound_used: float | None = None
+
+
+class Result(msgspec.Struct, frozen=True):
+    op: str
+    origin: Origin
+    status: Status
+    message: str = ""
+    outputs: tuple[OutputResult, ...] = ()
+
+    @classmethod
+    def skipped(cls, op: str, origin: Origin, reason: str) -> "Result":
+        return cls(op, origin, Status.SKIP, reason)
+
+
+def api_name(op: str) -> str:
+    """`aten.mm.default` is `Aten.mm` in reports, and `npu.npu_linear.default` is `NPU.npu_linear`."""
+    namespace, _, rest = op.partition(".")
+    kind = "NPU" if namespace == "npu" else namespace.capitalize()
+    return f"{kind}.{rest.partition('.')[0]}"

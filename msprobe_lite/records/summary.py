@@ -1,0 +1,87 @@
+"""What a run found, and what became of every call that it saw."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+
+
+class Tally(msgspec.Struct, frozen=True):
+    """A training process's own count of the calls in its watched steps."""
+
+    sent: int = 0
+    not_sampled: int = 0
+    dropped: int = 0
+    passed_over: dict[str, int] = {}
+    capture_faults: int = 0
+    steps: int = 0
+    watched_steps: int = 0
+    unseen: tuple[str, ...] = ()
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+        """Calls add up; steps do not, because the processes of a job take them together."""
+        parts = list(tallies)
+        return cls(
+            sent=sum(part.sent for part in parts),
+            not_sampled=sum(part.not_sampled for part in parts),
+            dropped=sum(part.dropped for part in parts),
+            passed_over=dict(sum((Counter(part.passed_over) for part in parts), Counter[str]())),
+            capture_faults=sum(part.capture_faults for part in parts),
+            steps=max((part.steps for part in parts), default=0),
+            watched_steps=max((part.watched_steps for part in parts), default=0),
+            unseen=tuple(sorted({what for part in parts for what in part.unseen})),
+        )
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """All the calls of one operator that share a status. The place and the message are the first one's."""
+
+    operator: str
+    status: str
+    calls: int
+    first_call: str
+    rank: int
+    step: int
+    module: str
+    source: str
+    message: str
+
+
+class Summary(msgspec.Struct, frozen=True):
+    checked: int = 0
+    errors: int = 0
+    warnings: int = 0
+    skipped: int = 0
+    findings: tuple[Finding, ...] = ()
+    tally: Tally = Tally()
+    files: tuple[str, ...] = ()
+    # Why the end of the run was not seen, if it was not.
+    incomplete: str = ""
+
+    @property
+    def not_sampled(self) -> int:
+        return self.tally.not_sampled
+
+    @property
+    def dropped(self) -> int:
+        return self.tally.dropped
+
+    @property
+    def unanswered(self) -> int:
+        return max(0, self.tally.sent - self.checked - self.skipped)
+
+    @property
+    def wrong_operators(self) -> list[str]:
+        return [finding.operator for finding in self.findings if finding.status == "error"]
+
+    @property
+    def exit_status(self) -> int:
+        if self.errors:
+            return 1
+        return 2 if not self.checked or self.dropped or self.unanswered or self.incomplete else 0
+
+    @property
+    def ok(self) -> bool:
+        """Something was checked, nothing was wrong, and nothing was lost."""
+        return self.exit_status == 0
