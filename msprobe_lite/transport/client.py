@@ -1,0 +1,214 @@
+"""The client's link: a thread with a bounded buffer and a window of unanswered frames. It reconnects and resends."""
+
+import contextlib
+import logging
+import os
+import selectors
+import socket
+import ssl
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msprobe_lite.transport.dialing import Address, Connection, dial
+from msprobe_lite.transport.errors import Damaged, LinkError, Refused
+from msprobe_lite.transport.frames import Bytes, Label, Note, Reply, Word, frame_header
+
+log = logging.getLogger(__name__)
+
+BUFFER_BYTES = 1 << 30
+WINDOW_FRAMES = 256
+# A damaged length leaves both ends waiting for each other. Only a new connection gets them out.
+SILENCE_SECONDS = 60.0
+_WRITE_BYTES = 1 << 20
+# Stands for a frame's Python objects, so that tiny frames fill the buffer too.
+_FRAME_OVERHEAD = 4096
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+@dataclass(eq=False)
+class _Frame:
+    label: Label
+    body: Sequence[Bytes]
+    cost: int
+    header: bytes = b""
+
+
+class Link:
+    """`hello` is given the lowest unanswered sequence number. `on_note` runs on the link's thread."""
+
+    def __init__(
+        self,
+        address: Address,
+        tls: ssl.SSLContext | None,
+        hello: Callable[[int], bytes],
+        on_note: Callable[[bytes], None],
+    ) -> None:
+        self._address, self._tls, self._hello, self._on_note = address, tls, hello, on_note
+        self._changed = threading.Condition()
+        self._waiting: deque[_Frame] = deque()
+        self._in_flight: deque[_Frame] = deque()
+        self._unwritten: deque[memoryview] = deque()
+        self._buffered = 0
+        self._next_sequence = 1
+        self._closed = threading.Event()
+        self._answered_at = time.monotonic()
+        self.down_since: float | None = None
+
+        self._connection: Connection = dial(address, tls, hello(1), on_note)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._thread = threading.Thread(target=self._run, name="msprobe-link", daemon=True)
+        self._thread.start()
+
+    def has_room(self, nbytes: int, patience: float) -> bool:
+        """Waits for room in the buffer, until the server has answered nothing for `patience` seconds."""
+        with self._changed:
+            while self._buffered and self._buffered + nbytes > BUFFER_BYTES:
+                left = self._answered_at + patience - time.monotonic()
+                if left <= 0 or self._closed.is_set():
+                    return False
+                self._changed.wait(left)
+            return True
+
+    def send(self, label: Label, body: Sequence[Bytes]) -> None:
+        frame = _Frame(label, body, sum(map(len, body)) + _FRAME_OVERHEAD)
+        with self._changed:
+            if not self._buffered:
+                self._answered_at = time.monotonic()
+            self._waiting.append(frame)
+            self._buffered += frame.cost
+            self._next_sequence = label.sequence + 1
+        self._wake()
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self._answered_at
+
+    def close(self) -> None:
+        self._closed.set()
+        self._wake()
+        with self._changed:
+            self._changed.notify_all()
+        self._thread.join(1.0)
+
+    def abandon(self) -> None:
+        """For a forked child: lets go of the parent's connection without a word on it."""
+        if (descriptor := self._connection.socket.detach()) >= 0:
+            os.close(descriptor)
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._wake_writer.send(b"\0")
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            try:
+                with self._connection.socket:
+                    self._exchange()
+            except (OSError, LinkError) as error:
+                self._reconnect(error)
+        self._waiting.clear()
+        self._wake_reader.close()
+        self._wake_writer.close()
+
+    def _reconnect(self, cause: Exception) -> None:
+        self.down_since, delay, told = time.monotonic(), 0.02, False
+        with self._changed:
+            self._waiting = deque(sorted([*self._in_flight, *self._waiting], key=lambda frame: frame.label))
+            self._in_flight.clear()
+            self._unwritten.clear()
+            resume_from = self._waiting[0].label.sequence if self._waiting else self._next_sequence
+        while not self._closed.wait(delay):
+            try:
+                self._connection = dial(self._address, self._tls, self._hello(resume_from), self._on_note)
+            except LinkError:
+                if not told:
+                    log.warning("lost the server at %s (%s); training goes on while we retry", self._address, cause)
+                delay, told = min(delay * 2, 2.0), True
+            else:
+                if told:
+                    log.warning("the server at %s is back", self._address)
+                self.down_since = None
+                return
+
+    def _exchange(self) -> None:
+        stream = self._connection.socket
+        stream.setblocking(False)
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._wake_reader, selectors.EVENT_READ)
+            selector.register(stream, selectors.EVENT_READ)
+            active_at = time.monotonic()
+            while not self._closed.is_set():
+                if not self._in_flight:
+                    active_at = time.monotonic()
+                answered, wrote = self._read(), self._write()
+                if answered or wrote:
+                    active_at = time.monotonic()
+                    continue
+                if time.monotonic() - active_at > SILENCE_SECONDS:
+                    raise TimeoutError("no answer")
+                selector.modify(stream, selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unwritten else 0))
+                for key, _ in selector.select(SILENCE_SECONDS / 4 if self._in_flight else None):
+                    if key.fileobj is self._wake_reader:
+                        self._wake_reader.recv(1 << 16)
+
+    def _write(self) -> bool:
+        if not self._unwritten:
+            with self._changed:
+                if not self._waiting or len(self._in_flight) >= WINDOW_FRAMES:
+                    return False
+                frame = self._waiting.popleft()
+                self._in_flight.append(frame)
+            frame.header = frame.header or frame_header(frame.label, frame.body)
+            parts = [frame.header, *frame.body]
+            if frame.cost < _WRITE_BYTES:
+                parts = [b"".join(parts)]
+            self._unwritten.extend(memoryview(part) for part in parts if len(part))
+        try:
+            written = self._connection.socket.send(self._unwritten[0][:_WRITE_BYTES])
+        except _WOULD_BLOCK:
+            return False
+        if rest := self._unwritten.popleft()[written:]:
+            self._unwritten.appendleft(rest)
+        # A frame too large to be answered within the patience is still progress.
+        if len(self._in_flight) == 1 and self._in_flight[0].cost > BUFFER_BYTES // 8:
+            self._answered_at = time.monotonic()
+        return True
+
+    def _read(self) -> bool:
+        answered = False
+        while True:
+            try:
+                data = self._connection.socket.recv(1 << 16)
+            except _WOULD_BLOCK:
+                return answered
+            if not data:
+                raise ConnectionResetError("it closed the connection")
+            for event in self._connection.replies.feed(data):
+                match event:
+                    case Note(Word.DENY, payload):
+                        raise Refused(payload.decode(errors="replace"))
+                    case Note(_, payload):
+                        self._on_note(payload)
+                    case Reply():
+                        self._settle(event)
+                        answered = True
+
+    def _settle(self, reply: Reply) -> None:
+        with self._changed:
+            # Replies come in the order of the frames, so one out of turn means that a label was damaged.
+            frame = next((frame for frame in self._in_flight if frame.label == reply.label), None)
+            if frame is None and reply.word is Word.OK and reply.label.sequence < self._next_sequence:
+                return  # the answer to a repeat
+            if frame is None or frame is not self._in_flight[0]:
+                raise Damaged("a frame went unanswered")
+            self._in_flight.popleft()
+            if reply.word is Word.ERROR:
+                self._waiting.appendleft(frame)
+            else:
+                self._buffered -= frame.cost
+                self._answered_at = time.monotonic()
+                self._changed.notify_all()

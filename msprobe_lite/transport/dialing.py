@@ -1,0 +1,105 @@
+"""Opens one connection to the server, and explains a failure in one line."""
+
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msprobe_lite.transport.errors import Damaged, LinkError, Refused
+from msprobe_lite.transport.frames import Label, Note, Reply, ReplyDecoder, Word, frame_header
+from msprobe_lite.transport.tls import COPY_ADVICE
+
+CONNECT_SECONDS = 6.0
+DEFAULT_PORT = 8000
+_NAME_MISMATCH = (62, 64)  # X509_V_ERR_HOSTNAME_MISMATCH, X509_V_ERR_IP_ADDRESS_MISMATCH
+_CHECK_ADDRESS = "check the host and port against the server's 'listening' line"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, colon, port = text.rpartition(":")
+        if not colon or text.endswith("]"):
+            host, port = text, str(DEFAULT_PORT)
+        bare_ipv6 = ":" in host and not host.startswith("[")
+        if not host or "/" in host or bare_ipv6 or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise LinkError(f"{text!r} is not a server address; write HOST:PORT, as in gpu-host:8000 or [::1]:8000")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Connection(NamedTuple):
+    socket: socket.socket
+    replies: ReplyDecoder
+
+
+def dial(address: Address, tls: ssl.SSLContext | None, hello: bytes, on_note: Callable[[bytes], None]) -> Connection:
+    """Returns once the server has accepted `hello`, which is frame 0 of every connection."""
+    stream = None
+    try:
+        stream = socket.create_connection(address, timeout=CONNECT_SECONDS)
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if tls is not None:
+            stream = tls.wrap_socket(stream, server_hostname=address.host)
+        connection = Connection(stream, ReplyDecoder())
+        _greet(connection, hello, on_note)
+    except (OSError, UnicodeError, LinkError) as error:
+        if stream is not None:
+            stream.close()
+        raise LinkError(f"cannot connect to {address}: {_explain(error, address, tls is not None)}") from None
+    return connection
+
+
+def _greet(connection: Connection, hello: bytes, on_note: Callable[[bytes], None]) -> None:
+    frame = frame_header(Label(0), [hello]) + hello
+    deadline, accepted = time.monotonic() + CONNECT_SECONDS, False
+    connection.socket.sendall(frame)
+    while not accepted:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        if not (data := connection.socket.recv(1 << 16)):
+            raise ConnectionResetError
+        for event in connection.replies.feed(data):
+            match event:
+                case Note(Word.DENY, payload):
+                    raise Refused(payload.decode(errors="replace"))
+                case Note(_, payload):
+                    on_note(payload)
+                case Reply(Word.OK):
+                    accepted = True
+                case Reply():
+                    connection.socket.sendall(frame)
+
+
+def _explain(error: Exception, address: Address, with_tls: bool) -> str:
+    match error:
+        case socket.gaierror() | UnicodeError():
+            return "the host name is unknown; check its spelling, or use the server's IP address"
+        case ConnectionRefusedError():
+            return f"nothing listens on that port; start msprobe-server there, or {_CHECK_ADDRESS}"
+        case TimeoutError():
+            return f"no answer in {CONNECT_SECONDS:.0f} s; {_CHECK_ADDRESS}, and any firewall between"
+        case ssl.SSLCertVerificationError() if error.verify_code in _NAME_MISMATCH:
+            return (
+                f"the server's certificate does not cover {address.host!r}; "
+                f"restart the server with --cert-name {address.host}"
+            )
+        case ssl.SSLCertVerificationError():
+            return f"the server's certificate is not trusted here ({error.verify_message}); {COPY_ADVICE}"
+        case ssl.SSLError() if "ALERT" not in str(error.reason) and not isinstance(error, ssl.SSLEOFError):
+            return f"that port does not speak TLS; start the server with --tls, or {_CHECK_ADDRESS}"
+        case ssl.SSLError() | ConnectionError() if with_tls:
+            return f"the server rejected this client's certificate; {COPY_ADVICE}"
+        case ConnectionError():
+            return "the server hung up; if it runs with --tls, pass tls= a folder with its client certificate"
+        case Refused():
+            return f"the server refused us: {error}"
+        case Damaged():
+            return f"what answers there is not an msprobe-server; {_CHECK_ADDRESS}"
+    return f"{getattr(error, 'strerror', None) or error}; {_CHECK_ADDRESS}"

@@ -1,0 +1,13 @@
+"""What can go wrong on the link. Each message is one line that names the cause and the way out."""
+
+
+class LinkError(Exception):
+    """The link cannot be set up."""
+
+
+class Refused(LinkError):
+    """The peer's bytes are unacceptable, and sending them again would not help."""
+
+
+class Damaged(LinkError):
+    """The bytes were changed on the way; a new connection may do better."""

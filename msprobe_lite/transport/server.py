@@ -1,0 +1,159 @@
+"""The Twisted server. The reactor only does network I/O; hashing and storing happen on the thread behind `submit`."""
+
+import errno
+import logging
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from OpenSSL import SSL
+from twisted.internet.protocol import Factory, Protocol
+from twisted.protocols.tls import TLSMemoryBIOFactory
+
+from msprobe_lite.transport.errors import LinkError
+from msprobe_lite.transport.inbound import Inbound, ReceiverFactory
+from msprobe_lite.transport.tls import SERVER_FILES, require_files
+
+log = logging.getLogger(__name__)
+
+BACKLOG_BYTES = 8 << 20
+
+Submit = Callable[[Callable[[], None]], None]
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A listening socket. An empty host means every interface."""
+    try:
+        if not host and socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, backlog=1024, dualstack_ipv6=True)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        advice = {
+            errno.EADDRINUSE: f"port {port} is already in use; stop the program that has it, or choose another --port",
+            errno.EACCES: f"port {port} needs privileges; choose a --port above 1023",
+        }
+        fallback = f"cannot listen on {host!r}: {error.strerror}; give --host an address of this machine"
+        raise LinkError(advice.get(error.errno or 0, fallback)) from None
+
+
+class MutualTLS:
+    """Twisted's context factory: TLS 1.2 or later, and only clients that our CA signed."""
+
+    def __init__(self, directory: Path) -> None:
+        authority, certificate, key = map(str, require_files(directory, SERVER_FILES))
+        self._context = context = SSL.Context(SSL.TLS_SERVER_METHOD)
+        context.set_min_proto_version(SSL.TLS1_2_VERSION)
+        context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT)
+        context.set_session_id(b"msprobe_lite")
+        try:
+            context.load_verify_locations(authority)
+            context.use_certificate_chain_file(certificate)
+            context.use_privatekey_file(key)
+            context.check_privatekey()
+        except SSL.Error as error:
+            raise LinkError(
+                f"the certificates in {directory} cannot be used ({_reason(error)}); "
+                "restore them, or give --tls an empty folder to make new ones"
+            ) from None
+
+    def getContext(self) -> SSL.Context:
+        return self._context
+
+
+def _reason(error: SSL.Error) -> str:
+    details = error.args[0] if error.args else None
+    return str(details[0][-1]) if isinstance(details, list) and details else str(error)
+
+
+class FrameServer(Factory):
+    """`submit` must run its tasks in order, on one thread. Receivers are only touched there."""
+
+    noisy = False
+
+    def __init__(self, reactor: Any, submit: Submit, new_receiver: ReceiverFactory) -> None:
+        self.reactor, self.submit, self.new_receiver = reactor, submit, new_receiver
+        self.connections: set[_Connection] = set()
+        self.held = False
+        self._port: Any = None
+
+    def listen(self, listener: socket.socket, tls: MutualTLS | None) -> None:
+        listener.setblocking(False)
+        factory = self if tls is None else TLSMemoryBIOFactory(tls, False, self)  # type: ignore[arg-type]
+        self._port = self.reactor.adoptStreamPort(listener.fileno(), listener.family, factory)
+        listener.close()
+
+    def buildProtocol(self, addr: Any) -> Protocol:
+        return _Connection(self, str(addr.host).removeprefix("::ffff:"))
+
+    def hold(self, held: bool) -> None:
+        """Stops reading from every client, or goes on."""
+        self.held = held
+        for connection in list(self.connections):
+            connection.regulate()
+
+    def stop_listening(self) -> None:
+        self._port.stopListening()
+
+    def hang_up(self) -> None:
+        for connection in list(self.connections):
+            connection.hang_up()
+
+
+class _Connection(Protocol):
+    transport: Any
+
+    def __init__(self, server: FrameServer, peer: str) -> None:
+        self._server, self._peer = server, peer
+        self._backlog = 0
+        self._paused = self._closing = False
+
+    def connectionMade(self) -> None:
+        self.transport.setTcpNoDelay(True)
+        self.transport.setTcpKeepAlive(True)
+        self._server.connections.add(self)
+        self._server.submit(self._open)
+
+    def dataReceived(self, data: bytes) -> None:
+        self._backlog += len(data)
+        self.regulate()
+        self._server.submit(lambda: self._digest(data))
+
+    def connectionLost(self, reason: Any = None) -> None:
+        self._closing = True
+        self._server.connections.discard(self)
+        self._server.submit(lambda: self._inbound.close())
+        if isinstance(reason.value, SSL.Error):
+            log.warning("TLS with %s failed: %s", self._peer, _reason(reason.value))
+
+    def regulate(self) -> None:
+        pause = self._server.held or self._backlog > BACKLOG_BYTES
+        if pause != self._paused and not self._closing:
+            self._paused = pause
+            (self.transport.pauseProducing if pause else self.transport.resumeProducing)()
+
+    def hang_up(self) -> None:
+        if not self._closing:
+            self._closing = True
+            self.transport.resumeProducing()  # TLS has to read the peer's farewell
+            self.transport.loseConnection()
+
+    def _open(self) -> None:
+        call_from_thread = self._server.reactor.callFromThread
+        self._inbound = Inbound(self._server.new_receiver, lambda data: call_from_thread(self.transport.write, data))
+
+    def _digest(self, data: bytes) -> None:
+        try:
+            self._inbound.feed(data)
+        except Exception as error:
+            # The frame was not answered, so the client still has it and will send it again.
+            self._inbound.refusal = f"cannot take a frame: {error}"
+        self._server.reactor.callFromThread(self._digested, len(data), self._inbound.refusal)
+
+    def _digested(self, size: int, refusal: str) -> None:
+        self._backlog -= size
+        if refusal and not self._closing:
+            log.warning("hung up on %s: %s", self._peer, refusal)
+            self.hang_up()
+        self.regulate()
