@@ -1,0 +1,19 @@
+"""References for the operators that stock torch cannot run in fp64 on every device. One family a file."""
+
+from msprobe_lite.bench_functions import activations, attention, linear, movement, norms, optimizers
+from msprobe_lite.bench_functions.registry import NotModelled, Partly, Reference, Unspecified, bench, reference_for
+
+__all__ = [
+    "NotModelled",
+    "Partly",
+    "Reference",
+    "Unspecified",
+    "activations",
+    "attention",
+    "bench",
+    "linear",
+    "movement",
+    "norms",
+    "optimizers",
+    "reference_for",
+]

@@ -1,0 +1,66 @@
+"""Matrix products."""
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.bench_functions.registry import NotModelled, Partly, bench
+
+
+@bench("npu::npu_linear")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = input @ weight.T
+    return product if bias is None else product + bias
+
+
+@bench("npu::npu_linear_backward")
+def linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return grad @ weight, grad.T @ input
+
+
+@bench("aten::matmul_backward")
+def matmul_backward(grad: Tensor, input: Tensor, other: Tensor, mask: list[bool]) -> list[Partly | None]:
+    left = input.unsqueeze(0) if input.dim() == 1 else input
+    right = other.unsqueeze(-1) if other.dim() == 1 else other
+    grad = grad.reshape(*torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+    return [
+        _gradient_of(left, grad, right.mH) if mask[0] else None,
+        _gradient_of(right, left.mH, grad) if mask[1] else None,
+    ]
+
+
+def _gradient_of(operand: Tensor, first: Tensor, second: Tensor) -> Partly:
+    """A matrix gets the sum over the batch. A batch keeps the broadcast shape, and autograd reduces it afterwards."""
+    if operand.shape[:-2].numel() == 1:
+        batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+        first, second = (factor.expand(*batch, -1, -1).reshape(-1, *factor.shape[-2:]) for factor in (first, second))
+        value = torch.einsum("bij,bjk->ik", first, second)
+    else:
+        value = first @ second
+    # Releases differ in which axes of length 1 they keep.
+    return Partly(value.squeeze(), pick=Tensor.squeeze)
+
+
+@bench("aten::mm.dtype", "aten::bmm.dtype")
+def product_with_wider_output(input: Tensor, mat2: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return input @ mat2
+
+
+@bench("aten::_grouped_mm")
+def grouped_mm(
+    input: Tensor, mat2: Tensor, offs: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Tensor | Partly:
+    """`offs` holds the groups' ends along the one axis that has no batch of its own."""
+    if offs is None:
+        return input @ mat2
+    ends = offs.tolist()
+    groups = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    match input.dim(), mat2.dim():
+        case 2, 2:
+            return torch.stack([input[:, group] @ mat2[group] for group in groups])
+        case 2, 3:
+            rows = torch.cat([input[group] @ matrix for group, matrix in zip(groups, mat2, strict=True)])
+            return Partly(rows, pick=lambda got: got[: ends[-1]])
+        case 3, 2:
+            columns = torch.cat([matrix @ mat2[:, group] for group, matrix in zip(groups, input, strict=True)], 1)
+            return Partly(columns, pick=lambda got: got[:, : ends[-1]])
+    raise NotModelled("the reference does not model `offs` beside two batches")

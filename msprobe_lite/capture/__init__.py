@@ -1,0 +1,1 @@
+"""Watches a training process, and turns the operator calls that it samples into `Call`s."""

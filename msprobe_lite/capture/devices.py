@@ -1,0 +1,91 @@
+"""Asks a device what it is and how it is set, through calls that CUDA and torch_npu have in common."""
+
+import platform
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from msprobe_lite.records.call import short_name
+from msprobe_lite.records.origin import Device
+
+
+def _reduced(backend: str, operation: str, older: Callable[[], bool]) -> Callable[[], bool]:
+    """From torch 2.9 on, the older switches raise once `fp32_precision` has been used."""
+
+    def is_on() -> bool:
+        getter = getattr(torch._C, "_get_fp32_precision_getter", None)
+        return getter(backend, operation) in ("tf32", "bf16") if getter else older()
+
+    return is_on
+
+
+def _npu() -> Any:
+    return torch.npu  # type: ignore[attr-defined]
+
+
+# By device type: the mode, the switch that a user would change, and whether it is on.
+_MODES: dict[str, list[tuple[str, str, Callable[[], bool]]]] = {
+    "cuda": [
+        (
+            "reduced products",
+            "TF32 (torch.backends.cuda.matmul.allow_tf32)",
+            _reduced("cuda", "matmul", lambda: torch.backends.cuda.matmul.allow_tf32),
+        ),
+        (
+            "reduced convolutions",
+            "TF32 (torch.backends.cudnn.allow_tf32)",
+            _reduced("cuda", "conv", lambda: torch.backends.cudnn.allow_tf32),
+        ),
+    ],
+    "npu": [
+        ("reduced products", "HF32 (torch.npu.matmul.allow_hf32)", lambda: _npu().matmul.allow_hf32),
+        ("reduced convolutions", "HF32 (torch.npu.conv.allow_hf32)", lambda: _npu().conv.allow_hf32),
+        ("saturation", "saturation (INF_NAN_MODE_ENABLE)", lambda: not _npu().utils.is_support_inf_nan()),
+    ],
+}
+
+
+def describe(device: torch.device) -> Device:
+    modes = {mode: switch for mode, switch, is_on in _MODES.get(device.type, []) if _ask(is_on)}
+    return Device(device.type, _chip(device), _versions(), short_name(torch.get_default_dtype()), modes)
+
+
+def accelerator_may_be_present() -> bool:
+    """Initialises nothing, so the process can still fork."""
+    return "torch_npu" in sys.modules or (torch.version.cuda is not None and torch.cuda.device_count() > 0)
+
+
+def is_capturing_graph(device: torch.device) -> bool:
+    backend: Any = getattr(torch, device.type, None)
+    return device.type != "cpu" and bool(_ask(lambda: backend.is_current_stream_capturing()))
+
+
+def wait_for(device: torch.device) -> None:
+    """Raises the error of any kernel that was still running."""
+    backend: Any = getattr(torch, device.type, None)
+    if device.type != "cpu" and (stream := _ask(lambda: backend.current_stream(device))) is not None:
+        stream.synchronize()
+
+
+def _ask(question: Callable[[], Any]) -> Any:
+    """Backends and their releases differ in what they can answer."""
+    try:
+        return question()
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+
+
+@cache
+def _chip(device: torch.device) -> str:
+    if device.type == "cpu":
+        return platform.machine()
+    return str(_ask(lambda: getattr(torch, device.type).get_device_name(device)) or "")
+
+
+@cache
+def _versions() -> str:
+    modules = (sys.modules.get(name) for name in ("torch", "torch_npu"))
+    return ", ".join(f"{module.__name__} {getattr(module, '__version__', '?')}" for module in modules if module)

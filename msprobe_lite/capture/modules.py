@@ -1,0 +1,101 @@
+"""The names of modules, and which of them are running."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+Value = TypeVar("Value")
+
+
+class _ByIdentity(Generic[Value]):
+    """Keeps nothing alive, and never calls a key's `__eq__` or `__hash__`."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
+
+    def setdefault(self, key: object, value: Value) -> None:
+        entries, number = self._entries, id(key)
+        if number not in entries:
+            entries[number] = (weakref.ref(key, lambda _: entries.pop(number, None)), value)
+
+    def get(self, key: object) -> Value | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry else None
+
+
+class _Name(NamedTuple):
+    path: str
+    # Whether a second run of it, outside any other such module, can begin a step.
+    is_model: bool
+
+
+class Running(NamedTuple):
+    identity: int
+    path: str
+    in_model: bool
+    # The backward pass that it was called from, or -1.
+    graph_task: int
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.entries: list[Running] = []
+
+
+class Modules:
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self._names: _ByIdentity[_Name] = _ByIdentity()
+        # Not weak references: one on a parameter makes `torch.utils.swap_tensors` refuse it.
+        self._owners: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self._stack = _Stack()
+        self._models_given = self._has_main_model = bool(models)
+        for position, model in enumerate(models):
+            self._name_tree(model, str(position) if len(models) > 1 else "", is_model=True)
+
+    @property
+    def current(self) -> Running | None:
+        return self._stack.entries[-1] if self._stack.entries else None
+
+    def enter(self, module: nn.Module) -> bool:
+        """Returns whether this is an outermost forward of a model."""
+        parent, name = self.current, self._names.get(module)
+        if name is None and parent is None:
+            name = self._adopt(module)
+        path = name.path if name else parent.path if parent else ""
+        was_in_model, is_model = bool(parent and parent.in_model), bool(name and name.is_model)
+        graph_task = torch._C._current_graph_task_id()
+        self._stack.entries.append(Running(id(module), path, was_in_model or is_model, graph_task))
+        return is_model and not was_in_model and graph_task == -1
+
+    def leave(self, module: nn.Module) -> None:
+        # Compiled code can swallow either hook, so the two do not always pair up.
+        entries = self._stack.entries
+        for depth in reversed(range(len(entries))):
+            if entries[depth].identity == id(module):
+                del entries[depth:]
+                return
+
+    def owner_of(self, parameter: torch.Tensor) -> str:
+        reference, path = self._owners.get(id(parameter), (None, ""))
+        module = reference() if reference else None
+        return path if module is not None and any(own is parameter for own in module._parameters.values()) else ""
+
+    def _adopt(self, root: nn.Module) -> _Name | None:
+        is_model = not self._models_given and next(root.parameters(), None) is not None
+        prefix = "" if is_model and not self._has_main_model else type(root).__name__
+        self._has_main_model |= is_model
+        self._name_tree(root, prefix, is_model)
+        return self._names.get(root)
+
+    def _name_tree(self, root: nn.Module, prefix: str, is_model: bool) -> None:
+        for path, module in root.named_modules(prefix=prefix):
+            path = path or type(root).__name__
+            counts = is_model and (module is root or next(module.parameters(), None) is not None)
+            self._names.setdefault(module, _Name(path, counts))
+            for parameter in module._parameters.values():
+                if parameter is not None and not self.owner_of(parameter):
+                    self._owners[id(parameter)] = (weakref.ref(module), path)

@@ -1,0 +1,13 @@
+"""The rank of this process."""
+
+import os
+
+import torch.distributed as distributed
+
+
+def current_rank() -> int:
+    """Asked anew each time, because a process may attach before it joins its group."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank()
+    named = os.environ.get("RANK", "")
+    return int(named) if named.isdecimal() else 0

@@ -1,0 +1,102 @@
+"""Which steps are watched, and which of their calls are checked."""
+
+from collections.abc import Container, Hashable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from msprobe_lite.operators.names import bare_name
+from msprobe_lite.records.call import leaves
+from msprobe_lite.records.result import api_name
+
+# What a watched step may spend on calls whose signature was checked before. A call costs its bytes and a fixed part.
+REPEAT_BYTES = 64 << 20
+CALL_BYTES = 32 << 10
+# Ends the watch in a program where nothing else does.
+STEP_CALLS = 200_000
+_REMEMBERED_SIGNATURES = 100_000
+
+
+@dataclass(frozen=True)
+class Selection:
+    everything: bool = False
+    steps: Container[int] | None = None
+    ranks: Container[int] | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    def admits(self, op: str, module: str) -> bool:
+        if not self.include and not self.exclude:
+            return True
+        names = _names_of(op, module)
+        return (not self.include or _any_match(names, self.include)) and not _any_match(names, self.exclude)
+
+
+def _names_of(op: str, module: str) -> list[str]:
+    """A pattern may name the operator in any of its spellings, the module, or a module that holds it."""
+    packet, parts = op.rpartition(".")[0], module.split(".")
+    holders = [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+    return [op, packet, packet.replace(".", "::"), bare_name(op), api_name(op), *filter(None, holders)]
+
+
+def _any_match(names: list[str], patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns for name in names)
+
+
+def signature(op: str, phase: str, arguments: dict[str, Any]) -> Hashable:
+    """What may select a kernel. Floats are left out: a learning rate changes with every step."""
+    return op, phase, *(_selecting_part(value) for _, value in leaves(arguments))
+
+
+def _selecting_part(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        dense = value.layout == torch.strided and not value.is_nested
+        return (value.dtype, value.device.type, value.shape, value.stride()) if dense else value.layout
+    plain = isinstance(value, int | str | torch.dtype | torch.memory_format)
+    return value if plain else type(value)
+
+
+class Sampler:
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        self._seen: set[int] = set()
+        self._budget = REPEAT_BYTES
+        self._calls = 0
+
+    def watches(self, step: int, steps_before: int) -> bool:
+        if self._selection.steps is not None:
+            return step in self._selection.steps
+        return self._selection.everything or steps_before.bit_count() <= 1  # 0, 1, 2, 4, 8, ...
+
+    def begin_step(self) -> None:
+        self._budget, self._calls = REPEAT_BYTES, 0
+
+    @property
+    def spent(self) -> bool:
+        """No repeat fits any more."""
+        return self._budget < CALL_BYTES
+
+    @property
+    def overdue(self) -> bool:
+        return self._calls >= STEP_CALLS
+
+    def takes(self, op: str, phase: str, arguments: dict[str, Any], nbytes: int) -> bool:
+        if self._selection.everything:
+            return True
+        self._calls += 1
+        key = hash(signature(op, phase, arguments))
+        if key not in self._seen:
+            if len(self._seen) >= _REMEMBERED_SIGNATURES:
+                self._seen.clear()
+            self._seen.add(key)
+            return True
+        # A repeat that is passed by costs the fixed part too, so that a step of large calls does run out.
+        fits = nbytes + CALL_BYTES <= self._budget
+        self._budget -= CALL_BYTES + (nbytes if fits else 0)
+        return fits
+
+    def renew(self) -> None:
+        """The optimizer's calls are watched even when the rest of the step has used up its share."""
+        self._calls = 0

@@ -1,0 +1,146 @@
+"""Follows modules and optimizers, and keeps the dispatch mode on the stack during watched steps alone."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from msprobe_lite.capture.forwarding import forward
+from msprobe_lite.capture.mode import Mode
+from msprobe_lite.capture.modules import Modules
+from msprobe_lite.capture.ranks import current_rank
+from msprobe_lite.capture.recorder import Recorder, Sink
+from msprobe_lite.capture.sampling import Selection
+from msprobe_lite.capture.steps import Steps
+from msprobe_lite.records.summary import Tally
+
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
+
+
+class Watcher:
+    """`on_step` is called when a step has ended."""
+
+    def __init__(self, models: Sequence[nn.Module], selection: Selection, sink: Sink, on_step: Callable[[], None]):
+        self._selection, self._on_step = selection, on_step
+        self._modules, self._steps = Modules(models), Steps()
+        self._recorder = Recorder(selection, self._modules, self._steps, sink)
+        self._recorder.uses_accelerator = any(
+            parameter.device.type not in ("cpu", "meta") for model in models for parameter in model.parameters()
+        )
+        self._mode = Mode(self._dispatch)
+        self._hooks: list[Any] = []
+        self._step_seen = 0
+        self._watching = self._paused = self._stopped = False
+
+    def start(self) -> None:
+        # Hooks on the modules themselves would be copied and pickled with them, and would turn off fast paths.
+        warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
+        self._hooks = [
+            register_module_forward_pre_hook(self._before_module),
+            register_module_forward_hook(self._after_module, always_call=True),
+            register_optimizer_step_pre_hook(self._before_optimizer),
+            register_optimizer_step_post_hook(self._after_optimizer),
+        ]
+        self._decide()
+        if self._watching:
+            self._mode.join(even_in_inference=True)
+            self._recorder.places.resume()
+
+    def stop(self, *, same_block_as_start: bool = False) -> None:
+        """Nothing is recorded from now on. The mode leaves now, or at the first boundary where it safely can."""
+        self._stopped, self._watching = True, False
+        self._mode.leave(same_block_as_join=same_block_as_start)
+        self._settle()
+
+    def mark_step(self, number: int | None) -> None:
+        self._steps.mark(number, started=self._recorder.has_seen_calls)
+        self._settle()
+
+    def tally(self) -> Tally:
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        if dynamo and getattr(dynamo, "counters", {}).get("stats", {}).get("unique_graphs"):
+            self._recorder.note_unseen("compiled code")
+        return self._recorder.tally()
+
+    def _dispatch(self, op: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, torch._ops.OpOverload):
+            if self._watching:
+                self._recorder.note_unseen(f"the inside of {op}")
+            return op(*args, **kwargs)
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # DTensor and its like then show us their local calls
+        if not self._watching or self._recorder.sampler.overdue:
+            return forward(op, args, kwargs)
+        return self._recorder.handle(op, args, kwargs)
+
+    def _before_module(self, module: nn.Module, _args: Any) -> None:
+        if not _is_compiling():
+            self._shielded(self._module_starts, module)
+
+    def _after_module(self, module: nn.Module, _args: Any, _output: Any) -> None:
+        if not _is_compiling():
+            self._modules.leave(module)
+
+    def _before_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        if not _is_compiling():
+            self._shielded(self._optimizer_starts, optimizer, sys._getframe(1))
+
+    def _after_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        if not _is_compiling():
+            self._shielded(self._optimizer_ends, optimizer, sys._getframe(1))
+
+    def _shielded(self, action: Callable[..., None], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except Exception as error:
+            self._recorder.note_fault("following modules and steps", error)
+
+    def _module_starts(self, module: nn.Module) -> None:
+        outermost = self._modules.current is None
+        if self._modules.enter(module):
+            sampler = self._recorder.sampler
+            self._paused |= self._steps.model_starts(module) and (sampler.spent or sampler.overdue)
+            self._settle()
+        elif outermost:
+            self._settle()
+
+    def _optimizer_starts(self, optimizer: Any, frame: Any) -> None:
+        self._steps.optimizer_starts(optimizer, frame)
+        self._paused = False
+        self._recorder.sampler.renew()
+        self._settle(may_unhook=False)
+
+    def _optimizer_ends(self, optimizer: Any, frame: Any) -> None:
+        self._steps.optimizer_ends(optimizer, frame)
+        self._settle(may_unhook=False)
+
+    def _settle(self, may_unhook: bool = True) -> None:
+        """Torch iterates over its optimizer hooks without a copy, so they cannot be removed from inside one."""
+        if self._steps.completed > self._step_seen and not self._stopped:
+            self._step_seen, self._paused = self._steps.completed, False
+            self._recorder.sampler.begin_step()
+            self._on_step()
+        was_watching = self._watching and self._mode.on_stack
+        self._decide()
+        if self._watching:
+            self._mode.join()
+            if not was_watching:
+                self._recorder.places.resume()
+        else:
+            self._mode.leave()
+        if self._stopped and not self._mode.on_stack and may_unhook and not self._steps.optimizer_name:
+            while self._hooks:
+                self._hooks.pop().remove()
+
+    def _decide(self) -> None:
+        ranks = self._selection.ranks
+        self._watching = (
+            not (self._stopped or self._paused)
+            and (ranks is None or current_rank() in ranks)
+            and self._recorder.sampler.watches(self._steps.number, self._steps.completed)
+        )

@@ -1,0 +1,146 @@
+"""The error that a right kernel may make in each element. docs/verdict.md gives the reason for each term."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.compare.modes import REDUCED_ROUNDOFF
+from msprobe_lite.compare.numbers import MASK_LEVEL, is_inexact, is_narrow, real_dtype, ulp, unit_roundoff, widen
+from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.replay import Replay
+from msprobe_lite.compare.sensitivity import Sensitivity
+from msprobe_lite.operators import kinds
+from msprobe_lite.operators.lengths import reduction_length
+from msprobe_lite.operators.names import family
+from msprobe_lite.records.call import Snapshot, leaves
+
+OUTPUT_ULPS = 2
+WORKING_ROUNDINGS = 32
+NARROW_ROUNDINGS = 4
+PEER_FACTOR = 4
+# How many times the working term a peer's error may add, before it counts as sloppiness of its own.
+PEER_CAP = 16
+
+
+class Sensitivities:
+    """Shared by the outputs of one call."""
+
+    def __init__(self, replay: Replay, labels: list[str]) -> None:
+        name = family(replay.call.op)
+        # A weight is not rounded on its way into an update, and noise on it would hide the update.
+        self.updated = {replay.tensors[label] for label in replay.written} if name in kinds.UPDATES else set()
+        if "out" in replay.call.arguments and name not in kinds.OPTIMIZERS:
+            self.updated &= {replay.tensors.get("self")}
+        narrow_scalars = kinds.is_pointwise(replay.call.op) and name not in kinds.OPTIMIZERS
+
+        def is_noisy(recorded: Snapshot | float) -> bool:
+            return recorded not in self.updated
+
+        def is_narrow_input(recorded: Snapshot | float) -> bool:
+            if isinstance(recorded, float):
+                return narrow_scalars
+            return is_noisy(recorded) and (is_narrow(recorded.dtype) or (narrow_scalars and not recorded.shape))
+
+        self.to_all = Sensitivity(replay, labels, is_noisy)
+        inputs = [value for _, value in leaves(replay.call.arguments) if _is_real_number(value)]
+        alike = all(is_noisy(value) == is_narrow_input(value) for value in inputs)
+        self.to_narrow = self.to_all if alike else Sensitivity(replay, labels, is_narrow_input)
+
+
+def _is_real_number(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, Snapshot) and is_inexact(value.dtype))
+
+
+class Bound:
+    def __init__(self, replay: Replay, output: Output, reference: Tensor, sensitivities: Sensitivities) -> None:
+        self._replay, self._output, self._sensitivities = replay, output, sensitivities
+        self._dtype = output.got.dtype
+        self._reference = reference.nan_to_num(0, 0, 0)
+        self._family = family(replay.call.op)
+        magnitude = self._reference.abs()
+        self.ulp = ulp(magnitude, self._dtype)
+        # Devices may flush what is subnormal in their working precision.
+        self._rounding = OUTPUT_ULPS * self.ulp + torch.finfo(self._working_dtype).tiny
+        self._size = magnitude if self.update is None else self.update.abs()
+
+    @cached_property
+    def update(self) -> Tensor | None:
+        """What the call should have added to its destination, if it is that kind of call."""
+        before = self._output.overwrote
+        if before is None or before not in self._sensitivities.updated or before.shape != self._reference.shape:
+            return None
+        return (self._reference - widen(before.tensor().to(self._replay.device))).nan_to_num(0, 0, 0)
+
+    def allowed(self, draws: int, *, reduced: bool = False) -> Tensor:
+        """With no draws, this is the part of the bound that costs no further run of the operator."""
+        if not draws:
+            return self._rounding + self._working_term(self._size)
+        sensitivity = self._sensitivity(self._sensitivities.to_all, draws)
+        scale = torch.maximum(sensitivity, self._size)
+        working = self._working_term(scale)
+        narrow = torch.zeros_like(scale)
+        if reduced:
+            narrow += NARROW_ROUNDINGS * REDUCED_ROUNDOFF * self._envelope(scale)
+        if is_narrow(self._dtype):
+            to_narrow = self._sensitivity(self._sensitivities.to_narrow, draws)
+            narrow += unit_roundoff(self._dtype) * (NARROW_ROUNDINGS * to_narrow + self._roundings_in_output * scale)
+        own = self._rounding + narrow
+        return own + working + torch.minimum(self.peer_term, own + PEER_CAP * working)
+
+    @cached_property
+    def peer(self) -> Tensor:
+        peer = self._replay.value(self._replay.peer, self._output.label)
+        usable = isinstance(peer, Tensor) and peer.shape == self._reference.shape
+        return widen((peer if usable else self._replay.value(self._replay.wide, self._output.label)).to(self._dtype))
+
+    @cached_property
+    def peer_term(self) -> Tensor:
+        excess = ((self.peer - self._reference).abs().nan_to_num(0, 0) - self.ulp).clamp(min=0)
+        if self._output.free is not None:
+            excess = excess.masked_fill(self._output.free, 0)
+        return PEER_FACTOR * self._envelope(excess)
+
+    @cached_property
+    def working_roundoff(self) -> float:
+        """Relative error that the kernel's own arithmetic may leave. It grows with the root of a sum's length."""
+        call = self._replay.call
+        inputs = [snapshot.shape for snapshot in self._replay.tensors.values()]
+        outputs = [value.shape for _, value in leaves(call.result) if isinstance(value, Snapshot)]
+        length = reduction_length(call.op, inputs, outputs, tuple(self._reference.shape))
+        return (WORKING_ROUNDINGS + 2 * math.sqrt(length - 1)) * unit_roundoff(self._working_dtype)
+
+    @cached_property
+    def _working_dtype(self) -> torch.dtype:
+        dtypes = {real_dtype(snapshot.dtype) for snapshot in self._replay.tensors.values() if is_inexact(snapshot.dtype)}
+        return torch.float64 if dtypes | {real_dtype(self._dtype)} == {torch.float64} else torch.float32
+
+    @cached_property
+    def _roundings_in_output(self) -> Tensor | float:
+        """A scatter rounds its running total once for each contribution. Running it on ones counts them."""
+        if self._family not in kinds.ACCUMULATES_IN_OUTPUT:
+            return 0.0
+        ones = self._replay.altered(
+            lambda recorded, value: torch.ones_like(value)
+            if isinstance(recorded, Snapshot) and is_inexact(recorded.dtype)
+            else value
+        )
+        return 0.0 if ones is None else 2 * self._replay.value(ones, self._output.label).abs().sqrt()
+
+    def _sensitivity(self, sensitivity: Sensitivity, draws: int) -> Tensor:
+        measured = sensitivity.of(self._output.label, draws)
+        if measured is None or measured.shape != self._size.shape:
+            return torch.zeros_like(self._size)
+        return measured if self._output.free is None else measured.masked_fill(self._output.free, 0)
+
+    def _working_term(self, scale: Tensor) -> Tensor:
+        return self.working_roundoff * self._envelope(scale)
+
+    def _envelope(self, values: Tensor) -> Tensor:
+        """The row's maximum, and at least the tensor's mean. A masked element does not widen it for the others."""
+        if self._family in kinds.ARITHMETIC or values.dim() == 0:
+            return values
+        unmasked = values.masked_fill(self._reference.real <= MASK_LEVEL, 0)
+        return torch.maximum(values, torch.maximum(unmasked.amax(-1, keepdim=True), unmasked.mean()))

@@ -1,0 +1,97 @@
+"""Chooses the rule for each output of a call, and rolls the verdicts up."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+import torch
+from torch import Tensor
+
+from msprobe_lite.compare import ties
+from msprobe_lite.compare.bound import Sensitivities
+from msprobe_lite.compare.draws import judge_random
+from msprobe_lite.compare.exact import judge_exact, judge_unchanged
+from msprobe_lite.compare.floating import judge_floating
+from msprobe_lite.compare.numbers import is_inexact
+from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
+from msprobe_lite.compare.overflow import overflow_in
+from msprobe_lite.compare.replay import CannotJudge, Replay, first_line, output_label
+from msprobe_lite.operators import kinds
+from msprobe_lite.operators.lists import positionwise
+from msprobe_lite.records.call import Call
+from msprobe_lite.records.result import OutputResult, Result, Status
+
+
+def check(call: Call, device: torch.device | str = "cpu") -> Result:
+    """Never raises: a call that cannot be judged is a SKIP with the reason."""
+    if call.unrecorded:
+        return Result.skipped(call.op, call.origin, call.unrecorded)
+    try:
+        verdicts = [
+            msgspec.structs.replace(verdict, label=relabel(verdict.label))
+            for part, relabel in positionwise(call)
+            for verdict in _verdicts(part, torch.device(device))
+        ]
+    except CannotJudge as reason:
+        return Result.skipped(call.op, call.origin, str(reason))
+    except Exception as error:
+        return Result.skipped(call.op, call.origin, f"the check failed ({type(error).__name__}: {first_line(error)})")
+    if not verdicts:
+        return Result.skipped(call.op, call.origin, "it has no output with a specified value")
+    worst = max(verdicts, key=lambda verdict: verdict.status)
+    message = f"{worst.label}: {worst.message}" if worst.message and len(verdicts) > 1 else worst.message
+    if worst.message and (others := sum(verdict.status is worst.status for verdict in verdicts) - 1):
+        message += f" (and {others} more output{'s' * (others > 1)})"
+    return Result(call.op, call.origin, worst.status, message, tuple(verdicts))
+
+
+def _verdicts(call: Call, device: torch.device) -> Iterator[OutputResult]:
+    replay = Replay(call, device)
+    if kinds.is_random(call.op, replay.arguments):
+        verdicts, rest = judge_random(replay)
+        yield from _verdicts(rest, device) if rest else ()
+        yield from verdicts
+        return
+    exact = kinds.is_exact(call.op, replay.arguments)
+    expected = replay.peer if exact else replay.wide
+    outputs = list(outputs_of(replay, expected))
+    sensitivities = Sensitivities(replay, [output.label for output in outputs])
+    for output in outputs:
+        verdict = _judge(replay, output, exact, sensitivities)
+        if verdict.status is Status.PASS and (message := overflow_in(replay, output)):
+            verdict = msgspec.structs.replace(verdict, status=Status.WARNING, message=message)
+        yield verdict
+    for output in spoiled_inputs(replay, expected):
+        yield judge_unchanged(replay, output)
+
+
+def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivities) -> OutputResult:
+    expected = replay.value(replay.peer if exact else replay.wide, output.label)
+    if mismatch := layout_mismatch(output, expected, _due_dtype(replay, output)):
+        return output.verdict(Status.ERROR, "layout", mismatch)
+    if not isinstance(output.got, Tensor):
+        right = output.got in (expected, replay.value(replay.peer, output.label))
+        message = "" if right else f"got {output.got!r}, expected {expected!r}"
+        return output.verdict(Status.PASS if right else Status.ERROR, "exact", message)
+    if output.got.numel() == 0:
+        return output.verdict(Status.PASS, "layout")
+    if ties.may_tie(replay, output):
+        return ties.judge_indices(replay, output)
+    if ties.in_any_order(replay):
+        ordered = output.got.sort(replay.arguments["dim"], descending=replay.arguments["largest"]).values
+        in_order = replace(replay.call, arguments=replay.call.arguments | {"sorted": True})
+        return judge_exact(Replay(in_order, replay.device), replace(output, got=ordered))
+    if exact or not is_inexact(output.got.dtype):
+        return judge_exact(replay, output)
+    return judge_floating(replay, output, sensitivities)
+
+
+def _due_dtype(replay: Replay, output: Output) -> torch.dtype | None:
+    """Of the first output alone: backends keep saved statistics in dtypes of their own."""
+    if output.label != output_label(0) or not isinstance(output.got, Tensor):
+        return None
+    # Where all is of one dtype there is no promotion to get wrong, and the native run can be saved.
+    if {snapshot.dtype for snapshot in replay.tensors.values()} == {output.got.dtype} and not replay.arguments.get("dtype"):
+        return None
+    native = replay.native and replay.native.get(output.label)
+    return native.dtype if isinstance(native, Tensor) else None

@@ -1,0 +1,162 @@
+"""The rule for random operators: the right distribution, no repeats, and what must hold given the draw."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.compare.messages import show, worst_index
+from msprobe_lite.compare.numbers import epsilon, ulp, widen
+from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.replay import CannotJudge, Replay, output_label
+from msprobe_lite.operators.names import family
+from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves
+from msprobe_lite.records.result import OutputResult, Status
+
+RULE = "random"
+# A right generator fails a test of its distribution once in 10^10 calls.
+_LOG_ODDS = math.log(2e10)
+_SAMPLE = 1 << 20
+
+Arguments = dict[str, Any]
+Cdf = Callable[[Tensor, Arguments], Tensor]
+
+
+def _normal(x: Tensor, given: Arguments) -> Tensor:
+    spread = given.get("std", 1.0)
+    return torch.erfc((given.get("mean", 0.0) - x) / spread / math.sqrt(2)) / 2
+
+
+def _uniform(x: Tensor, given: Arguments) -> Tensor:
+    low, high = given.get("from", given.get("low", 0)), given.get("to", given.get("high", 1))
+    if high is None:
+        raise CannotJudge("it is random over a range that depends on the device")
+    return ((x - low) / (high - low)).clamp(0, 1)
+
+
+# The share of draws that lie below x. For a discrete distribution, x is a whole number.
+_CONTINUOUS: dict[str, Cdf] = {
+    **dict.fromkeys(("normal", "normal_functional", "randn", "randn_like"), _normal),
+    **dict.fromkeys(("uniform", "rand", "rand_like"), _uniform),
+    "exponential": lambda x, given: -torch.expm1(-given["lambd"] * x.clamp(min=0)),
+    "log_normal": lambda x, given: _normal(x.clamp(min=0).log(), given),
+    "cauchy": lambda x, given: 0.5 + torch.atan((x - given["median"]) / given["sigma"]) / math.pi,
+}
+_DISCRETE: dict[str, Cdf] = {
+    **dict.fromkeys(("randint", "randint_like"), _uniform),
+    "random": lambda x, given: _uniform(x, {"to": None} | given),
+    "geometric": lambda x, given: 1 - (1 - given["p"]) ** (x - 1).clamp(min=0),
+}
+
+
+def _distribution(drawn: Tensor, given: Arguments, name: str) -> str:
+    """Kolmogorov and Smirnov's test, with each value standing for all that may have been rounded to it."""
+    x = torch.view_as_real(widen(drawn)) * math.sqrt(2) if drawn.is_complex() else drawn.double()
+    if drawn.is_complex() and not name.startswith("randn"):
+        raise CannotJudge("it draws complex numbers, and there is no rule for their distribution")
+    blur = ulp(x.abs(), drawn.dtype) if drawn.is_floating_point() else 0
+    cdf, width = (_CONTINUOUS[name], 0) if name in _CONTINUOUS else (_DISCRETE[name], 1)
+    # A 16-bit generator may draw its uniforms in 16 bits too.
+    slack = 2 * epsilon(drawn.dtype) if drawn.is_floating_point() else 0.0
+    low, high = cdf(x - blur, given), cdf(x + blur + width, given)
+    impossible = ~x.isfinite() | (((high == 0) | (low == 1)) & (cdf(x - 4 * blur - slack, given) == cdf(x + 4 * blur + width + slack, given)))
+    if impossible.any():
+        return f"it drew {show(x[worst_index(impossible)])}, which its distribution cannot give"
+    low, high = (shares.flatten()[:: (x.numel() // _SAMPLE) | 1].sort().values for shares in (low, high))
+    ranks = torch.arange(len(low), dtype=torch.float64, device=x.device) / len(low)
+    distance = float(torch.maximum(low - ranks, ranks + 1 / len(low) - high).max())
+    if distance > (limit := math.sqrt(_LOG_ODDS / 2 / len(low)) + slack):
+        return f"its draws are {distance:.2g} from their distribution (Kolmogorov-Smirnov); chance allows {limit:.2g}"
+    return _repeats((cdf(x + width / 2, given) - 0.5).nan_to_num(0))
+
+
+def _coin_flips(drawn: Tensor, given: Arguments, _name: str = "") -> str:
+    ones = drawn.double()
+    chance = torch.as_tensor(given["p"] if "p" in given else given["self"], dtype=torch.float64, device=ones.device)
+    chance = chance.expand(ones.shape)
+    if (impossible := ~(((ones == 1) & (chance > 0)) | ((ones == 0) & (chance < 1)))).any():
+        first = worst_index(impossible)
+        return f"it drew {show(ones[first])} at {list(first)}, where the chance of a 1 is {show(chance[first])}"
+    due, variance = float(chance.sum()), float((chance * (1 - chance)).sum())
+    # Bernstein's inequality, and a chance that was rounded to the dtype of the draw.
+    limit = _LOG_ODDS / 3 + math.sqrt((_LOG_ODDS / 3) ** 2 + 2 * _LOG_ODDS * variance)
+    limit += ones.numel() * (epsilon(drawn.dtype) / 2 if drawn.is_floating_point() else 0)
+    if abs(float(ones.sum()) - due) > limit:
+        return f"{int(ones.sum()):,} of {ones.numel():,} draws are 1; expected {due:,.0f}, give or take {limit:,.0f}"
+    return _repeats(ones - chance)
+
+
+def _repeats(centred: Tensor) -> str:
+    """Autocorrelation at every lag. A kernel that gives each block the same seed repeats itself."""
+    series = centred.flatten()[:_SAMPLE]
+    series = series - series.mean()
+    energy = series.square()
+    # With too few telling draws, chance alone repeats them.
+    if not energy.sum().square() / energy.square().sum() > 500:
+        return ""
+    correlation = torch.fft.irfft(torch.fft.rfft(series, 2 * len(series)).abs().square())[1 : len(series)] / energy.sum()
+    lag = int(correlation.argmax())
+    return f"its draws repeat {lag + 1:,} elements later" if correlation[lag] > 0.4 else ""
+
+
+def _permutation(drawn: Tensor, given: Arguments, _name: str) -> str:
+    in_order = torch.arange(given["n"], device=drawn.device)
+    if not torch.equal(drawn.long().sort().values, in_order):
+        return f"it is not a permutation of {given['n']:,} numbers"
+    return "it is not shuffled" if given["n"] > 14 and torch.equal(drawn.long(), in_order) else ""
+
+
+def _choices(drawn: Tensor, given: Arguments, _name: str) -> str:
+    weights = given["self"]
+    if ((drawn < 0) | (drawn >= weights.shape[-1])).any():
+        return "it chose an index out of range"
+    if not given["replacement"] and (drawn.sort(-1).values.diff() == 0).any():
+        return "it chose an index twice, without replacement"
+    enough = (weights > 0).sum(-1, keepdim=True) >= (1 if given["replacement"] else drawn.shape[-1])
+    return "it chose an index whose weight is zero" if ((weights.gather(-1, drawn) == 0) & enough).any() else ""
+
+
+_TESTS: dict[str, Callable[[Tensor, Arguments, str], str]] = {
+    **dict.fromkeys((*_CONTINUOUS, *_DISCRETE), _distribution),
+    "bernoulli": _coin_flips,
+    "randperm": _permutation,
+    "multinomial": _choices,
+}
+
+
+def judge_random(replay: Replay) -> tuple[list[OutputResult], Call | None]:
+    """The verdict on the draw, and the deterministic call that remains once the draw is known."""
+    name = family(replay.call.op)
+    if name == "native_dropout":
+        return _dropout(replay)
+    if name not in _TESTS:
+        hidden = "dropout_p" in replay.arguments or "dropout" in replay.arguments
+        raise CannotJudge(
+            "its dropout mask comes from the device's generator and is not returned"
+            if hidden
+            else "it is random, and there is no rule for its distribution"
+        )
+    given = map_leaves(
+        lambda value: widen(value.tensor().to(replay.device)) if isinstance(value, Snapshot) else value, replay.arguments
+    )
+    output = Output(output_label(0), next(leaves(replay.call.result))[1].tensor().to(replay.device))
+    return [_verdict(output, _TESTS[name](output.got, given, name) if output.got.numel() else "")], None
+
+
+def _dropout(replay: Replay) -> tuple[list[OutputResult], Call]:
+    call, rate = replay.call, replay.arguments["p"]
+    dropped, mask = call.result
+    if mask.shape != dropped.shape:
+        raise CannotJudge("its mask is packed in the device's own format")
+    output = Output(output_label(1), mask.tensor().to(replay.device))
+    arguments = {"grad_output": call.arguments["input"], "mask": mask, "scale": 1 / (1 - rate) if rate < 1 else 0.0}
+    changed = {"grad_output": now for now in call.changed.values()}
+    scaling = replace(call, op="aten.native_dropout_backward.default", arguments=arguments, result=dropped, changed=changed)
+    return [_verdict(output, _coin_flips(output.got, {"p": 1 - rate}))], scaling
+
+
+def _verdict(output: Output, fault: str) -> OutputResult:
+    return output.verdict(Status.ERROR if fault else Status.PASS, RULE, fault)

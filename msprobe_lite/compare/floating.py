@@ -1,0 +1,88 @@
+"""The rule for floating-point outputs: every element within its bound, and no fault in the elements pooled."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.compare.bound import Bound, Sensitivities
+from msprobe_lite.compare.causes import Evidence, with_cause
+from msprobe_lite.compare.messages import describe, worst_index
+from msprobe_lite.compare.modes import reducing_switch, saturated
+from msprobe_lite.compare.numbers import all_finite, largest, rounded, same, widen
+from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.pooled import Pool, judge_pooled
+from msprobe_lite.compare.replay import Replay
+from msprobe_lite.operators.kinds import is_pointwise
+from msprobe_lite.records.result import OutputResult, Status
+
+RULE = "bound"
+# Above this share of its bound an element is doubtful.
+NEARLY_USED_UP = 0.8
+# The sensitivity is a random estimate. It is sharpened, in these stages, for as long as any element is in doubt.
+_DRAWS = (0, 2, 6, 16)
+
+
+def judge_floating(replay: Replay, output: Output, sensitivities: Sensitivities) -> OutputResult:
+    got, reference = widen(output.got), widen(replay.value(replay.wide, output.label))
+    reference = reference.to(got.dtype)
+    bound = Bound(replay, output, reference, sensitivities)
+    error = _error(replay, output, got, reference)
+    allowed = _sharpened(bound, error)
+    used = error / allowed
+    figures = {"max_error": float(error.max()), "bound_used": float(used.max())}
+    wrong = used > 1
+    if not wrong.any():
+        status, message = judge_pooled(Pool(replay, output, got, reference, allowed, bound))
+        if status is Status.PASS and figures["bound_used"] > NEARLY_USED_UP:
+            worst = describe(used > NEARLY_USED_UP, worst_index(used), got, reference, allowed)
+            status, message = Status.WARNING, f"within its bound, but only just: {worst}"
+        return output.verdict(status, RULE, message, **figures)
+
+    message = describe(wrong, worst_index(used), got, reference, allowed)
+    if excuse := _excuse(replay, output, bound, reference, error, allowed):
+        return output.verdict(Status.WARNING, RULE, f"{message}; {excuse}", outside=int(wrong.sum()), **figures)
+    message = with_cause(message, Evidence(replay, output, reference, wrong))
+    return output.verdict(Status.ERROR, RULE, message, outside=int(wrong.sum()), **figures)
+
+
+def _error(replay: Replay, output: Output, got: Tensor, reference: Tensor) -> Tensor:
+    """Infinite where a NaN or an infinity is out of place."""
+    error = (got - reference).abs()
+    if not all_finite(error):
+        dtype = output.got.dtype
+        if not got.is_complex():
+            # An overflow stands for the first value out of range, which may be within the bound of a large reference.
+            error = torch.where(got.isinf(), (got.sign() * largest(dtype) - reference).abs(), error)
+        due = rounded(reference, dtype)
+        error = error.nan_to_num(math.inf, math.inf).masked_fill(same(got, due), 0)
+        if got.is_complex() or not is_pointwise(replay.call.op):
+            # Whether infinities add up to one or to NaN depends on the formula, as a running mean shows.
+            poisoned = not all(all_finite(snapshot.values) for snapshot in replay.tensors.values())
+            error = error.masked_fill(~got.isfinite() & ~due.isfinite() & (poisoned or got.is_complex()), 0)
+    return error if output.free is None else error.masked_fill(output.free, 0)
+
+
+def _sharpened(bound: Bound, error: Tensor, *, reduced: bool = False) -> Tensor:
+    allowed, in_doubt = bound.allowed(0), error.numel()
+    for draws in _DRAWS:
+        if draws:
+            allowed = torch.maximum(allowed, bound.allowed(draws, reduced=reduced))
+        before, in_doubt = in_doubt, int(((error > NEARLY_USED_UP * allowed) & error.isfinite()).sum())
+        # Chance in the estimate puts few elements in doubt, and fewer with each stage. A fault does not go away.
+        if not in_doubt or (draws > _DRAWS[1] and in_doubt > max(before // 2, 100)):
+            break
+    return allowed
+
+
+def _excuse(replay: Replay, output: Output, bound: Bound, reference: Tensor, error: Tensor, allowed: Tensor) -> str:
+    """Why elements beyond the bound make a Warning and not an error."""
+    if switch := saturated(replay.call, output.got, reference, error > allowed):
+        return f"explained by {switch}"
+    if (switch := reducing_switch(replay.call, output.got.dtype)) and (
+        error <= _sharpened(bound, error, reduced=True)
+    ).all():
+        return f"explained by {switch}"
+    if (same(widen(output.got), bound.peer) | (error <= allowed + bound.peer_term)).all():
+        return f"torch's own {replay.device.type} kernel is as far from the fp64 result"
+    return ""

@@ -1,0 +1,132 @@
+"""Faults that stay inside every element's bound, and show only when the elements are taken together."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.compare.bound import Bound
+from msprobe_lite.compare.numbers import MASK_LEVEL, epsilon, is_narrow, rounded, ulp
+from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.replay import Replay
+from msprobe_lite.operators.kinds import ARITHMETIC
+from msprobe_lite.operators.names import family
+from msprobe_lite.records.call import short_name
+from msprobe_lite.records.result import Status
+
+# In standard errors. By Hoeffding's inequality, errors with fair signs pass it less than once in 10^7 outputs.
+SIGNIFICANT = 6.0
+# An update is wrong if, over and above rounding, it is off by this share.
+UPDATE_GAIN = 0.01
+_SAMPLE = 1 << 21
+
+Verdict = tuple[Status, str]
+
+
+@dataclass(frozen=True)
+class Pool:
+    replay: Replay
+    output: Output
+    got: Tensor
+    reference: Tensor
+    allowed: Tensor
+    bound: Bound
+
+
+class _Sample:
+    """The elements that can tell something, flat. A few million are as good as all."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.dtype = pool, pool.output.got.dtype
+        self._stride = (pool.got.numel() // _SAMPLE) | 1
+        got, reference = self._thinned(pool.got), self._thinned(pool.reference)
+        self._telling = got.isfinite() & reference.isfinite() & ((reference > MASK_LEVEL) | (got != reference))
+        if pool.output.free is not None:
+            self._telling &= ~self._thinned(pool.output.free)
+        self.got, self.reference, self.allowed = map(self.of, (pool.got, pool.reference, pool.allowed))
+        self.is_arithmetic = family(pool.replay.call.op) in ARITHMETIC
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return self._thinned(tensor)[self._telling]
+
+    @property
+    def peer(self) -> Tensor:
+        return torch.where((peer := self.of(self.pool.bound.peer)).isfinite(), peer, self.reference)
+
+    def gain(self, values: Tensor, along: Tensor) -> tuple[float, float]:
+        """The part of the error that is proportional to `along`, and how many standard errors that is."""
+        # From the rounded reference, because correct rounding has a gain too when many elements are alike.
+        weights = along / self.allowed
+        terms = weights * ((values - rounded(self.reference, self.dtype)) / self.allowed).nan_to_num(0, 0, 0)
+        return float(terms.sum() / weights.square().sum()), float(terms.sum().abs() / terms.norm())
+
+    def _thinned(self, tensor: Tensor) -> Tensor:
+        return tensor.flatten()[:: self._stride]
+
+
+def _excess_gain(sample: _Sample, along: Tensor, limit: float) -> float:
+    gain, significance = sample.gain(sample.got, along)
+    if not (abs(gain) > limit and significance > SIGNIFICANT):
+        return 0.0
+    return gain if abs(gain) > limit + 2 * abs(sample.gain(sample.peer, along)[0]) else 0.0
+
+
+def _scaled(sample: _Sample) -> Verdict | None:
+    # In fp32 one factor that many elements share, such as a row's sum, may carry the whole of the working error.
+    if not is_narrow(sample.dtype) or not (gain := _excess_gain(sample, sample.reference, epsilon(sample.dtype))):
+        return None
+    return Status.ERROR, f"taken together, the elements are {1 + gain:.4g} times their right values"
+
+
+def _wrong_update(sample: _Sample) -> Verdict | None:
+    update = sample.pool.bound.update
+    limit = max(UPDATE_GAIN, 2 * epsilon(sample.dtype))
+    if update is None or not (gain := _excess_gain(sample, sample.of(update), limit)):
+        return None
+    return Status.ERROR, f"taken together, the updates are {max(1 + gain, 0):.3g} times their right size"
+
+
+def _rounded_through_narrower(sample: _Sample) -> Verdict | None:
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        if epsilon(dtype) <= epsilon(sample.dtype) or not torch.equal(rounded(sample.got, dtype), sample.got):
+            continue
+        error, size = (sample.got - sample.reference).abs(), sample.reference.abs()
+        # Cancellation leaves few bits too, but then nowhere near the reference, in steps of the narrow dtype.
+        lost = (error > 4 * ulp(size, sample.dtype)) & (sample.got != 0)
+        near = error <= ulp(size, dtype)
+        if len(sample.got[lost & near][:4096].unique()) >= 8 and near.double().mean() > 0.9:
+            peer = sample.peer
+            if not torch.equal(rounded(peer, dtype), peer):
+                return Status.ERROR, f"every element is a {short_name(dtype)} value, as if rounded through that dtype"
+    return None
+
+
+def _one_sided(sample: _Sample) -> Verdict | None:
+    if not (is_narrow(sample.dtype) or sample.is_arithmetic):
+        return None  # an approximation to a function may lean one way by an fp32 ulp
+    side = _side_of_rounding(sample, sample.got)
+    if not side or side == _side_of_rounding(sample, sample.peer):
+        return None
+    return Status.WARNING, f"the rounding is always {side}, a bias that builds up from layer to layer"
+
+
+def _side_of_rounding(sample: _Sample, values: Tensor) -> str:
+    reference = sample.reference
+    inexact, misrounded = values != reference, values != rounded(reference, sample.dtype)
+    if misrounded.sum() < inexact.sum() / 4 or len(reference[misrounded][:4096].unique()) < 32:
+        return ""
+    error = (values - reference)[inexact]
+    outward = error * reference[inexact].sign()
+    sides = {"toward zero": outward < 0, "away from zero": outward > 0, "down": error < 0, "up": error > 0}
+    return next((side for side, holds in sides.items() if holds.double().mean() > 0.99), "")
+
+
+_TESTS: tuple[Callable[[_Sample], Verdict | None], ...] = (_scaled, _wrong_update, _rounded_through_narrower, _one_sided)
+
+
+def judge_pooled(pool: Pool) -> Verdict:
+    if pool.got.is_complex() or pool.got.numel() < 8:
+        return Status.PASS, ""
+    sample = _Sample(pool)
+    return next(filter(None, (test(sample) for test in _TESTS)), (Status.PASS, ""))

@@ -1,0 +1,174 @@
+"""Runs a recorded call again: in fp64, in its own dtypes, or with noise on its inputs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.bench_functions import NotModelled, Partly, Unspecified, reference_for
+from msprobe_lite.compare.numbers import is_inexact, real_dtype
+from msprobe_lite.operators import kinds, schemas
+from msprobe_lite.operators.names import family
+from msprobe_lite.records.call import DTYPES, Call, DeviceName, Snapshot, leaves, map_leaves
+
+CPU = torch.device("cpu")
+# Arguments that concern the device under test, not the mathematics.
+_OVERRIDES = {"non_blocking": False, "pin_memory": None}
+_OVERRIDES_WHEN_WIDENED = {"half_to_float": False}
+_DEFAULT_EPS_FOLLOWS_DTYPE = ("rms_norm", "_fused_rms_norm")
+
+# By label: "output 0", "output 1", ..., and each tensor argument as the call left it.
+Outcome = dict[str, Any]
+# Is given a recorded argument and the value built from it, and returns the value to use.
+Alteration = Callable[[Any, Any], Any]
+
+
+class CannotJudge(Exception):
+    """The message is the reason for a SKIP."""
+
+
+def output_label(position: int) -> str:
+    return f"output {position}"
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:240]
+
+
+class Replay:
+    def __init__(self, call: Call, device: torch.device) -> None:
+        self.call, self.device = call, device
+        self._place = device
+        self._reference = reference_for(call.op)
+        self._overload = schemas.find(call.op)
+        if self._reference is None:
+            _require_replayable(call, self._overload)
+        self.arguments = schemas.with_defaults(self._overload, call.arguments) if self._overload else call.arguments
+        self.tensors = {label: value for label, value in leaves(call.arguments) if isinstance(value, Snapshot)}
+
+    @cached_property
+    def written(self) -> set[str]:
+        """The labels of the arguments that the operator is known to write."""
+        names = self._reference.writes if self._reference else schemas.written_arguments(self._overload)
+        return {label for label in self.tensors if label.partition("[")[0] in names}
+
+    @cached_property
+    def wide(self) -> Outcome:
+        try:
+            return self._run_anywhere(torch.float64)
+        except NotModelled as error:
+            raise CannotJudge(str(error)) from None
+        except Exception as error:
+            raise CannotJudge(f"torch {torch.__version__} cannot replay it in fp64: {first_line(error)}") from None
+
+    @cached_property
+    def native(self) -> Outcome | None:
+        """Stock torch's own kernel for these dtypes, if it has one."""
+        if self._reference is None:
+            with contextlib.suppress(Exception):
+                return self._run_anywhere(None)
+        return None
+
+    @cached_property
+    def peer(self) -> Outcome:
+        """What a good device gives. Without a native kernel that is fp32 arithmetic, for the caller to round once."""
+        if self.native is not None:
+            return self.native
+        if not any(real_dtype(snapshot.dtype) == torch.float64 for snapshot in self.tensors.values()):
+            with contextlib.suppress(Exception):
+                return self._run_anywhere(torch.float32)
+        return self.wide
+
+    def altered(self, alteration: Alteration) -> Outcome | None:
+        """In fp64. None if the operator refuses the altered arguments."""
+        try:
+            return self._run(torch.float64, self._place, alteration)
+        except Exception:
+            return None
+
+    def _run_anywhere(self, precision: torch.dtype | None) -> Outcome:
+        try:
+            return self._run(precision, self._place)
+        except (RuntimeError, TypeError):
+            if self._place == CPU:
+                raise
+        outcome = self._run(precision, CPU)
+        if precision == torch.float64:
+            self._place = CPU
+        return outcome
+
+    def _run(self, precision: torch.dtype | None, place: torch.device, alteration: Alteration | None = None) -> Outcome:
+        arguments = self._build(precision, place, alteration or (lambda _, value: value))
+        default = precision or DTYPES.get(self.call.device.default_dtype, torch.float32)
+        with _default_dtype(default), torch.no_grad():
+            result = self._reference(arguments) if self._reference else schemas.call_by_name(self._overload, arguments)
+        outcome = {label: value for label, value in leaves(arguments) if isinstance(value, Tensor)}
+        outcome |= {output_label(position): value for position, (_, value) in enumerate(leaves(result))}
+        if self._reference:
+            for position, _ in enumerate(leaves(self.call.result)):
+                outcome.setdefault(output_label(position), Unspecified())
+        return outcome
+
+    def _build(self, precision: torch.dtype | None, place: torch.device, alteration: Alteration) -> dict[str, Any]:
+        built: dict[Snapshot, Tensor] = {}
+
+        def build(recorded: Any) -> Any:
+            if isinstance(recorded, Snapshot):
+                if recorded not in built:
+                    # Lengths and scalars that the caller kept on the host beside a device's tensors stay there.
+                    on_host = recorded.device != self.call.device.type
+                    values = recorded.values.to(CPU if on_host else place, copy=True)
+                    values = alteration(recorded, values.to(_in_precision(recorded.dtype, precision)))
+                    built[recorded] = values if values.shape == recorded.shape else values.expand(recorded.shape)
+                return built[recorded]
+            if isinstance(recorded, DeviceName):
+                return place
+            if isinstance(recorded, torch.dtype):
+                return _in_precision(recorded, precision)
+            return alteration(recorded, recorded)
+
+        arguments: dict[str, Any] = map_leaves(build, self.call.arguments)
+        overrides = _OVERRIDES | (_OVERRIDES_WHEN_WIDENED if precision else {})
+        arguments |= {name: value for name, value in overrides.items() if name in arguments}
+        if family(self.call.op) in _DEFAULT_EPS_FOLLOWS_DTYPE and arguments.get("eps") is None:
+            arguments["eps"] = torch.finfo(torch.promote_types(self.tensors["input"].dtype, torch.float32)).eps
+        return arguments
+
+    def value(self, outcome: Outcome, label: str) -> Any:
+        """One expected value, on the judging device."""
+        value = outcome.get(label)
+        value = value.value if isinstance(value, Partly) else value
+        return value.to(self.device).resolve_conj().resolve_neg() if isinstance(value, Tensor) else value
+
+
+def _require_replayable(call: Call, overload: schemas.Overload | None) -> None:
+    if not call.op.startswith("aten."):
+        raise CannotJudge("there is no reference for this operator")
+    if overload is None:
+        raise CannotJudge(f"the server's torch {torch.__version__} has no such operator")
+    computes = torch._C._dispatch_has_kernel(overload.name()) and not schemas.why_nothing_to_check(overload)
+    if not computes or family(call.op) in kinds.TOUCHES_FILES:
+        raise CannotJudge("only operators that compute are replayed")
+    if family(call.op) in kinds.READS_STORAGE:
+        source = call.arguments["self"]
+        if source.offset or source.strides != source.values.stride() or source.shape != source.values.shape:
+            raise CannotJudge("it reads memory beside its argument, which is not recorded")
+
+
+def _in_precision(dtype: torch.dtype, precision: torch.dtype | None) -> torch.dtype:
+    if precision is None or not is_inexact(dtype):
+        return dtype
+    return precision.to_complex() if dtype.is_complex else precision
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)

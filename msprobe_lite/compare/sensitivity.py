@@ -1,0 +1,67 @@
+"""How far each element of the reference moves per unit of relative noise on the inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.compare.numbers import is_inexact
+from msprobe_lite.compare.replay import Alteration, Replay
+from msprobe_lite.records.call import Snapshot
+
+NOISE = 1e-9
+# Beyond this a value is a mask or a limit, not a measurement, and noise on it would swamp all else.
+_HUGE = 1e30
+
+
+class Sensitivity:
+    """`is_noisy` chooses among the recorded tensors and floats. Draws are seeded, so a verdict can be repeated."""
+
+    def __init__(self, replay: Replay, labels: list[str], is_noisy: Callable[[Snapshot | float], bool]) -> None:
+        self._replay, self._labels, self._is_noisy = replay, labels, is_noisy
+        self._squares: dict[str, Tensor] = {}
+        self._draws = 0
+
+    def of(self, label: str, draws: int) -> Tensor | None:
+        """The root mean square over at least that many draws."""
+        while self._draws < draws:
+            self._draw()
+        return (self._squares[label] / self._draws).sqrt() if label in self._squares else None
+
+    def _draw(self) -> None:
+        self._draws += 1
+        # Both runs step off the recorded point in one direction. An input that sits on a jump, such as 3 for
+        # hardswish, is then on the same side in both, and the jump is not taken for a slope.
+        near, far = (self._replay.altered(self._noise(distance)) for distance in (NOISE, 2 * NOISE))
+        if near is None or far is None:
+            return
+        for label in self._labels:
+            one, other = self._replay.value(near, label), self._replay.value(far, label)
+            if isinstance(one, Tensor) and is_inexact(one.dtype) and one.shape == other.shape:
+                square = ((other - one).abs() / NOISE).square().nan_to_num(0, 0)
+                if self._squares.setdefault(label, torch.zeros_like(square)).shape == square.shape:
+                    self._squares[label] += square
+
+    def _noise(self, distance: float) -> Alteration:
+        generators: dict[torch.device, torch.Generator] = {}
+
+        def normal(like: Tensor) -> Tensor:
+            if like.device not in generators:
+                generators[like.device] = torch.Generator(like.device).manual_seed(self._draws)
+            single = torch.complex64 if like.is_complex() else torch.float32
+            draw = torch.randn(like.shape, dtype=single, device=like.device, generator=generators[like.device])
+            return draw.to(like.dtype)
+
+        def alter(recorded: Any, value: Any) -> Any:
+            if isinstance(recorded, Snapshot) and is_inexact(recorded.dtype) and self._is_noisy(recorded):
+                return torch.where(value.abs() < _HUGE, value + distance * value * normal(value), value)
+            if isinstance(recorded, float) and _needs_rounding(recorded) and self._is_noisy(recorded):
+                return value * (1 + distance * float(normal(torch.empty((), dtype=torch.float64))))
+            return value
+
+        return alter
+
+
+def _needs_rounding(scalar: float) -> bool:
+    return abs(scalar) < _HUGE and float(torch.tensor(scalar, dtype=torch.float64).bfloat16()) != scalar

@@ -1,0 +1,91 @@
+"""Which kind of work each family of operators does. A family that is in no set is ordinary floating-point work."""
+
+from typing import Any
+
+import torch
+
+from msprobe_lite.operators.names import families, family
+from msprobe_lite.operators.schemas import find
+
+CASTS = families("_to_copy to copy _copy_from _copy_from_and_resize type_as")
+
+# Each result is one of the inputs or a constant, at most cast or negated, so there is one right answer.
+EXACT = CASTS | families("""
+    clone contiguous reshape reshape_as flatten ravel resolve_conj resolve_neg lift_fresh_copy _reshape_copy cat stack
+    _chunk_cat split_with_sizes_copy unbind_copy view_copy permute_copy transpose_copy t_copy expand_copy slice_copy
+    select_copy narrow_copy unfold_copy diagonal_copy squeeze_copy unsqueeze_copy split_copy alias_copy repeat tile
+    repeat_interleave flip roll rot90 tril triu diag_embed block_diag pixel_shuffle pixel_unshuffle channel_shuffle
+    im2col constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    replication_pad3d index _unsafe_index index_select gather take masked_select embedding index_copy index_fill
+    masked_fill masked_scatter masked_scatter_backward slice_scatter select_scatter diagonal_scatter slice_backward
+    select_backward diagonal_backward where fill zero zeros zeros_like new_zeros ones ones_like new_ones full full_like
+    new_full scalar_tensor eye neg copysign sign ceil floor trunc relu threshold threshold_backward hardtanh
+    hardtanh_backward clamp clamp_min clamp_max maximum minimum fmax fmin max min amax amin aminmax cummax cummin sort
+    topk kthvalue median nanmedian mode max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
+    adaptive_max_pool3d max_unpool2d max_unpool3d nan_to_num nextafter complex conj_physical _conj_physical _unique
+    _unique2 unique_dim unique_consecutive npu::npu_confusion_transpose npu::npu_confusion_transpose_backward
+""")
+
+# They move data, unless one of these arguments makes them add it up.
+MOVES_UNLESS_REDUCING = families("index_put _index_put_impl _unsafe_index_put put scatter")
+_REDUCING_ARGUMENTS = ("accumulate", "reduce")
+
+OPTIMIZERS = families("_fused_adam _fused_adamw _fused_sgd _fused_adagrad npu::npu_apply_adam_w")
+
+# In place, these add a term to their destination, and the term is what has to be right.
+UPDATES = OPTIMIZERS | families("add sub addcmul addcdiv")
+
+# Each element comes from a few correctly rounded operations, so its error owes nothing to its neighbours.
+ARITHMETIC = UPDATES | families("""
+    rsub mul div true_divide reciprocal sqrt rsqrt lerp abs native_dropout_backward leaky_relu leaky_relu_backward
+    _amp_foreach_non_finite_check_and_unscale
+""")
+
+# Linear in their floating inputs. Devices add the contributions up in the output itself, in any order.
+ACCUMULATES_IN_OUTPUT = MOVES_UNLESS_REDUCING | families("""
+    index_add scatter_add scatter_reduce index_reduce embedding_dense_backward _embedding_bag_backward
+    _embedding_bag_dense_backward col2im unfold_backward max_pool2d_with_indices_backward
+    max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward avg_pool2d_backward
+    avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward reflection_pad1d_backward
+    reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward
+    replication_pad3d_backward upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward
+    upsample_bicubic2d_backward _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward
+""")
+
+PRODUCTS = families("""
+    mm bmm addmm baddbmm addbmm mv addmv matmul matmul_backward linear _addmm_activation einsum tensordot _trilinear
+    _grouped_mm npu::npu_linear npu::npu_linear_backward
+""")
+CONVOLUTIONS = families("""
+    convolution _convolution convolution_backward conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d cudnn_convolution cudnn_convolution_transpose _cudnn_rnn _cudnn_rnn_backward
+""")
+
+# Their result depends on memory that is not among their arguments' elements.
+READS_STORAGE = families("as_strided_copy as_strided_scatter")
+# They act on the machine that replays them.
+TOUCHES_FILES = families("from_file _print save")
+
+_OFF_SWITCHES = ("train", "training", "dropout_p", "dropout")
+
+
+def is_exact(op: str, arguments: dict[str, Any]) -> bool:
+    if family(op) in MOVES_UNLESS_REDUCING:
+        return not any(arguments.get(name) for name in _REDUCING_ARGUMENTS)
+    return family(op) in EXACT
+
+
+def is_pointwise(op: str) -> bool:
+    found = find(op)
+    return family(op) in ARITHMETIC or (found is not None and torch.Tag.pointwise in found.tags)
+
+
+def is_random(op: str, arguments: dict[str, Any]) -> bool:
+    """`arguments` must include the defaults: the tag is on whatever *may* draw, such as attention without dropout."""
+    found = find(op)
+    if found is None or torch.Tag.nondeterministic_seeded not in found.tags:
+        return False
+    switches = [arguments[name] for name in _OFF_SWITCHES if arguments.get(name) is not None]
+    if "dropout" in family(op):
+        switches.append(arguments.get("p", 1))
+    return all(switches)
