@@ -1,5 +1,7 @@
 """The dispatch mode, and the rules for when it may join or leave torch's mode stack."""
 
+import contextlib
+import importlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +23,9 @@ class Mode(TorchDispatchMode):
 
     def __init__(self, handler: Handler) -> None:
         super().__init__()
+        # Torch imports this at a mode's first call, which fails if that call comes from the user's import of it.
+        with contextlib.suppress(Exception):
+            importlib.import_module("torch._dynamo")
         self._handler = handler
         self._thread = threading.get_ident()
         self._beneath = _get_current_dispatch_mode_stack()

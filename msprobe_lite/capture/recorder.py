@@ -1,6 +1,7 @@
 """What the dispatch mode does with each call of a watched step: count it, and perhaps copy and send it."""
 
 import logging
+import multiprocessing
 import threading
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils.data import get_worker_info
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.forwarding import forward
@@ -93,7 +95,11 @@ class Recorder:
 
     def note_fault(self, where: str, error: Exception) -> None:
         if self._count("faults") == 1:
-            log.warning("a fault in msprobe_lite (%s); training goes on, and further ones are only counted", where, exc_info=error)
+            log.warning(
+                "a fault in msprobe_lite (%s); training goes on, and further ones are only counted",
+                where,
+                exc_info=error,
+            )
 
     def handle(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Only the operator and the waits for its device can raise from here: those errors are the user's."""
@@ -116,7 +122,7 @@ class Recorder:
 
     def _choose(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Pending | None:
         rank = current_rank()
-        if self._selection.ranks is not None and rank not in self._selection.ranks:
+        if (self._selection.ranks is not None and rank not in self._selection.ranks) or _is_helping_process():
             return None
         profile, phase = _profile(op), self.places.phase(bool(self._steps.optimizer_name))
         self.places.note(phase)
@@ -200,6 +206,11 @@ def _device_of(tensors: list[torch.Tensor], named: Any) -> torch.device:
     """The accelerator, if the call touches one."""
     found = (device for device in (*(tensor.device for tensor in tensors), named) if isinstance(device, torch.device))
     return next((device for device in found if device.type != "cpu"), _CPU)
+
+
+def _is_helping_process() -> bool:
+    """A spawned DataLoader worker, or a spawned process that is still importing its parent's script."""
+    return get_worker_info() is not None or getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 def _is_faking() -> bool:

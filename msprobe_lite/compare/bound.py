@@ -114,7 +114,9 @@ class Bound:
 
     @cached_property
     def _working_dtype(self) -> torch.dtype:
-        dtypes = {real_dtype(snapshot.dtype) for snapshot in self._replay.tensors.values() if is_inexact(snapshot.dtype)}
+        dtypes = {
+            real_dtype(snapshot.dtype) for snapshot in self._replay.tensors.values() if is_inexact(snapshot.dtype)
+        }
         return torch.float64 if dtypes | {real_dtype(self._dtype)} == {torch.float64} else torch.float32
 
     @cached_property
@@ -123,9 +125,9 @@ class Bound:
         if self._family not in kinds.ACCUMULATES_IN_OUTPUT:
             return 0.0
         ones = self._replay.altered(
-            lambda recorded, value: torch.ones_like(value)
-            if isinstance(recorded, Snapshot) and is_inexact(recorded.dtype)
-            else value
+            lambda recorded, value: (
+                torch.ones_like(value) if isinstance(recorded, Snapshot) and is_inexact(recorded.dtype) else value
+            )
         )
         return 0.0 if ones is None else 2 * self._replay.value(ones, self._output.label).abs().sqrt()
 

@@ -91,7 +91,9 @@ def _due_dtype(replay: Replay, output: Output) -> torch.dtype | None:
     if output.label != output_label(0) or not isinstance(output.got, Tensor):
         return None
     # Where all is of one dtype there is no promotion to get wrong, and the native run can be saved.
-    if {snapshot.dtype for snapshot in replay.tensors.values()} == {output.got.dtype} and not replay.arguments.get("dtype"):
+    if {snapshot.dtype for snapshot in replay.tensors.values()} == {output.got.dtype} and not replay.arguments.get(
+        "dtype"
+    ):
         return None
     native = replay.native and replay.native.get(output.label)
     return native.dtype if isinstance(native, Tensor) else None

@@ -28,7 +28,9 @@ def _scatter(positions: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:
 
 def _unpool(spatial_axes: int) -> Callable[[Tensor, Arguments], tuple[Tensor, Tensor]]:
     def routes(positions: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor]:
-        return positions.flatten(-spatial_axes).gather(-1, arguments["indices"].flatten(-spatial_axes)), arguments["self"]
+        return positions.flatten(-spatial_axes).gather(-1, arguments["indices"].flatten(-spatial_axes)), arguments[
+            "self"
+        ]
 
     return routes
 

@@ -62,7 +62,9 @@ def _distribution(drawn: Tensor, given: Arguments, name: str) -> str:
     # A 16-bit generator may draw its uniforms in 16 bits too.
     slack = 2 * epsilon(drawn.dtype) if drawn.is_floating_point() else 0.0
     low, high = cdf(x - blur, given), cdf(x + blur + width, given)
-    impossible = ~x.isfinite() | (((high == 0) | (low == 1)) & (cdf(x - 4 * blur - slack, given) == cdf(x + 4 * blur + width + slack, given)))
+    impossible = ~x.isfinite() | (
+        ((high == 0) | (low == 1)) & (cdf(x - 4 * blur - slack, given) == cdf(x + 4 * blur + width + slack, given))
+    )
     if impossible.any():
         return f"it drew {show(x[worst_index(impossible)])}, which its distribution cannot give"
     low, high = (shares.flatten()[:: (x.numel() // _SAMPLE) | 1].sort().values for shares in (low, high))
@@ -97,7 +99,9 @@ def _repeats(centred: Tensor) -> str:
     # With too few telling draws, chance alone repeats them.
     if not energy.sum().square() / energy.square().sum() > 500:
         return ""
-    correlation = torch.fft.irfft(torch.fft.rfft(series, 2 * len(series)).abs().square())[1 : len(series)] / energy.sum()
+    correlation = (
+        torch.fft.irfft(torch.fft.rfft(series, 2 * len(series)).abs().square())[1 : len(series)] / energy.sum()
+    )
     lag = int(correlation.argmax())
     return f"its draws repeat {lag + 1:,} elements later" if correlation[lag] > 0.4 else ""
 
@@ -140,7 +144,8 @@ def judge_random(replay: Replay) -> tuple[list[OutputResult], Call | None]:
             else "it is random, and there is no rule for its distribution"
         )
     given = map_leaves(
-        lambda value: widen(value.tensor().to(replay.device)) if isinstance(value, Snapshot) else value, replay.arguments
+        lambda value: widen(value.tensor().to(replay.device)) if isinstance(value, Snapshot) else value,
+        replay.arguments,
     )
     output = Output(output_label(0), next(leaves(replay.call.result))[1].tensor().to(replay.device))
     return [_verdict(output, _TESTS[name](output.got, given, name) if output.got.numel() else "")], None
@@ -153,8 +158,10 @@ def _dropout(replay: Replay) -> tuple[list[OutputResult], Call]:
         raise CannotJudge("its mask is packed in the device's own format")
     output = Output(output_label(1), mask.tensor().to(replay.device))
     arguments = {"grad_output": call.arguments["input"], "mask": mask, "scale": 1 / (1 - rate) if rate < 1 else 0.0}
-    changed = {"grad_output": now for now in call.changed.values()}
-    scaling = replace(call, op="aten.native_dropout_backward.default", arguments=arguments, result=dropped, changed=changed)
+    changed = {"grad_output": call.changed["input"]} if call.changed else {}
+    scaling = replace(
+        call, op="aten.native_dropout_backward.default", arguments=arguments, result=dropped, changed=changed
+    )
     return [_verdict(output, _coin_flips(output.got, {"p": 1 - rate}))], scaling
 
 

@@ -24,7 +24,9 @@ def show(value: Any) -> str:
     return f"{value:.9g}" if isinstance(value, float | complex) else str(value)
 
 
-def describe(wrong: Tensor, index: tuple[int, ...], got: Tensor, expected: Tensor, allowed: Tensor | None = None) -> str:
+def describe(
+    wrong: Tensor, index: tuple[int, ...], got: Tensor, expected: Tensor, allowed: Tensor | None = None
+) -> str:
     count, total = int(wrong.sum()), wrong.numel()
     values = f"got {show(got[index])}, expected {show(expected[index])}"
     if allowed is not None and bool(expected[index].isfinite()):

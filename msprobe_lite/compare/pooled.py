@@ -122,7 +122,12 @@ def _side_of_rounding(sample: _Sample, values: Tensor) -> str:
     return next((side for side, holds in sides.items() if holds.double().mean() > 0.99), "")
 
 
-_TESTS: tuple[Callable[[_Sample], Verdict | None], ...] = (_scaled, _wrong_update, _rounded_through_narrower, _one_sided)
+_TESTS: tuple[Callable[[_Sample], Verdict | None], ...] = (
+    _scaled,
+    _wrong_update,
+    _rounded_through_narrower,
+    _one_sided,
+)
 
 
 def judge_pooled(pool: Pool) -> Verdict:

@@ -18,7 +18,12 @@ RULE = "tied indices"
 _ALONG_AN_AXIS = families("max min median nanmedian mode kthvalue cummax cummin topk sort")
 _INDICES_ALONE = families("argmax argmin argsort")
 _NO_REPEATS = families("topk sort argsort")
-_POOLS = {"max_pool2d_with_indices": 2, "adaptive_max_pool2d": 2, "max_pool3d_with_indices": 3, "adaptive_max_pool3d": 3}
+_POOLS = {
+    "max_pool2d_with_indices": 2,
+    "adaptive_max_pool2d": 2,
+    "max_pool3d_with_indices": 3,
+    "adaptive_max_pool3d": 3,
+}
 
 
 def may_tie(replay: Replay, output: Output) -> bool:

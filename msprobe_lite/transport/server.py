@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from OpenSSL import SSL
+from twisted.internet.interfaces import IOpenSSLContextFactory
 from twisted.internet.protocol import Factory, Protocol
 from twisted.protocols.tls import TLSMemoryBIOFactory
+from zope.interface import implementer
 
 from msprobe_lite.transport.errors import LinkError
 from msprobe_lite.transport.inbound import Inbound, ReceiverFactory
@@ -38,6 +40,7 @@ def bind(host: str, port: int) -> socket.socket:
         raise LinkError(advice.get(error.errno or 0, fallback)) from None
 
 
+@implementer(IOpenSSLContextFactory)
 class MutualTLS:
     """Twisted's context factory: TLS 1.2 or later, and only clients that our CA signed."""
 

@@ -1,0 +1,41 @@
+"""Makes the certificates, and tells the user what to do with them."""
+
+import os
+import shlex
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from msprobe_lite.transport.certificates import covered_names, ensure_certificates
+from msprobe_lite.transport.dialing import Address
+from msprobe_lite.transport.tls import CLIENT_FILES
+
+
+def prepare_certificates(folder: Path, names: Sequence[str]) -> None:
+    outcome = ensure_certificates(folder, names)
+    verb = {
+        "made": "Made a CA and two key pairs",
+        "extended": "Reissued the server's certificate",
+        "kept": "Certificates",
+    }
+    print(f"{verb[outcome]} in {shown(folder)}, for {', '.join(covered_names(folder)) or 'no host name'}")
+
+
+def shown(path: Path) -> str:
+    relative = os.path.relpath(path)
+    return str(path) if relative.startswith("..") else relative
+
+
+def instructions(host: str | None, port: int, tls: Path | None, names: Sequence[str] = ()) -> str:
+    named = host if host and host not in ("0.0.0.0", "::") else None
+    address = Address(names[0] if names else named or socket.gethostname(), port)
+    if tls is None:
+        return (
+            f'Add to the training script:\n    import msprobe_lite\n    msprobe_lite.attach(model, server="{address}")'
+        )
+    files = " ".join(shlex.quote(shown(tls / name)) for name in CLIENT_FILES)
+    return (
+        f"Copy these three files into certs/ on the NPU host:\n    {files}\n"
+        "and add to the training script there:\n    import msprobe_lite\n"
+        f'    msprobe_lite.attach(model, server="{address}", tls="certs/")'
+    )

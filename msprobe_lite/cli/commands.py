@@ -1,0 +1,89 @@
+"""`msprobe-lite`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from msprobe_lite.cli.running import COULD_NOT_DO_THE_JOB, new_app
+from msprobe_lite.cli.server import CertNames, Config, Devices, Out, Version
+from msprobe_lite.config.errors import require_writable
+from msprobe_lite.config.options import ServerOptions, server_options
+
+app = new_app(no_args_is_help=True)
+
+Patterns = list[str] | None
+
+
+@app.callback()
+def _program(_version: Version = False) -> None:
+    """Find the wrong kernel. Exit status: 0 clean, 1 wrong results found, 2 could not do the job."""
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where the reports go.  [default: a new folder]")] = None,
+) -> None:
+    """Check a healthy and a faulty training run, on a simulated device."""
+    from msprobe_lite.cli.demo import run_demo
+
+    raise Exit(run_demo(out))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="As in: python train.py")],
+    server: Annotated[str | None, Option(metavar="HOST:PORT", help="[default: start one on this machine]")] = None,
+    tls: Annotated[str | None, Option(metavar="DIR", help="Holds ca.crt, client.crt and client.key.")] = None,
+    out: Out = None,
+    record: Annotated[str | None, Option(metavar="DIR", help="Write the calls here, for `check`.")] = None,
+    name: Annotated[str | None, Option("--run", metavar="NAME", help="Restarts of one name share reports.")] = None,
+    sample: Annotated[str | None, Option(metavar="auto|all", help="[default: auto]")] = None,
+    steps: Annotated[str | None, Option(metavar="LIST", help="The steps to watch, as in 0-3,100.")] = None,
+    ranks: Annotated[str | None, Option(metavar="LIST", help="The ranks to watch.")] = None,
+    include: Annotated[Patterns, Option(metavar="PATTERN", help="Check only these operators or modules.")] = None,
+    exclude: Annotated[Patterns, Option(metavar="PATTERN", help="Leave these operators or modules out.")] = None,
+    config: Config = None,
+) -> None:
+    """Check a program without editing it, in every Python process that it spawns."""
+    from msprobe_lite.session.launching import launch
+
+    arguments = {"server": server, "tls": tls, "out": out, "record": record, "run": name, "sample": sample}
+    arguments |= {"steps": steps, "ranks": ranks, "config": str(config) if config else None}
+    arguments |= {"include": ",".join(include or ()) or None, "exclude": ",".join(exclude or ()) or None}
+    raise Exit(launch(command, arguments))
+
+
+@app.command()
+def certs(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("certs"), cert_names: CertNames = None) -> None:
+    """Make a CA and both key pairs in DIR (certs by default), or add names to the server's certificate."""
+    from msprobe_lite.cli.certs import instructions, prepare_certificates
+
+    prepare_certificates(folder, cert_names or ())
+    print(instructions(None, ServerOptions.port, folder, cert_names or ()))
+
+
+@app.command()
+def check(
+    path: Annotated[Path, Argument(metavar="PATH", help="A folder of recordings, or one of them.")],
+    out: Out = None,
+    devices: Devices = None,
+    config: Config = None,
+) -> None:
+    """Judge the calls that record= wrote."""
+    from msprobe_lite.service.desk import Desk
+    from msprobe_lite.service.devices import worker_devices
+    from msprobe_lite.service.display import Display
+    from msprobe_lite.service.offline import judge_recordings, recordings_in
+
+    options, files = server_options({"out": out, "devices": devices}, config), recordings_in(path)
+    require_writable(options.out, "--out")
+    desk = Desk(options.out, worker_devices(options.devices), holds_runs=True)
+    display = Display(desk)
+    try:
+        intact = judge_recordings(desk, files)
+    finally:
+        desk.close()
+        display.clear()
+    statuses = {summary.exit_status for summary in display.summaries}
+    raise Exit(1 if 1 in statuses else 0 if intact and statuses == {0} else COULD_NOT_DO_THE_JOB)

@@ -1,0 +1,77 @@
+"""`msprobe-server`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from msprobe_lite.cli.running import new_app, run_app, show_version
+from msprobe_lite.config.errors import require_writable
+from msprobe_lite.config.options import ServerOptions, server_options
+
+app = new_app()
+
+Out = Annotated[str | None, Option(metavar="DIR", help="Where the reports go.  [default: msprobe_reports]")]
+Devices = Annotated[str | None, Option(metavar="LIST", help="cpu, or as in cuda:0,cuda:1.  [default: every GPU]")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file with these options.")]
+CertNames = Annotated[
+    list[str] | None,
+    Option("--cert-name", metavar="NAME", help="A further name or address for the certificate. May be repeated."),
+]
+Version = Annotated[bool, Option("--version", callback=show_version, is_eager=True, help="Show the version and exit.")]
+
+
+@app.command()
+def serve(
+    port: Annotated[int | None, Option(help="0 takes any free port.  [default: 8000]")] = None,
+    tls: Annotated[str | None, Option(metavar="DIR", help="The certificates; made if DIR is missing or empty.")] = None,
+    out: Out = None,
+    host: Annotated[
+        str | None, Option(metavar="ADDR", help="The address to listen on.  [default: all with --tls, else loopback]")
+    ] = None,
+    devices: Devices = None,
+    cert_names: CertNames = None,
+    insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
+    config: Config = None,
+    _version: Version = False,
+) -> None:
+    """Recompute and judge the operator calls that training jobs send. SIGTERM and Ctrl-C finish the queue first."""
+    given = {"port": port, "tls": tls, "out": out, "host": host, "devices": devices}
+    _serve(server_options(given | {"cert_names": cert_names or None, "insecure": insecure or None}, config))
+
+
+def _serve(options: ServerOptions) -> None:
+    from msprobe_lite.cli.certs import instructions, prepare_certificates, shown
+    from msprobe_lite.service.devices import worker_devices
+    from msprobe_lite.service.display import Display
+    from msprobe_lite.service.serving import Server, listener_for
+    from msprobe_lite.transport.server import MutualTLS
+
+    # Whatever can be wrong is found before the workers take their seconds to start.
+    listener = listener_for(options)
+    require_writable(options.out, "--out")
+    if options.tls:
+        prepare_certificates(options.tls, options.cert_names)
+    tls = MutualTLS(options.tls) if options.tls else None
+    bound, devices = listener.getsockname()[0], worker_devices(options.devices)
+    server = Server(listener, tls, options.out, devices)
+    display = Display(server.desk)
+
+    def announce() -> None:
+        where = "every interface" if bound in ("::", "0.0.0.0") else bound
+        workers = ", ".join(f"{count} x {name}" if count > 1 else name for name, count in Counter(devices).items())
+        print(f"listening on port {server.port} of {where}, {'with mutual' if tls else 'without'} TLS")
+        print(f"Judging on {workers}; reports go to {shown(options.out)}")
+        print(instructions(options.host or bound, server.port, options.tls, options.cert_names), flush=True)
+
+    server.serve(announce)
+    display.clear()
+
+
+def main() -> None:
+    run_app(app, "msprobe-server")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Settings, from arguments, the environment and the config file. Needs no torch."""

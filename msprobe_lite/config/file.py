@@ -1,0 +1,100 @@
+"""The TOML config file."""
+
+import codecs
+import difflib
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from msprobe_lite.config import values
+from msprobe_lite.config.errors import MsprobeError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Readers = Mapping[str, Callable[[Any], Any]]
+
+SECTIONS: dict[str, Readers] = {
+    "attach": {
+        "server": values.text,
+        "tls": values.path,
+        "out": values.path,
+        "record": values.path,
+        "run": values.text,
+        "sample": values.one_of("auto", "all"),
+        "steps": values.numbers,
+        "ranks": values.numbers,
+        "include": values.words,
+        "exclude": values.words,
+    },
+    "server": {
+        "port": values.port,
+        "host": values.text,
+        "tls": values.path,
+        "out": values.path,
+        "devices": values.devices,
+        "insecure": values.flag,
+        "cert_names": values.words,
+    },
+}
+_MAX_BYTES = 1 << 20
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+def read_settings(
+    given: Mapping[str, Any], readers: Readers, name_of: Callable[[str], str], base: Path
+) -> dict[str, Any]:
+    """Leaves out what is None. Paths become absolute, so that a later change of directory moves nothing."""
+    settings = {}
+    for key, value in given.items():
+        if value is None:
+            continue
+        try:
+            setting = readers[key](value)
+        except ValueError as expected:
+            raise MsprobeError(f"{name_of(key)} is {value!r}; it must be {expected}") from None
+        settings[key] = base / setting if isinstance(setting, Path) else setting
+    return settings
+
+
+def load(path: Path) -> dict[str, dict[str, Any]]:
+    """Every section, checked whole, whichever of them this host needs."""
+    document = _parse(path)
+    for name, section in document.items():
+        homes = [home for home, readers in SECTIONS.items() if name in readers]
+        if homes and not isinstance(section, dict):
+            raise MsprobeError(f"{path}: `{name}` stands outside any section; put it under [{'] or ['.join(homes)}]")
+        if name not in SECTIONS or not isinstance(section, dict):
+            raise MsprobeError(f"{path}: there is no section [{name}]; {_suggestion(name, SECTIONS)}")
+    return {name: _section(path, name, document.get(name, {})) for name in SECTIONS}
+
+
+def _section(path: Path, name: str, section: dict[str, Any]) -> dict[str, Any]:
+    for key in section.keys() - SECTIONS[name].keys():
+        raise MsprobeError(f"{path}: [{name}] has no key `{key}`; {_suggestion(key, SECTIONS[name])}")
+    return read_settings(section, SECTIONS[name], lambda key: f"{path}: `{key}` in [{name}]", path.absolute().parent)
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), 1)
+    return f"did you mean `{close[0]}`?" if close else f"choose from {', '.join(known)}"
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise MsprobeError(f"cannot read the config file {path}: {error.strerror}; check its path") from None
+    if len(data) > _MAX_BYTES:
+        raise MsprobeError(f"{path} is over {_MAX_BYTES >> 20} MiB, too large for a config file; check its path")
+    try:
+        encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+        return tomllib.loads(data.decode(encoding))
+    except UnicodeDecodeError:
+        raise MsprobeError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise MsprobeError(f"{path} is not valid TOML ({error}); correct it there") from None

@@ -1,0 +1,81 @@
+"""The settings of each side. An argument wins over the environment, and that over the config file."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msprobe_lite.config import file, values
+from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.config.values import Numbers
+
+DEFAULT_OUT = "msprobe_reports"
+
+
+def _default_out() -> Path:
+    return Path.cwd() / DEFAULT_OUT
+
+
+@dataclass(frozen=True)
+class AttachOptions:
+    server: str | None = None
+    tls: Path | None = None
+    out: Path = field(default_factory=_default_out)
+    record: Path | None = None
+    run: str | None = None
+    sample: str = "auto"
+    steps: Numbers | None = None
+    ranks: Numbers | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    config: Path | None = None
+    # About arguments that have no effect beside the others.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    port: int = 8000
+    host: str | None = None
+    tls: Path | None = None
+    out: Path = field(default_factory=_default_out)
+    devices: tuple[str, ...] = ()
+    insecure: bool = False
+    cert_names: tuple[str, ...] = ()
+
+
+def variable(key: str) -> str:
+    return f"MSPROBE_{key.upper()}"
+
+
+def as_flag(key: str) -> str:
+    return f"--{key.removesuffix('s') if key == 'cert_names' else key}".replace("_", "-")
+
+
+def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] = "{}=".format) -> AttachOptions:
+    readers = {**file.SECTIONS["attach"], "config": values.path}
+    given = file.read_settings(arguments, readers, name_of, Path.cwd())
+    environment = {key: os.environ.get(variable(key)) or None for key in readers if key not in given}
+    inherited = file.read_settings(environment, readers, variable, Path.cwd())
+    config = (inherited | given).get("config")
+    settings: dict[str, Any] = {}
+    for layer in (file.load(config)["attach"] if config else {}, inherited, given):
+        if "server" in layer and "record" in layer:
+            raise MsprobeError("both server and record are set, but calls go to only one of them; leave one out")
+        for key, rival in (("server", "record"), ("record", "server")):
+            if key in layer:
+                settings.pop(rival, None)
+        settings |= layer
+    notes = []
+    if "out" in given and ("server" in settings or "record" in settings):
+        writer = "the server" if "server" in settings else "msprobe-lite check"
+        notes.append(f"{name_of('out')} has no effect here: {writer} writes the reports, to its own --out")
+    if "tls" in given and "server" not in settings:
+        notes.append(f"{name_of('tls')} has no effect without {name_of('server')}")
+    return AttachOptions(**settings, notes=tuple(notes))
+
+
+def server_options(arguments: Mapping[str, Any], config: Path | None) -> ServerOptions:
+    given = file.read_settings(arguments, file.SECTIONS["server"], as_flag, Path.cwd())
+    return ServerOptions(**(file.load(config)["server"] if config else {}) | given)

@@ -1,0 +1,97 @@
+"""Reads one setting, given as Python, TOML or text. A `ValueError` says what was expected."""
+
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_ENDLESS = 2**63
+
+
+@dataclass(frozen=True)
+class Numbers:
+    spans: tuple[range, ...]
+
+    def __contains__(self, number: object) -> bool:
+        return any(number in span for span in self.spans)
+
+    def __str__(self) -> str:
+        """Text that `numbers` reads back."""
+        return ",".join(f"{span[0]}-{span[-1]}" if span.step == 1 else ",".join(map(str, span)) for span in self.spans)
+
+
+def numbers(value: Any) -> Numbers:
+    try:
+        spans = tuple(_spans(value))
+    except (TypeError, ValueError):
+        spans = ()
+    if not spans or any(not span or min(span[0], span[-1]) < 0 for span in spans):
+        raise ValueError("whole numbers from 0, as in 3, [0, 10] or '0-3,10,100-'")
+    return Numbers(spans)
+
+
+def _spans(value: Any) -> Iterable[range]:
+    if isinstance(value, range):
+        yield value
+    elif isinstance(value, str):
+        for part in value.split(","):
+            if not (match := re.fullmatch(r"\s*(\d+)\s*(-\s*(\d*))?\s*", part)):
+                raise ValueError
+            yield range(int(match[1]), int(match[3] or _ENDLESS if match[2] else match[1]) + 1)
+    elif isinstance(value, Iterable):
+        for item in value:
+            yield from _spans(item)
+    elif isinstance(value, bool):
+        raise TypeError
+    else:
+        yield range(operator.index(value), operator.index(value) + 1)
+
+
+def words(value: Any) -> tuple[str, ...]:
+    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [None]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError("a list of strings, or one string with commas between them")
+    return tuple(filter(None, map(str.strip, items)))
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("some text")
+    return value.strip()
+
+
+def path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not (name := os.fspath(value)) or "\0" in name:
+        raise ValueError("a path")
+    return Path(os.path.expanduser(name))
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def port(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 65536:
+        raise ValueError("a number from 0 to 65535")
+    return value
+
+
+def devices(value: Any) -> tuple[str, ...]:
+    names = words(value)
+    if not names or not all(re.fullmatch(r"cpu|cuda(:\d+)?", name) for name in names):
+        raise ValueError("cpu, or GPUs as in cuda:0,cuda:1")
+    return names
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        if value not in choices:
+            raise ValueError(" or ".join(map(repr, choices)))
+        return str(value)
+
+    return read

@@ -1,0 +1,1 @@
+"""The results store of a run, and its views."""

@@ -1,0 +1,123 @@
+"""The two CSV files of one rank. Upstream's columns come first, in its order and encoding; ours follow."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.report.store import FILE_MODE
+
+UNUSED = " "
+_OUR_COLUMNS = ("Step", "Phase", "Module", "Source", "Operator")
+RESULT_COLUMNS = ("API Name", "Forward Test Success", "Backward Test Success", "Message", *_OUR_COLUMNS)
+_METRIC_COLUMNS = (
+    "小值域错误比值",
+    "小值域判定结果",
+    "均方根误差比值",
+    "均方根误差判定结果",
+    "相对误差最大值比值",
+    "相对误差最大值判定结果",
+    "相对误差平均值比值",
+    "相对误差平均值判定结果",
+    "误差均衡性比值",
+    "误差均衡性判定结果",
+    "inf/nan错误率",
+    "inf/nan判定结果",
+    "相对误差错误率",
+    "相对误差判定结果",
+    "绝对误差错误率",
+    "绝对误差判定结果",
+    "二进制一致错误率",
+    "二进制一致错误率判定结果",
+    "ULP误差平均值",
+    "ULP误差大于阈值占比",
+    "ULP误差大于阈值占比比值",
+    "ULP误差判定结果",
+    "双千指标",
+    "双千指标判定结果",
+)
+DETAILS_COLUMNS = (
+    "API Name",
+    *_METRIC_COLUMNS,
+    *("比对结果", "比对算法", "Message"),
+    *_OUR_COLUMNS,
+    *("Output", "Dtype", "Shape", "Rule", "Elements Off", "Max Error", "Bound Used"),
+)
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def _text(value: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+
+
+def _number(value: float | None) -> str:
+    return UNUSED if value is None else f"{value:.6g}"
+
+
+def _our_cells(result: Result) -> list[str]:
+    origin = result.origin
+    return [
+        str(origin.step),
+        origin.phase,
+        *(_text(cell) or UNUSED for cell in (origin.module, origin.source, result.op)),
+    ]
+
+
+def result_row(name: str, result: Result) -> list[str]:
+    statuses = [UNUSED, result.status.word] if result.origin.phase == "backward" else [result.status.word, UNUSED]
+    return [_text(name), *statuses, _text(result.message), *_our_cells(result)]
+
+
+def details_rows(name: str, result: Result) -> Iterable[list[str]]:
+    direction = "backward" if result.origin.phase == "backward" else "forward"
+    outputs = result.outputs or (OutputResult("", result.status, "", result.message),)
+    for position, output in enumerate(outputs):
+        judged = output.status is not Status.SKIP
+        yield [
+            _text(f"{name}.{direction}.output.{position}"),
+            *[UNUSED] * len(_METRIC_COLUMNS),
+            *(output.status.word, UNUSED, _text(output.message)),
+            *_our_cells(result),
+            *(_text(output.label) or UNUSED, output.dtype or UNUSED, str(output.shape) if output.dtype else UNUSED),
+            *(output.rule or UNUSED, str(output.outside) if judged else UNUSED),
+            *(_number(output.max_error), _number(output.bound_used)),
+        ]
+
+
+class _GrowingFile:
+    """Rows reach the disk whole, in batches. No file stays open, since a job may have a thousand ranks."""
+
+    def __init__(self, path: Path, columns: Iterable[str]) -> None:
+        self.path, self._columns = path, columns
+        self.rows: list[Iterable[str]] = []
+
+    def flush(self) -> None:
+        if not self.rows:
+            return
+        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, FILE_MODE), "ab") as file:
+            text = io.StringIO()
+            if not os.fstat(file.fileno()).st_size:
+                text.write("\ufeff")
+                csv.writer(text).writerow(self._columns)
+            csv.writer(text).writerows([cell.replace("\0", "") for cell in row] for row in self.rows)
+            file.write(text.getvalue().encode(errors="backslashreplace"))
+        self.rows.clear()
+
+
+class RankFiles:
+    def __init__(self, directory: Path, stamp: str, rank: int) -> None:
+        ending = f"{stamp}_rank{rank}.csv"
+        self._results = _GrowingFile(directory / f"api_precision_compare_result_{ending}", RESULT_COLUMNS)
+        self._details = _GrowingFile(directory / f"api_precision_compare_details_{ending}", DETAILS_COLUMNS)
+        self.paths = (self._results.path, self._details.path)
+
+    def add(self, name: str, result: Result) -> None:
+        self._results.rows.append(result_row(name, result))
+        self._details.rows.extend(details_rows(name, result))
+
+    def flush(self) -> None:
+        self._results.flush()
+        self._details.flush()

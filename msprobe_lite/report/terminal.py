@@ -1,0 +1,98 @@
+"""The short table at the end of a run."""
+
+import os
+from typing import TextIO
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from msprobe_lite.records.summary import Finding, Summary
+
+_STYLES = {"error": "bold red", "Warning": "yellow", "SKIP": "dim"}
+# Every wrong operator is listed; the CSV has the rest of the others.
+_LISTED_OTHERS = 5
+# A log file has no width to keep to.
+_FILE_WIDTH = 200
+
+
+def printable(text: str) -> str:
+    """Names come from other machines, and must not steer this one's terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def headline(summary: Summary) -> str:
+    if summary.errors:
+        line = f"{counted(len(summary.wrong_operators), 'wrong operator')}, in {counted(summary.errors, 'call')}"
+    elif not summary.checked:
+        line = "nothing was checked"
+    else:
+        line = "no wrong operator" + ("" if summary.ok else " so far, but the check is incomplete")
+    unseen = summary.tally.unseen
+    return f"{line} (not seen: {', '.join(unseen)})" if unseen else line
+
+
+def counts_line(summary: Summary) -> str:
+    tally = summary.tally
+    parts = [f"{summary.checked:,} checked", f"{summary.not_sampled:,} not sampled", f"{summary.skipped:,} skipped"]
+    rare = {"with a Warning": summary.warnings, "dropped": summary.dropped, "without a verdict": summary.unanswered}
+    parts += [f"{number:,} {what}" for what, number in rare.items() if number]
+    return f"calls: {', '.join(parts)}; {tally.watched_steps:,} of {counted(tally.steps, 'step')} watched"
+
+
+def print_summary(summary: Summary, file: TextIO, title: str = "msprobe_lite") -> None:
+    """In one write, so that the tables of ranks that end together do not mix."""
+    console = Console(file=file, highlight=False, width=None if file.isatty() else _FILE_WIDTH)
+    colour = "bold red" if summary.errors else "bold green" if summary.ok else "bold yellow"
+    with console.capture() as captured:
+        console.print(Text.assemble(printable(f"{title}: "), (printable(headline(summary)), colour)), soft_wrap=True)
+        if summary.findings:
+            console.print(_table(summary.findings))
+        for line in (counts_line(summary), *_notes(summary)):
+            console.print(Text(f"  {printable(line)}"), soft_wrap=True)
+    file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    file.flush()
+
+
+def _table(findings: tuple[Finding, ...]) -> Table:
+    table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+    table.add_column("status", no_wrap=True)
+    table.add_column("operator", no_wrap=True)
+    table.add_column("calls", justify="right", no_wrap=True)
+    table.add_column("the first of them", overflow="fold")
+    for status, style in _STYLES.items():
+        alike = [finding for finding in findings if finding.status == status]
+        listed = alike if status == "error" else alike[:_LISTED_OTHERS]
+        for finding in listed:
+            place = (finding.module, _short(finding.source), f"rank {finding.rank}", f"step {finding.step}")
+            first = Text.assemble((printable(", ".join(filter(None, place))), "cyan"), "\n", printable(finding.message))
+            table.add_row(Text(status, style), Text(printable(finding.operator)), f"{finding.calls:,}", first)
+        if rest := alike[len(listed) :]:
+            table.add_row(Text(status, style), f"{len(rest)} more", f"{sum(finding.calls for finding in rest):,}", "")
+    return table
+
+
+def _short(source: str) -> str:
+    return os.sep.join(source.split(os.sep)[-2:]) if "-packages" in source else source.rpartition(os.sep)[2]
+
+
+def _notes(summary: Summary) -> list[str]:
+    tally, notes = summary.tally, []
+    if tally.passed_over:
+        notes.append(
+            "nothing to check in: " + ", ".join(f"{n:,} {why}" for why, n in sorted(tally.passed_over.items()))
+        )
+    if tally.capture_faults:
+        notes.append(
+            f"{counted(tally.capture_faults, 'fault')} in msprobe_lite itself; the first is in the training log"
+        )
+    if summary.incomplete:
+        notes.append(f"incomplete: {summary.incomplete}")
+    results = summary.files[::2]
+    if results:
+        notes.append(results[0] + (f" and {counted(len(results) - 1, 'more rank')}" if len(results) > 1 else ""))
+    return notes

@@ -1,0 +1,1 @@
+"""The wiring of the judging side. Only its workers load torch."""

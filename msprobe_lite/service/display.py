@@ -1,0 +1,59 @@
+"""What a server shows: a live progress line, and each run's table above it."""
+
+import logging
+import shutil
+import sys
+import threading
+import time
+
+from msprobe_lite.records.result import Status
+from msprobe_lite.records.summary import Summary
+from msprobe_lite.report.terminal import counted, print_summary, printable
+from msprobe_lite.service.desk import Desk, Progress
+from msprobe_lite.service.runs import Run
+
+# A log file gets a line now and then, in place of one that is rewritten.
+_LOG_SECONDS = 5.0
+
+
+class Display(logging.Handler):
+    def __init__(self, desk: Desk) -> None:
+        super().__init__()
+        self._live = sys.stdout.isatty()
+        self._screen = threading.Lock()
+        self._line, self._shown_at = "", 0.0
+        self.summaries: list[Summary] = []
+        desk.on_tick, desk.on_end = self._show_progress, self._show_end
+        logging.getLogger("msprobe_lite").handlers = [self]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with self._screen:
+            self.clear()
+            print(f"msprobe_lite: {self.format(record)}", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._live:
+            print("\r\x1b[K", end="", flush=True)
+
+    def _show_progress(self, progress: Progress) -> None:
+        verdicts = progress.verdicts
+        line = (
+            f"{counted(progress.clients, 'client')}: {verdicts.total() - verdicts[Status.SKIP]:,} checked, "
+            f"{verdicts[Status.ERROR]:,} wrong, {verdicts[Status.WARNING]:,} doubtful, "
+            f"{verdicts[Status.SKIP]:,} skipped, {progress.queued:,} queued"
+        )
+        busy = verdicts and (progress.clients or progress.queued)
+        with self._screen:
+            if self._live:
+                print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="", flush=True)
+            elif busy and line != self._line and time.monotonic() - self._shown_at > _LOG_SECONDS:
+                self._line, self._shown_at = line, time.monotonic()
+                print(line, flush=True)
+
+    def _show_end(self, run: Run, summary: Summary) -> None:
+        self.summaries = [*self.summaries[-999:], summary]
+        hosts = sorted({client.hello.host for client in run.clients})
+        title = f"run {run.name}" if run.name else f"run on {hosts[0]}" + (" and others" if hosts[1:] else "")
+        with self._screen:
+            self.clear()
+            print_summary(summary, sys.stdout, printable(title))

@@ -1,0 +1,35 @@
+"""The server that `attach` starts when it is given none. `session.embedded` describes the locks in its folder."""
+
+import fcntl
+import os
+import sys
+import threading
+from pathlib import Path
+
+from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.service.serving import Server
+from msprobe_lite.transport.server import bind
+
+
+def main(out: str, config: str) -> None:
+    server = Server(bind("127.0.0.1", 0), None, Path(out), ["cpu"])
+    Path("port").unlink(missing_ok=True)
+    with open("port", "x") as port:
+        fcntl.flock(port, fcntl.LOCK_EX)
+        print(server.port, file=port, flush=True)
+        threading.Thread(target=_stop_when_unused, args=(server,), daemon=True).start()
+        server.serve(lambda: print(server.port, flush=True))
+
+
+def _stop_when_unused(server: Server) -> None:
+    with open("users", "a") as users:
+        fcntl.flock(users, fcntl.LOCK_EX)
+        os.unlink("port")
+    server.stop()
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except MsprobeError as error:
+        sys.exit(str(error))

@@ -1,0 +1,47 @@
+"""The function that the workers run."""
+
+import os
+
+from msprobe_lite.dispatch.worker import Judge
+from msprobe_lite.records.body import FormatError, read_header
+from msprobe_lite.records.origin import Heading
+from msprobe_lite.records.result import Result, Status
+
+
+def new_judge(device_name: str) -> Judge:
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # torch_npu cannot load without Ascend's drivers
+    import warnings
+
+    warnings.simplefilter("ignore")  # the user has had them already, from the call itself
+    import torch
+
+    from msprobe_lite.compare import check
+    from msprobe_lite.records.call_codec import decode_call
+
+    device = torch.device(device_name)
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs here")
+        torch.cuda.set_device(device.index or 0)
+        torch.zeros(1, device=device)
+    # The peer stands for a good device with every shortcut off.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+    def judge(body: bytearray) -> Result:
+        try:
+            call = decode_call(body)
+        except FormatError as error:
+            heading = read_header(body, Heading)
+            return Result.skipped(heading.op, heading.origin, f"the server cannot read it: {error}")
+        result = check(call, device)
+        if device.type == "cuda":
+            # After a failed assertion in a kernel this raises, which ends the worker; a fresh one takes its place.
+            torch.cuda.synchronize()
+            if result.status is Status.SKIP and "out of memory" in result.message:
+                torch.cuda.empty_cache()
+                return check(call, "cpu")
+        return result
+
+    return judge

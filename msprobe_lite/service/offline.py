@@ -1,0 +1,57 @@
+"""Judges recordings, by feeding their frames to the same intake as a connection's."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.records.body import MAGIC
+from msprobe_lite.service.desk import Desk
+from msprobe_lite.service.intake import Intake
+from msprobe_lite.transport.frames import HEADER
+from msprobe_lite.transport.inbound import Inbound
+from msprobe_lite.transport.recording import SUFFIX
+
+log = logging.getLogger(__name__)
+
+_PIECE_BYTES = 4 << 20
+
+
+def recordings_in(path: Path) -> list[Path]:
+    try:
+        found = sorted(path.rglob(f"[!.]*{SUFFIX}")) if path.is_dir() else [path]
+        for file in found:
+            with file.open("rb") as stream:
+                if stream.read(HEADER.size + len(MAGIC))[HEADER.size :] != MAGIC:
+                    raise MsprobeError(f"{file} is not a recording; give the folder that record= named")
+    except OSError as error:
+        raise MsprobeError(
+            f"cannot read {error.filename}: {error.strerror}; give the folder that record= named"
+        ) from None
+    if not found:
+        raise MsprobeError(f"{path} holds no *{SUFFIX} file; give the folder that record= named")
+    return found
+
+
+def judge_recordings(desk: Desk, files: Sequence[Path]) -> bool:
+    """Returns whether every file could be read to its end."""
+    room = threading.Event()
+    room.set()
+    desk.on_full = lambda full: room.clear() if full else room.set()
+    intact = [_feed(desk, file, room) for file in files]
+    desk.finish("did not close its session, or its recording is cut short")
+    return all(intact)
+
+
+def _feed(desk: Desk, file: Path, room: threading.Event) -> bool:
+    inbound = Inbound(lambda send_note: Intake(desk, send_note), lambda reply: None)
+    with file.open("rb") as stream:
+        while not inbound.refusal and room.wait() and (piece := stream.read(_PIECE_BYTES)):
+            desk.ask(lambda: inbound.feed(piece))
+    desk.ask(inbound.close)
+    if inbound.refusal:
+        log.warning("cannot read %s to its end: %s", file, inbound.refusal)
+    if inbound.damaged_frames:
+        log.warning("%s is damaged: %d of its records fail their MD5; copy it again", file, inbound.damaged_frames)
+    return not inbound.refusal and not inbound.damaged_frames

@@ -1,0 +1,90 @@
+"""The server: sockets on the reactor's thread, everything else at the desk."""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.config.options import ServerOptions
+from msprobe_lite.service.desk import Desk
+from msprobe_lite.service.intake import Intake
+from msprobe_lite.transport.server import FrameServer, MutualTLS, bind
+
+log = logging.getLogger(__name__)
+
+_HANG_UP_SECONDS = 2.0
+
+
+def listener_for(options: ServerOptions) -> socket.socket:
+    exposed = options.tls is not None or options.insecure
+    listener = bind(options.host or ("" if exposed else "127.0.0.1"), options.port)
+    if not exposed and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        listener.close()
+        raise MsprobeError(
+            f"without TLS, anyone who reaches {options.host} could send calls; add --tls DIR, or --insecure"
+        )
+    return listener
+
+
+class Server:
+    def __init__(self, listener: socket.socket, tls: MutualTLS | None, out: Path, devices: Sequence[str]) -> None:
+        from twisted.internet import reactor  # importing it installs it
+
+        self._reactor: Any = reactor
+        self._stopping = threading.Event()
+        self.port: int = listener.getsockname()[1]
+        self.desk = Desk(out, devices)
+        self._frames = FrameServer(reactor, self.desk.submit, lambda send_note: Intake(self.desk, send_note))
+        self.desk.on_full = lambda full: self._reactor.callFromThread(self._hold, full)
+        self._frames.listen(listener, tls)
+
+    def serve(self, on_listening: Callable[[], None]) -> None:
+        """Returns after `stop`, SIGTERM or Ctrl-C, when the queue is finished."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        self._reactor.callWhenRunning(on_listening)
+        try:
+            self._reactor.run(installSignalHandlers=False)
+        finally:
+            self.desk.close()
+
+    def stop(self) -> None:
+        """From any thread."""
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._reactor.callFromThread(self._stop_taking_calls)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if self._stopping.is_set() and number == signal.SIGINT:
+            self.desk.spool.close()
+            os._exit(2)  # the workers end with us
+        self.stop()
+
+    def _hold(self, full: bool) -> None:
+        self._frames.hold(full or self._stopping.is_set())
+
+    def _stop_taking_calls(self) -> None:
+        self._frames.stop_listening()
+        self._frames.hold(True)
+        threading.Thread(target=self._finish, daemon=True).start()
+
+    def _finish(self) -> None:
+        try:
+            if queued := self.desk.ask(lambda: self.desk.queued):
+                log.warning("finishing %d queued calls; Ctrl-C now gives them up", queued)
+            self.desk.finish("was still running when the server stopped")
+        finally:
+            self._reactor.callFromThread(self._hang_up, self._reactor.seconds() + _HANG_UP_SECONDS)
+
+    def _hang_up(self, deadline: float) -> None:
+        self._frames.hang_up()
+        if self._frames.connections and self._reactor.seconds() < deadline:
+            self._reactor.callLater(0.02, self._hang_up, deadline)
+        else:
+            self._reactor.stop()

@@ -1,0 +1,1 @@
+"""The wiring of the training side. It loads neither Twisted nor pandas."""

@@ -1,0 +1,61 @@
+"""`msprobe-lite run` puts this folder on PYTHONPATH, so that every Python process attaches once it has torch.
+
+It runs in interpreters that are not ours, so it imports nothing of ours until then.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from typing import Any
+
+
+class _AfterTorch:
+    """A finder that finds nothing itself, and wraps the loader that the others find for torch."""
+
+    searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_attach(module: Any) -> None:
+                execute(module)
+                if module.__name__ == "torch":
+                    _attach()
+
+            spec.loader.exec_module = execute_and_attach
+        return spec
+
+
+def _attach() -> None:
+    try:
+        from msprobe_lite.session.attaching import attach_launched
+
+        attach_launched()
+    except Exception as error:
+        print(f"msprobe_lite: process {os.getpid()} ({sys.executable}) goes unchecked: {error}", file=sys.stderr)
+
+
+def _run_the_shadowed_sitecustomize() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    others = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    if "MSPROBE_LAUNCHED_JOB" in os.environ:
+        sys.meta_path.insert(0, _AfterTorch())
+    _run_the_shadowed_sitecustomize()

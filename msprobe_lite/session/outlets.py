@@ -1,0 +1,152 @@
+"""Where a session's bodies go: over a link, or into a recording. Needs no torch."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from msprobe_lite.config.errors import MsprobeError, require_writable
+from msprobe_lite.config.options import AttachOptions
+from msprobe_lite.records.body import Bytes, FormatError
+from msprobe_lite.records.messages import Goodbye, Hello, Message, News, decode_message, encode_message
+from msprobe_lite.records.summary import Summary, Tally
+from msprobe_lite.session.embedded import EmbeddedServer
+from msprobe_lite.transport.client import Link
+from msprobe_lite.transport.dialing import Address
+from msprobe_lite.transport.errors import LinkError
+from msprobe_lite.transport.frames import Label
+from msprobe_lite.transport.recording import SUFFIX, Recording
+from msprobe_lite.transport.tls import client_context
+
+log = logging.getLogger(__name__)
+
+# How long training waits for a server that takes nothing, before calls are dropped.
+PATIENCE_SECONDS = {"auto": 10.0, "all": 600.0}
+# How long closing waits for a server that is gone, and for one that gives no further verdict.
+GONE_SECONDS = 15.0
+STALLED_SECONDS = 600.0
+
+Encode = Callable[[int], Sequence[Bytes]]
+
+
+class Outlet:
+    """Numbers the bodies of one client. Its subclasses deliver them."""
+
+    def __init__(self, hello: Hello, deliver: Callable[[Label, Sequence[Bytes]], None]) -> None:
+        self.hello, self._deliver = hello, deliver
+        self._lock = threading.Lock()
+        self._sequence = 0
+        self.summary = Summary()
+
+    def has_room(self, nbytes: int) -> bool:
+        return True
+
+    def send(self, encode: Encode, rank: int, step: int) -> None:
+        with self._lock:
+            self._deliver(Label(self._sequence + 1, rank, step), encode(self._sequence + 1))
+            self._sequence += 1
+
+    def tell(self, message: Message) -> None:
+        self.send(lambda sequence: [encode_message(message, sequence)], self.hello.rank, 0)
+
+    def finish(self, tally: Tally) -> Summary:
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """For a forked child: lets go of what belongs to the parent."""
+
+
+class RecordingOutlet(Outlet):
+    def __init__(self, directory: Path, hello: Hello) -> None:
+        require_writable(directory, "record")
+        name = f"calls_{datetime.now():%Y%m%d%H%M%S}_rank{hello.rank}_{hello.client[:8]}{SUFFIX}"
+        self._recording = Recording(directory / name, encode_message(hello))
+        super().__init__(hello, self._recording.send)
+
+    def finish(self, tally: Tally) -> Summary:
+        try:
+            self.tell(Goodbye(tally))
+        except OSError as error:
+            log.warning("the recording lacks its last record: %s", error)
+        self._recording.close()
+        return Summary(tally=tally, files=(os.fspath(self._recording.path),), incomplete="recorded, not yet checked")
+
+    def abandon(self) -> None:
+        self._recording.close()
+
+
+class LiveOutlet(Outlet):
+    def __init__(self, options: AttachOptions, hello: Hello, announces: bool) -> None:
+        self._patience, self._announces = PATIENCE_SECONDS[options.sample], announces
+        self._final, self._progress_at = threading.Event(), time.monotonic()
+        self._embedded = None if options.server else EmbeddedServer(options.out, options.config)
+        self.summary = Summary()
+        try:
+            self.address = self._embedded.address if self._embedded else Address.parse(str(options.server))
+            tls = client_context(options.tls) if options.tls and options.server else None
+            self._link = Link(self.address, tls, lambda start: _greeting(hello, start), self._on_note)
+        except LinkError as error:
+            if self._embedded:
+                self._embedded.release()
+            raise MsprobeError(str(error)) from None
+        super().__init__(hello, self._link.send)
+
+    def has_room(self, nbytes: int) -> bool:
+        return self._link.has_room(nbytes, self._patience)
+
+    def finish(self, tally: Tally) -> Summary:
+        self._announces, self._progress_at = False, time.monotonic()
+        try:
+            self.tell(Goodbye(tally))
+            problem = self._wait_for_verdicts()
+        finally:
+            self._link.close()
+            if self._embedded:
+                self._embedded.release()
+        return msgspec.structs.replace(self.summary, tally=tally, incomplete=problem) if problem else self.summary
+
+    def abandon(self) -> None:
+        self._link.abandon()
+        if self._embedded:
+            self._embedded.abandon()
+
+    def _wait_for_verdicts(self) -> str:
+        started, told = time.monotonic(), False
+        while not self._final.wait(0.25):
+            now, down_since = time.monotonic(), self._link.down_since
+            if down_since is not None and now - down_since > GONE_SECONDS:
+                return f"the server at {self.address} is gone"
+            if min(now - self._progress_at, self._link.idle_seconds) > STALLED_SECONDS:
+                return f"the server at {self.address} gave no verdict for {STALLED_SECONDS:.0f} s"
+            if not told and now - started > 10:
+                told = True
+                log.warning("waiting for the last verdicts from %s; Ctrl-C stops waiting", self.address)
+        return ""
+
+    def _on_note(self, payload: bytes) -> None:
+        try:
+            news = decode_message(payload)
+        except FormatError:
+            return  # a newer server may have more to say
+        if not isinstance(news, News):
+            return
+        known, self.summary, self._progress_at = self.summary.wrong_operators, news.summary, time.monotonic()
+        if news.final:
+            self._final.set()
+        for finding in news.summary.findings if self._announces else ():
+            if finding.status == "error" and finding.operator not in known:
+                where = f" in {finding.module}" if finding.module else ""
+                log.warning("%s is wrong%s, at step %d: %s", finding.operator, where, finding.step, finding.message)
+
+
+def _greeting(hello: Hello, resume_from: int) -> bytes:
+    return encode_message(msgspec.structs.replace(hello, resume_from=resume_from))
+
+
+def open_outlet(options: AttachOptions, hello: Hello, *, announces: bool = True) -> Outlet:
+    return RecordingOutlet(options.record, hello) if options.record else LiveOutlet(options, hello, announces)
