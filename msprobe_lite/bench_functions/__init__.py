@@ -1,6 +1,6 @@
 """References for the operators that stock torch cannot run in fp64 on every device. One family a file."""
 
-from msprobe_lite.bench_functions import activations, attention, linear, movement, norms, optimizers
+from msprobe_lite.bench_functions import activations, attention, linear, movement, norms, optimizers, recurrent
 from msprobe_lite.bench_functions.registry import NotModelled, Partly, Reference, Unspecified, bench, reference_for
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "movement",
     "norms",
     "optimizers",
+    "recurrent",
     "reference_for",
 ]

@@ -18,7 +18,7 @@ def _per_query_head(tensor: Tensor, query: Tensor) -> Tensor:
 
 
 def _per_key_head(grad: Tensor, tensor: Tensor) -> Tensor:
-    return grad.unflatten(-3, (tensor.shape[-3], -1)).sum(-3)
+    return torch.unflatten(grad, -3, (tensor.shape[-3], -1)).sum(-3)
 
 
 def _scores(query: Tensor, key: Tensor, bias: Tensor | None, is_causal: bool, scale: float, from_end: bool) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 
 from msprobe_lite.operators.schemas import Overload
 
-_Key = torch._C.DispatchKey  # type: ignore[attr-defined]
+_Key = torch._C.DispatchKey
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 Handler = Callable[[Any, tuple[type, ...], tuple[Any, ...], dict[str, Any]], Any]
 
-_Key = torch._C.DispatchKey  # type: ignore[attr-defined]
+_Key = torch._C.DispatchKey
 
 
 def in_backward() -> bool:
@@ -22,7 +22,7 @@ class Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, handler: Handler) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         # Torch imports this at a mode's first call, which fails if that call comes from the user's import of it.
         with contextlib.suppress(Exception):
             importlib.import_module("torch._dynamo")
@@ -75,9 +75,9 @@ class Mode(TorchDispatchMode):
         return bool(stack) and stack[-1] is self
 
     def _push(self) -> None:
-        self.__enter__()
+        TorchDispatchMode.__enter__(self)
         self.on_stack, self._joined_in_inference = True, torch.is_inference_mode_enabled()
 
     def _pop(self) -> None:
-        self.__exit__(None, None, None)
+        TorchDispatchMode.__exit__(self, None, None, None)
         self.on_stack = False

@@ -110,7 +110,7 @@ class Places:
 
     def locate(self, phase: Phase, arguments: dict[str, Any], optimizer: str) -> Place:
         if phase == "backward":
-            return self._of_node(torch._C._current_autograd_node())  # type: ignore[attr-defined]
+            return self._of_node(torch._C._current_autograd_node())
         if phase == "optimizer":
             tensors = (value for _, value in leaves(arguments) if isinstance(value, torch.Tensor))
             owners = set(filter(None, map(self._modules.owner_of, tensors)))

@@ -5,9 +5,13 @@ import os
 import torch.distributed as distributed
 
 
+def has_peers() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def current_rank() -> int:
     """Asked anew each time, because a process may attach before it joins its group."""
-    if distributed.is_available() and distributed.is_initialized():
+    if has_peers():
         return distributed.get_rank()
     named = os.environ.get("RANK", "")
     return int(named) if named.isdecimal() else 0

@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import threading
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -13,14 +14,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.data import get_worker_info
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.draws import Draws, generator_state
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.modules import Modules
 from msprobe_lite.capture.places import Places
 from msprobe_lite.capture.ranks import current_rank
-from msprobe_lite.capture.sampling import Sampler, Selection
-from msprobe_lite.capture.snapshots import MAX_CALL_BYTES, Copier, Unrecordable, stored_bytes
+from msprobe_lite.capture.reruns import may_rerun, rerun
+from msprobe_lite.capture.sampling import Sampler, Selection, signature
+from msprobe_lite.capture.snapshots import MAX_CALL_BYTES, Copier, Unrecordable, stored_bytes, unobserved
 from msprobe_lite.capture.steps import Steps
-from msprobe_lite.operators.schemas import Overload, communicates, why_nothing_to_check
+from msprobe_lite.operators.schemas import Overload, communicates, why_nothing_to_check, written_arguments
 from msprobe_lite.records.call import Call, leaves
 from msprobe_lite.records.origin import Origin, Phase
 from msprobe_lite.records.summary import Tally
@@ -31,6 +34,10 @@ _CPU = torch.device("cpu")
 
 
 class Sink(Protocol):
+    @property
+    def suspects(self) -> Mapping[int, str]:
+        """The signatures of calls that were wrong, each with the label of a wrong output."""
+
     def has_room(self, nbytes: int) -> bool:
         """May wait. If it says no, the call is dropped."""
 
@@ -42,12 +49,13 @@ class _Profile(NamedTuple):
     argument_names: tuple[str, ...]
     nothing_to_check: str
     communicates: bool
+    written: set[str]
 
 
 @cache
 def _profile(op: Overload) -> _Profile:
     names = tuple(argument.name for argument in op._schema.arguments)
-    return _Profile(str(op), names, why_nothing_to_check(op), communicates(op))
+    return _Profile(str(op), names, why_nothing_to_check(op), communicates(op), written_arguments(op))
 
 
 @dataclass
@@ -56,6 +64,7 @@ class _Pending:
     arguments: dict[str, Any]
     device: torch.device
     copier: Copier | None = None
+    generator_state: bytes | None = None
 
 
 class Recorder:
@@ -70,6 +79,8 @@ class Recorder:
         self._passed_over: Counter[str] = Counter()
         self._unseen: set[str] = set()
         self._last_watched: int | None = None
+        self._draws = Draws()
+        self._rerun: set[int] = set()
 
     @property
     def has_seen_calls(self) -> bool:
@@ -113,7 +124,7 @@ class Recorder:
             return forward(op, args, kwargs)
         if not pending.call.unrecorded:
             devices.wait_for(pending.device)
-            self._copy_arguments(pending)
+            self._prepare(pending, op, args, kwargs)
         result = forward(op, args, kwargs)
         if not pending.call.unrecorded:
             devices.wait_for(pending.device)
@@ -136,14 +147,15 @@ class Recorder:
         self._count_step()
         place = self.places.locate(phase, arguments, self._steps.optimizer_name)
         nbytes = sum(map(stored_bytes, tensors))
+        key = signature(profile.name, phase, arguments)
         with self._lock:
-            taken = self._selection.admits(profile.name, place.module) and self.sampler.takes(
-                profile.name, phase, arguments, nbytes
-            )
+            admitted = self._selection.admits(profile.name, place.module)
+            taken = admitted and (self.sampler.takes(key, nbytes) or self._is_suspect(key))
         if not taken or not self._sink.has_room(nbytes if nbytes <= MAX_CALL_BYTES else 0):
             self._count("dropped" if taken else "not sampled")
             return None
-        call = Call(profile.name, Origin(rank, self._steps.number, phase, *place), devices.describe(device))
+        origin = Origin(rank, self._steps.number, phase, *place)
+        call = Call(profile.name, origin, devices.describe(device), signature=key)
         if profile.communicates:
             call = replace(call, unrecorded="it communicates with other ranks, so one rank's record cannot replay it")
         return _Pending(call, arguments, device)
@@ -160,20 +172,38 @@ class Recorder:
         self._trains_on_cpu |= phase != "forward" or self._modules.current is not None
         return "" if self._trains_on_cpu and not self.uses_accelerator else "on the host"
 
-    def _copy_arguments(self, pending: _Pending) -> None:
+    def _is_suspect(self, key: int) -> bool:
+        return key in self._sink.suspects and key not in self._rerun
+
+    def _prepare(self, pending: _Pending, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call, arguments = pending.call, pending.arguments
         try:
-            pending.copier = Copier(pending.arguments)
+            if self._is_suspect(call.signature):
+                self._rerun.add(call.signature)
+                if may_rerun(op, arguments):
+                    pending.call = replace(call, rerun=rerun(op, args, kwargs, self._sink.suspects[call.signature]))
+            pending.copier = Copier(arguments, _profile(op).written)
+            with unobserved():
+                pending.generator_state = generator_state(call.op, pending.device, arguments)
         except Exception as error:
-            pending.call = self._without_tensors(pending.call, error)
+            pending.call, pending.copier = self._without_tensors(call, error), None
+
+    def _completed(self, pending: _Pending, copier: Copier, result: Any) -> Call:
+        copied, changed = copier.after(result)
+        call = replace(
+            pending.call, arguments=copier.arguments, result=copied, changed=changed, trampled=copier.trampled()
+        )
+        if pending.generator_state is None:
+            return call
+        with unobserved():
+            state_after = generator_state(call.op, pending.device, pending.arguments) or b""
+            return replace(call, earlier_draw=self._draws.follow(call, pending.generator_state, state_after))
 
     def _send(self, pending: _Pending, result: Any) -> None:
-        call = pending.call
         try:
-            if pending.copier:
-                copied, changed = pending.copier.after(result)
-                call = replace(call, arguments=pending.copier.arguments, result=copied, changed=changed)
+            call = self._completed(pending, pending.copier, result) if pending.copier else pending.call
         except Exception as error:
-            call = self._without_tensors(call, error)
+            call = self._without_tensors(pending.call, error)
         try:
             self._sink.send(call)
         except Exception as error:

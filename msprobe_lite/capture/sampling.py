@@ -2,14 +2,12 @@
 
 from collections.abc import Container, Hashable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
-from msprobe_lite.operators.names import bare_name
+from msprobe_lite.operators.patterns import any_match, module_and_holders, operator_spellings
 from msprobe_lite.records.call import leaves
-from msprobe_lite.records.result import api_name
 
 # What a watched step may spend on calls whose signature was checked before. A call costs its bytes and a fixed part.
 REPEAT_BYTES = 64 << 20
@@ -30,24 +28,13 @@ class Selection:
     def admits(self, op: str, module: str) -> bool:
         if not self.include and not self.exclude:
             return True
-        names = _names_of(op, module)
-        return (not self.include or _any_match(names, self.include)) and not _any_match(names, self.exclude)
+        names = [*operator_spellings(op), *module_and_holders(module)]
+        return (not self.include or any_match(names, self.include)) and not any_match(names, self.exclude)
 
 
-def _names_of(op: str, module: str) -> list[str]:
-    """A pattern may name the operator in any of its spellings, the module, or a module that holds it."""
-    packet, parts = op.rpartition(".")[0], module.split(".")
-    holders = [".".join(parts[: depth + 1]) for depth in range(len(parts))]
-    return [op, packet, packet.replace(".", "::"), bare_name(op), api_name(op), *filter(None, holders)]
-
-
-def _any_match(names: list[str], patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns for name in names)
-
-
-def signature(op: str, phase: str, arguments: dict[str, Any]) -> Hashable:
-    """What may select a kernel. Floats are left out: a learning rate changes with every step."""
-    return op, phase, *(_selecting_part(value) for _, value in leaves(arguments))
+def signature(op: str, phase: str, arguments: dict[str, Any]) -> int:
+    """Stands for what may select a kernel. Floats are left out: a learning rate changes with every step."""
+    return hash((op, phase, *(_selecting_part(value) for _, value in leaves(arguments))))
 
 
 def _selecting_part(value: Any) -> Hashable:
@@ -55,7 +42,7 @@ def _selecting_part(value: Any) -> Hashable:
         dense = value.layout == torch.strided and not value.is_nested
         return (value.dtype, value.device.type, value.shape, value.stride()) if dense else value.layout
     plain = isinstance(value, int | str | torch.dtype | torch.memory_format)
-    return value if plain else type(value)
+    return value if plain else type(value).__name__
 
 
 class Sampler:
@@ -65,10 +52,10 @@ class Sampler:
         self._budget = REPEAT_BYTES
         self._calls = 0
 
-    def watches(self, step: int, steps_before: int) -> bool:
+    def watches(self, step: int, steps_before: int, has_suspects: bool) -> bool:
         if self._selection.steps is not None:
             return step in self._selection.steps
-        return self._selection.everything or steps_before.bit_count() <= 1  # 0, 1, 2, 4, 8, ...
+        return self._selection.everything or has_suspects or steps_before.bit_count() <= 1  # 0, 1, 2, 4, 8, ...
 
     def begin_step(self) -> None:
         self._budget, self._calls = REPEAT_BYTES, 0
@@ -82,11 +69,10 @@ class Sampler:
     def overdue(self) -> bool:
         return self._calls >= STEP_CALLS
 
-    def takes(self, op: str, phase: str, arguments: dict[str, Any], nbytes: int) -> bool:
+    def takes(self, key: int, nbytes: int) -> bool:
         if self._selection.everything:
             return True
         self._calls += 1
-        key = hash(signature(op, phase, arguments))
         if key not in self._seen:
             if len(self._seen) >= _REMEMBERED_SIGNATURES:
                 self._seen.clear()

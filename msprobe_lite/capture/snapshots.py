@@ -1,13 +1,14 @@
 """Copies one call's arguments and results to the host."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from msprobe_lite.capture.surroundings import Surroundings
 from msprobe_lite.records.call import DTYPES, DeviceName, Snapshot, leaves, map_leaves, short_name, stored_shape
 from msprobe_lite.records.call_codec import is_plain_value
 
@@ -27,19 +28,29 @@ def stored_bytes(tensor: torch.Tensor) -> int:
 class Copier:
     """Made before the call. Tensors that are the same view of the same memory share one snapshot."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any], written: Iterable[str] = ()) -> None:
         self._live = arguments
         self._storages: dict[int, int] = {}
         self._copies: dict[tuple[Any, ...], Snapshot] = {}
         self._room = MAX_CALL_BYTES
-        with _unobserved():
+        with unobserved():
             self.arguments: dict[str, Any] = self._copy_all(arguments)
+            targets = {
+                label: value
+                for label, value in leaves({name: arguments.get(name) for name in written})
+                if isinstance(value, torch.Tensor)
+            }
+            self._surroundings = {label: Surroundings(view, [*targets.values()]) for label, view in targets.items()}
+
+    def trampled(self) -> dict[str, int]:
+        with unobserved():
+            return {label: count for label, around in self._surroundings.items() if (count := around.trampled())}
 
     def after(self, result: Any) -> tuple[Any, dict[str, Snapshot]]:
         """The result, and the arguments that changed. Schemas understate writes, so every one is read again."""
         changed = {}
         self._copies.clear()
-        with _unobserved():
+        with unobserved():
             for (label, live), (_, before) in zip(leaves(self._live), leaves(self.arguments), strict=True):
                 if not isinstance(live, torch.Tensor):
                     continue
@@ -112,8 +123,8 @@ def _bytes_of(values: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
+def unobserved() -> Iterator[None]:
     """No mode of the user's sees our copies, and no autograd graph holds them."""
     modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
-    with modes, torch._C.DisableTorchFunction(), torch.no_grad():  # type: ignore[attr-defined]
+    with modes, torch._C.DisableTorchFunction(), torch.no_grad():
         yield

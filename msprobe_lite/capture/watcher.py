@@ -26,7 +26,7 @@ class Watcher:
     """`on_step` is called when a step has ended."""
 
     def __init__(self, models: Sequence[nn.Module], selection: Selection, sink: Sink, on_step: Callable[[], None]):
-        self._selection, self._on_step = selection, on_step
+        self._selection, self._sink, self._on_step = selection, sink, on_step
         self._modules, self._steps = Modules(models), Steps()
         self._recorder = Recorder(selection, self._modules, self._steps, sink)
         self._recorder.uses_accelerator = any(
@@ -34,7 +34,8 @@ class Watcher:
         )
         self._mode = Mode(self._dispatch)
         self._hooks: list[Any] = []
-        self._step_seen = 0
+        self._step_seen = self._suspects = 0
+        self._has_new_suspects = False
         self._watching = self._paused = self._stopped = False
 
     def start(self) -> None:
@@ -125,6 +126,9 @@ class Watcher:
             self._step_seen, self._paused = self._steps.completed, False
             self._recorder.sampler.begin_step()
             self._on_step()
+            # New suspects earn one more watched step, so that their reruns need not wait for the schedule.
+            known, self._suspects = self._suspects, len(self._sink.suspects)
+            self._has_new_suspects = self._suspects > known
         was_watching = self._watching and self._mode.on_stack
         self._decide()
         if self._watching:
@@ -142,5 +146,5 @@ class Watcher:
         self._watching = (
             not (self._stopped or self._paused)
             and (ranks is None or current_rank() in ranks)
-            and self._recorder.sampler.watches(self._steps.number, self._steps.completed)
+            and self._recorder.sampler.watches(self._steps.number, self._steps.completed, self._has_new_suspects)
         )

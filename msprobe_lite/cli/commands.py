@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from msprobe_lite.cli.running import COULD_NOT_DO_THE_JOB, new_app
-from msprobe_lite.cli.server import CertNames, Config, Devices, Out, Version
+from msprobe_lite.cli.server import CertNames, Config, Devices, Out, Standard, Version
 from msprobe_lite.config.errors import require_writable
 from msprobe_lite.config.options import ServerOptions, server_options
 
@@ -68,6 +68,7 @@ def check(
     path: Annotated[Path, Argument(metavar="PATH", help="A folder of recordings, or one of them.")],
     out: Out = None,
     devices: Devices = None,
+    standard: Standard = None,
     config: Config = None,
 ) -> None:
     """Judge the calls that record= wrote."""
@@ -76,9 +77,10 @@ def check(
     from msprobe_lite.service.display import Display
     from msprobe_lite.service.offline import judge_recordings, recordings_in
 
-    options, files = server_options({"out": out, "devices": devices}, config), recordings_in(path)
+    options = server_options({"out": out, "devices": devices, "standard": standard}, config)
+    files = recordings_in(path)
     require_writable(options.out, "--out")
-    desk = Desk(options.out, worker_devices(options.devices), holds_runs=True)
+    desk = Desk(options.out, worker_devices(options.devices), options.policy, holds_runs=True)
     display = Display(desk)
     try:
         intact = judge_recordings(desk, files)

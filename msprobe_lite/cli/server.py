@@ -15,6 +15,9 @@ app = new_app()
 Out = Annotated[str | None, Option(metavar="DIR", help="Where the reports go.  [default: msprobe_reports]")]
 Devices = Annotated[str | None, Option(metavar="LIST", help="cpu, or as in cuda:0,cuda:1.  [default: every GPU]")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file with these options.")]
+Standard = Annotated[
+    str | None, Option(metavar="bound|msprobe", help="msprobe lets upstream's standards decide.  [default: bound]")
+]
 CertNames = Annotated[
     list[str] | None,
     Option("--cert-name", metavar="NAME", help="A further name or address for the certificate. May be repeated."),
@@ -31,13 +34,14 @@ def serve(
         str | None, Option(metavar="ADDR", help="The address to listen on.  [default: all with --tls, else loopback]")
     ] = None,
     devices: Devices = None,
+    standard: Standard = None,
     cert_names: CertNames = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
     config: Config = None,
     _version: Version = False,
 ) -> None:
     """Recompute and judge the operator calls that training jobs send. SIGTERM and Ctrl-C finish the queue first."""
-    given = {"port": port, "tls": tls, "out": out, "host": host, "devices": devices}
+    given = {"port": port, "tls": tls, "out": out, "host": host, "devices": devices, "standard": standard}
     _serve(server_options(given | {"cert_names": cert_names or None, "insecure": insecure or None}, config))
 
 
@@ -55,7 +59,7 @@ def _serve(options: ServerOptions) -> None:
         prepare_certificates(options.tls, options.cert_names)
     tls = MutualTLS(options.tls) if options.tls else None
     bound, devices = listener.getsockname()[0], worker_devices(options.devices)
-    server = Server(listener, tls, options.out, devices)
+    server = Server(listener, tls, options.out, devices, options.policy)
     display = Display(server.desk)
 
     def announce() -> None:

@@ -1,6 +1,7 @@
 """The error that a right kernel may make in each element. docs/verdict.md gives the reason for each term."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from msprobe_lite.compare.modes import REDUCED_ROUNDOFF
 from msprobe_lite.compare.numbers import MASK_LEVEL, is_inexact, is_narrow, real_dtype, ulp, unit_roundoff, widen
 from msprobe_lite.compare.outputs import Output
-from msprobe_lite.compare.replay import Replay
+from msprobe_lite.compare.replay import Outcome, Replay
 from msprobe_lite.compare.sensitivity import Sensitivity
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.lengths import reduction_length
@@ -84,24 +85,42 @@ class Bound:
         narrow = torch.zeros_like(scale)
         if reduced:
             narrow += NARROW_ROUNDINGS * REDUCED_ROUNDOFF * self._envelope(scale)
-        if is_narrow(self._dtype):
+        if self.narrow_dtype is not None:
             to_narrow = self._sensitivity(self._sensitivities.to_narrow, draws)
-            narrow += unit_roundoff(self._dtype) * (NARROW_ROUNDINGS * to_narrow + self._roundings_in_output * scale)
+            narrow += NARROW_ROUNDINGS * unit_roundoff(self.narrow_dtype) * to_narrow
+        if is_narrow(self._dtype):
+            narrow += unit_roundoff(self._dtype) * self._roundings_in_output * scale
         own = self._rounding + narrow
-        return own + working + torch.minimum(self.peer_term, own + PEER_CAP * working)
+        return own + working + torch.minimum(self.term_of(self.peer), own + PEER_CAP * working)
+
+    @cached_property
+    def narrow_dtype(self) -> torch.dtype | None:
+        """The 16-bit dtype in which the kernel may keep intermediates. Plain arithmetic must promote instead."""
+        dtypes = [self._dtype]
+        if self._family not in kinds.ARITHMETIC:
+            dtypes += [snapshot.dtype for snapshot in self._replay.tensors.values()]
+        return next((dtype for dtype in dtypes if is_narrow(dtype) and real_dtype(dtype).itemsize == 2), None)
 
     @cached_property
     def peer(self) -> Tensor:
-        peer = self._replay.value(self._replay.peer, self._output.label)
-        usable = isinstance(peer, Tensor) and peer.shape == self._reference.shape
-        return widen((peer if usable else self._replay.value(self._replay.wide, self._output.label)).to(self._dtype))
+        return self._rounded_output(self._replay.peer)
 
-    @cached_property
-    def peer_term(self) -> Tensor:
-        excess = ((self.peer - self._reference).abs().nan_to_num(0, 0) - self.ulp).clamp(min=0)
+    def stock_results(self) -> Iterator[tuple[str, Tensor]]:
+        """What torch's own kernels give, by device type: the judge's, and the tested device's if that is a CPU."""
+        yield self._replay.device.type, self.peer
+        if (outcome := self._replay.native_on_tested_cpu) is not None:
+            yield "cpu", self._rounded_output(outcome)
+
+    def term_of(self, peer: Tensor) -> Tensor:
+        excess = ((peer - self._reference).abs().nan_to_num(0, 0) - self.ulp).clamp(min=0)
         if self._output.free is not None:
             excess = excess.masked_fill(self._output.free, 0)
         return PEER_FACTOR * self._envelope(excess)
+
+    def _rounded_output(self, outcome: Outcome) -> Tensor:
+        value = self._replay.value(outcome, self._output.label)
+        usable = isinstance(value, Tensor) and value.shape == self._reference.shape
+        return widen((value if usable else self._replay.value(self._replay.wide, self._output.label)).to(self._dtype))
 
     @cached_property
     def working_roundoff(self) -> float:

@@ -15,14 +15,18 @@ from msprobe_lite.compare.floating import judge_floating
 from msprobe_lite.compare.numbers import is_inexact
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
 from msprobe_lite.compare.overflow import overflow_in
+from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
 from msprobe_lite.compare.replay import CannotJudge, Replay, first_line, output_label
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.lists import positionwise
 from msprobe_lite.records.call import Call
+from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import OutputResult, Result, Status
 
+_DEFAULT_POLICY = Policy()
 
-def check(call: Call, device: torch.device | str = "cpu") -> Result:
+
+def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFAULT_POLICY) -> Result:
     """Never raises: a call that cannot be judged is a SKIP with the reason."""
     if call.unrecorded:
         return Result.skipped(call.op, call.origin, call.unrecorded)
@@ -30,26 +34,30 @@ def check(call: Call, device: torch.device | str = "cpu") -> Result:
         verdicts = [
             msgspec.structs.replace(verdict, label=relabel(verdict.label))
             for part, relabel in positionwise(call)
-            for verdict in _verdicts(part, torch.device(device))
+            for verdict in _verdicts(part, torch.device(device), policy)
         ]
     except CannotJudge as reason:
         return Result.skipped(call.op, call.origin, str(reason))
     except Exception as error:
         return Result.skipped(call.op, call.origin, f"the check failed ({type(error).__name__}: {first_line(error)})")
+    for label, count in call.trampled.items():
+        message = f"it changed {count:,} elements of the memory beside `{label}`, which are not its to write"
+        verdicts.append(OutputResult(label, Status.ERROR, "unchanged", message, outside=count))
     if not verdicts:
         return Result.skipped(call.op, call.origin, "it has no output with a specified value")
     worst = max(verdicts, key=lambda verdict: verdict.status)
     message = f"{worst.label}: {worst.message}" if worst.message and len(verdicts) > 1 else worst.message
     if worst.message and (others := sum(verdict.status is worst.status for verdict in verdicts) - 1):
         message += f" (and {others} more output{'s' * (others > 1)})"
-    return Result(call.op, call.origin, worst.status, message, tuple(verdicts))
+    result = Result(call.op, call.origin, worst.status, message, tuple(verdicts), rerun=call.rerun)
+    return accepting_known_issues(result, policy)
 
 
-def _verdicts(call: Call, device: torch.device) -> Iterator[OutputResult]:
+def _verdicts(call: Call, device: torch.device, policy: Policy) -> Iterator[OutputResult]:
     replay = Replay(call, device)
     if kinds.is_random(call.op, replay.arguments):
         verdicts, rest = judge_random(replay)
-        yield from _verdicts(rest, device) if rest else ()
+        yield from _verdicts(rest, device, policy) if rest else ()
         yield from verdicts
         return
     exact = kinds.is_exact(call.op, replay.arguments)
@@ -57,15 +65,15 @@ def _verdicts(call: Call, device: torch.device) -> Iterator[OutputResult]:
     outputs = list(outputs_of(replay, expected))
     sensitivities = Sensitivities(replay, [output.label for output in outputs])
     for output in outputs:
-        verdict = _judge(replay, output, exact, sensitivities)
-        if verdict.status is Status.PASS and (message := overflow_in(replay, output)):
+        verdict = _judge(replay, output, exact, sensitivities, policy)
+        if verdict.status is Status.PASS and policy.standard != "msprobe" and (message := overflow_in(replay, output)):
             verdict = msgspec.structs.replace(verdict, status=Status.WARNING, message=message)
         yield verdict
     for output in spoiled_inputs(replay, expected):
         yield judge_unchanged(replay, output)
 
 
-def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivities) -> OutputResult:
+def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivities, policy: Policy) -> OutputResult:
     expected = replay.value(replay.peer if exact else replay.wide, output.label)
     if mismatch := layout_mismatch(output, expected, _due_dtype(replay, output)):
         return output.verdict(Status.ERROR, "layout", mismatch)
@@ -81,9 +89,12 @@ def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivi
         ordered = output.got.sort(replay.arguments["dim"], descending=replay.arguments["largest"]).values
         in_order = replace(replay.call, arguments=replay.call.arguments | {"sorted": True})
         return judge_exact(Replay(in_order, replay.device), replace(output, got=ordered))
-    if exact or not is_inexact(output.got.dtype):
-        return judge_exact(replay, output)
-    return judge_floating(replay, output, sensitivities)
+    tolerance = tolerance_for(policy, replay.call.op, output.got)
+    if is_inexact(output.got.dtype) and (tolerance or not exact):
+        verdict = judge_floating(replay, output, sensitivities, tolerance, exact)
+    else:
+        verdict = judge_exact(replay, output)
+    return with_standard(verdict, policy, replay, output, exact)
 
 
 def _due_dtype(replay: Replay, output: Output) -> torch.dtype | None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from msprobe_lite.compare.echoes import echo
 from msprobe_lite.compare.messages import show, worst_index
 from msprobe_lite.compare.numbers import epsilon, ulp, widen
 from msprobe_lite.compare.outputs import Output
@@ -31,7 +32,8 @@ def _normal(x: Tensor, given: Arguments) -> Tensor:
 
 
 def _uniform(x: Tensor, given: Arguments) -> Tensor:
-    low, high = given.get("from", given.get("low", 0)), given.get("to", given.get("high", 1))
+    low: float = given.get("from") or given.get("low") or 0
+    high: float | None = given.get("to", given.get("high", 1))
     if high is None:
         raise CannotJudge("it is random over a range that depends on the device")
     return ((x - low) / (high - low)).clamp(0, 1)
@@ -72,7 +74,7 @@ def _distribution(drawn: Tensor, given: Arguments, name: str) -> str:
     distance = float(torch.maximum(low - ranks, ranks + 1 / len(low) - high).max())
     if distance > (limit := math.sqrt(_LOG_ODDS / 2 / len(low)) + slack):
         return f"its draws are {distance:.2g} from their distribution (Kolmogorov-Smirnov); chance allows {limit:.2g}"
-    return _repeats((cdf(x + width / 2, given) - 0.5).nan_to_num(0))
+    return _repeats(cdf(x + width / 2, given))
 
 
 def _coin_flips(drawn: Tensor, given: Arguments, _name: str = "") -> str:
@@ -91,19 +93,23 @@ def _coin_flips(drawn: Tensor, given: Arguments, _name: str = "") -> str:
     return _repeats(ones - chance)
 
 
-def _repeats(centred: Tensor) -> str:
-    """Autocorrelation at every lag. A kernel that gives each block the same seed repeats itself."""
-    series = centred.flatten()[:_SAMPLE]
-    series = series - series.mean()
-    energy = series.square()
-    # With too few telling draws, chance alone repeats them.
-    if not energy.sum().square() / energy.square().sum() > 500:
+def _repeats(draw: Tensor) -> str:
+    """A kernel that gives each block the same seed repeats itself."""
+    shift = echo(draw)
+    return "" if shift is None else f"its draws repeat {shift:,} elements later"
+
+
+def _shared_with_earlier(replay: Replay, drawn: Tensor) -> str:
+    earlier = replay.call.earlier_draw
+    # Tensors of chances or means make two draws alike with good reason.
+    shaped = replay.tensors.keys() - replay.written - {"input"} and not family(replay.call.op).endswith("_like")
+    if earlier is None or shaped or drawn.is_complex() or earlier.dtype.is_complex or not earlier.nbytes:
         return ""
-    correlation = (
-        torch.fft.irfft(torch.fft.rfft(series, 2 * len(series)).abs().square())[1 : len(series)] / energy.sum()
-    )
-    lag = int(correlation.argmax())
-    return f"its draws repeat {lag + 1:,} elements later" if correlation[lag] > 0.4 else ""
+    shift = echo(drawn, earlier.values.to(drawn.device))
+    if shift is None:
+        return ""
+    where = f", shifted by {abs(shift):,} elements" if shift else ""
+    return f"it shares its random numbers with the draw before{where}: the generator advances too little"
 
 
 def _permutation(drawn: Tensor, given: Arguments, _name: str) -> str:
@@ -148,7 +154,7 @@ def judge_random(replay: Replay) -> tuple[list[OutputResult], Call | None]:
         replay.arguments,
     )
     output = Output(output_label(0), next(leaves(replay.call.result))[1].tensor().to(replay.device))
-    return [_verdict(output, _TESTS[name](output.got, given, name) if output.got.numel() else "")], None
+    return [_verdict(replay, output, lambda: _TESTS[name](output.got, given, name))], None
 
 
 def _dropout(replay: Replay) -> tuple[list[OutputResult], Call]:
@@ -162,8 +168,9 @@ def _dropout(replay: Replay) -> tuple[list[OutputResult], Call]:
     scaling = replace(
         call, op="aten.native_dropout_backward.default", arguments=arguments, result=dropped, changed=changed
     )
-    return [_verdict(output, _coin_flips(output.got, {"p": 1 - rate}))], scaling
+    return [_verdict(replay, output, lambda: _coin_flips(output.got, {"p": 1 - rate}))], scaling
 
 
-def _verdict(output: Output, fault: str) -> OutputResult:
+def _verdict(replay: Replay, output: Output, test: Callable[[], str]) -> OutputResult:
+    fault = (test() or _shared_with_earlier(replay, output.got)) if output.got.numel() else ""
     return output.verdict(Status.ERROR if fault else Status.PASS, RULE, fault)

@@ -1,6 +1,7 @@
 """The rule for floating-point outputs: every element within its bound, and no fault in the elements pooled."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.pooled import Pool, judge_pooled
 from msprobe_lite.compare.replay import Replay
 from msprobe_lite.operators.kinds import is_pointwise
+from msprobe_lite.records.policy import Tolerance
 from msprobe_lite.records.result import OutputResult, Status
 
 RULE = "bound"
@@ -23,15 +25,25 @@ NEARLY_USED_UP = 0.8
 _DRAWS = (0, 2, 6, 16)
 
 
-def judge_floating(replay: Replay, output: Output, sensitivities: Sensitivities) -> OutputResult:
+def judge_floating(
+    replay: Replay, output: Output, sensitivities: Sensitivities, tolerance: Tolerance | None, exact: bool
+) -> OutputResult:
+    """An `exact` operator comes here only to have the user's tolerance applied."""
     got, reference = widen(output.got), widen(replay.value(replay.wide, output.label))
     reference = reference.to(got.dtype)
     bound = Bound(replay, output, reference, sensitivities)
     error = _error(replay, output, got, reference)
-    allowed = _sharpened(bound, error)
+    if tolerance is None:
+        allowed, granted = _sharpened(bound, error), False
+    else:
+        allowed = torch.maximum(tolerance.atol + tolerance.rtol * reference.abs().nan_to_num(0, 0), bound.ulp / 2)
+        granted = tolerance.strict or exact or bool((error <= allowed).all())
+        allowed = allowed if granted else torch.maximum(allowed, _sharpened(bound, error))
     used = error / allowed
-    figures = {"max_error": float(error.max()), "bound_used": float(used.max())}
+    figures: dict[str, Any] = {"max_error": float(error.max()), "bound_used": float(used.max())}
     wrong = used > 1
+    if not wrong.any() and tolerance is not None and (granted or not (error <= _sharpened(bound, error)).all()):
+        return output.verdict(Status.PASS, "tolerance", **figures)
     if not wrong.any():
         status, message = judge_pooled(Pool(replay, output, got, reference, allowed, bound))
         if status is Status.PASS and figures["bound_used"] > NEARLY_USED_UP:
@@ -40,7 +52,7 @@ def judge_floating(replay: Replay, output: Output, sensitivities: Sensitivities)
         return output.verdict(status, RULE, message, **figures)
 
     message = describe(wrong, worst_index(used), got, reference, allowed)
-    if excuse := _excuse(replay, output, bound, reference, error, allowed):
+    if not granted and (excuse := _excuse(replay, output, bound, reference, error, allowed)):
         return output.verdict(Status.WARNING, RULE, f"{message}; {excuse}", outside=int(wrong.sum()), **figures)
     message = with_cause(message, Evidence(replay, output, reference, wrong))
     return output.verdict(Status.ERROR, RULE, message, outside=int(wrong.sum()), **figures)
@@ -83,6 +95,12 @@ def _excuse(replay: Replay, output: Output, bound: Bound, reference: Tensor, err
         error <= _sharpened(bound, error, reduced=True)
     ).all():
         return f"explained by {switch}"
-    if (same(widen(output.got), bound.peer) | (error <= allowed + bound.peer_term)).all():
-        return f"torch's own {replay.device.type} kernel is as far from the fp64 result"
+    got = widen(output.got)
+    for device_type, peer in bound.stock_results():
+        like_peer = same(got, peer) | ((got - peer).abs() <= allowed)
+        if device_type == replay.call.device.type:
+            # The very same kernel, though another number of threads may make it round elsewhere.
+            like_peer |= error <= allowed + bound.term_of(peer)
+        if (like_peer | (error <= allowed)).all():
+            return f"torch's own {device_type} kernel is as far from the fp64 result"
     return ""

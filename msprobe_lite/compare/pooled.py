@@ -1,6 +1,6 @@
 """Faults that stay inside every element's bound, and show only when the elements are taken together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -50,9 +50,9 @@ class _Sample:
     def of(self, tensor: Tensor) -> Tensor:
         return self._thinned(tensor)[self._telling]
 
-    @property
-    def peer(self) -> Tensor:
-        return torch.where((peer := self.of(self.pool.bound.peer)).isfinite(), peer, self.reference)
+    def peers(self) -> Iterator[Tensor]:
+        for _, peer in self.pool.bound.stock_results():
+            yield torch.where(self.of(peer).isfinite(), self.of(peer), self.reference)
 
     def gain(self, values: Tensor, along: Tensor) -> tuple[float, float]:
         """The part of the error that is proportional to `along`, and how many standard errors that is."""
@@ -69,12 +69,14 @@ def _excess_gain(sample: _Sample, along: Tensor, limit: float) -> float:
     gain, significance = sample.gain(sample.got, along)
     if not (abs(gain) > limit and significance > SIGNIFICANT):
         return 0.0
-    return gain if abs(gain) > limit + 2 * abs(sample.gain(sample.peer, along)[0]) else 0.0
+    shared = max(abs(sample.gain(peer, along)[0]) for peer in sample.peers())
+    return gain if abs(gain) > limit + 2 * shared else 0.0
 
 
 def _scaled(sample: _Sample) -> Verdict | None:
     # In fp32 one factor that many elements share, such as a row's sum, may carry the whole of the working error.
-    if not is_narrow(sample.dtype) or not (gain := _excess_gain(sample, sample.reference, epsilon(sample.dtype))):
+    narrow = sample.dtype if is_narrow(sample.dtype) else sample.pool.bound.narrow_dtype
+    if narrow is None or not (gain := _excess_gain(sample, sample.reference, epsilon(narrow))):
         return None
     return Status.ERROR, f"taken together, the elements are {1 + gain:.4g} times their right values"
 
@@ -95,10 +97,9 @@ def _rounded_through_narrower(sample: _Sample) -> Verdict | None:
         # Cancellation leaves few bits too, but then nowhere near the reference, in steps of the narrow dtype.
         lost = (error > 4 * ulp(size, sample.dtype)) & (sample.got != 0)
         near = error <= ulp(size, dtype)
-        if len(sample.got[lost & near][:4096].unique()) >= 8 and near.double().mean() > 0.9:
-            peer = sample.peer
-            if not torch.equal(rounded(peer, dtype), peer):
-                return Status.ERROR, f"every element is a {short_name(dtype)} value, as if rounded through that dtype"
+        telling = len(sample.got[lost & near][:4096].unique()) >= 3 and near.double().mean() > 0.9
+        if telling and not any(torch.equal(rounded(peer, dtype), peer) for peer in sample.peers()):
+            return Status.ERROR, f"every element is a {short_name(dtype)} value, as if rounded through that dtype"
     return None
 
 
@@ -106,7 +107,7 @@ def _one_sided(sample: _Sample) -> Verdict | None:
     if not (is_narrow(sample.dtype) or sample.is_arithmetic):
         return None  # an approximation to a function may lean one way by an fp32 ulp
     side = _side_of_rounding(sample, sample.got)
-    if not side or side == _side_of_rounding(sample, sample.peer):
+    if not side or any(side == _side_of_rounding(sample, peer) for peer in sample.peers()):
         return None
     return Status.WARNING, f"the rounding is always {side}, a bias that builds up from layer to layer"
 
@@ -131,7 +132,7 @@ _TESTS: tuple[Callable[[_Sample], Verdict | None], ...] = (
 
 
 def judge_pooled(pool: Pool) -> Verdict:
-    if pool.got.is_complex() or pool.got.numel() < 8:
+    if pool.got.is_complex() or pool.got.numel() < 3:
         return Status.PASS, ""
     sample = _Sample(pool)
     return next(filter(None, (test(sample) for test in _TESTS)), (Status.PASS, ""))

@@ -67,9 +67,18 @@ class Replay:
     @cached_property
     def native(self) -> Outcome | None:
         """Stock torch's own kernel for these dtypes, if it has one."""
-        if self._reference is None:
+        # An operator with a reference is tied to a backend, whose padding and saved state only it can read.
+        if self._overload is not None and (self._reference is None or self.device.type == self.call.device.type):
             with contextlib.suppress(Exception):
                 return self._run_anywhere(None)
+        return None
+
+    @cached_property
+    def native_on_tested_cpu(self) -> Outcome | None:
+        """When a GPU judges a CPU, the kernel under test is at hand too."""
+        if self.call.device.type == "cpu" and self.device != CPU and self._overload is not None:
+            with contextlib.suppress(Exception):
+                return self._run(None, CPU)
         return None
 
     @cached_property
@@ -104,10 +113,11 @@ class Replay:
         arguments = self._build(precision, place, alteration or (lambda _, value: value))
         default = precision or DTYPES.get(self.call.device.default_dtype, torch.float32)
         with _default_dtype(default), torch.no_grad():
-            result = self._reference(arguments) if self._reference else schemas.call_by_name(self._overload, arguments)
-        outcome = {label: value for label, value in leaves(arguments) if isinstance(value, Tensor)}
+            reference = self._reference if precision else None
+            result = reference(arguments) if reference else schemas.call_by_name(self._overload, arguments)
+        outcome: Outcome = {label: value for label, value in leaves(arguments) if isinstance(value, Tensor)}
         outcome |= {output_label(position): value for position, (_, value) in enumerate(leaves(result))}
-        if self._reference:
+        if reference:
             for position, _ in enumerate(leaves(self.call.result)):
                 outcome.setdefault(output_label(position), Unspecified())
         return outcome
@@ -140,7 +150,10 @@ class Replay:
     def value(self, outcome: Outcome, label: str) -> Any:
         """One expected value, on the judging device."""
         value = outcome.get(label)
-        value = value.value if isinstance(value, Partly) else value
+        if isinstance(value, Partly):
+            value = value.value
+        elif self._reference and isinstance(value, Tensor) and isinstance(partly := self.wide.get(label), Partly):
+            value = partly.pick(value)
         return value.to(self.device).resolve_conj().resolve_neg() if isinstance(value, Tensor) else value
 
 

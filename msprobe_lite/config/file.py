@@ -4,11 +4,13 @@ import codecs
 import difflib
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from msprobe_lite.config import values
 from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.records.policy import KnownIssue, Tolerance
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -38,10 +40,37 @@ SECTIONS: dict[str, Readers] = {
         "devices": values.devices,
         "insecure": values.flag,
         "cert_names": values.words,
+        "standard": values.one_of("bound", "msprobe"),
     },
+    "tolerance": {
+        "operator": values.patterns,
+        "dtype": values.dtypes,
+        "rtol": values.amount,
+        "atol": values.amount,
+        "strict": values.flag,
+    },
+    "known_issue": {
+        "operator": values.patterns,
+        "reason": values.text,
+        "dtype": values.dtypes,
+        "module": values.patterns,
+    },
+}
+# The sections that may be repeated, with the keys that each must have: one of every group.
+_REQUIRED: dict[str, list[tuple[str, ...]]] = {
+    "tolerance": [("operator",), ("rtol", "atol")],
+    "known_issue": [("operator",), ("reason",)],
 }
 _MAX_BYTES = 1 << 20
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+@dataclass(frozen=True)
+class Config:
+    attach: dict[str, Any] = field(default_factory=dict)
+    server: dict[str, Any] = field(default_factory=dict)
+    tolerances: tuple[Tolerance, ...] = ()
+    known_issues: tuple[KnownIssue, ...] = ()
 
 
 def read_settings(
@@ -60,21 +89,32 @@ def read_settings(
     return settings
 
 
-def load(path: Path) -> dict[str, dict[str, Any]]:
+def load(path: Path) -> Config:
     """Every section, checked whole, whichever of them this host needs."""
-    document = _parse(path)
-    for name, section in document.items():
-        homes = [home for home, readers in SECTIONS.items() if name in readers]
-        if homes and not isinstance(section, dict):
+    sections: dict[str, list[dict[str, Any]]] = {name: [] for name in SECTIONS}
+    for name, content in _parse(path).items():
+        tables = content if isinstance(content, list) and name in _REQUIRED else [content]
+        are_tables = all(isinstance(table, dict) for table in tables)
+        if not are_tables and (homes := [home for home, readers in SECTIONS.items() if name in readers]):
             raise MsprobeError(f"{path}: `{name}` stands outside any section; put it under [{'] or ['.join(homes)}]")
-        if name not in SECTIONS or not isinstance(section, dict):
+        if not are_tables or name not in SECTIONS:
             raise MsprobeError(f"{path}: there is no section [{name}]; {_suggestion(name, SECTIONS)}")
-    return {name: _section(path, name, document.get(name, {})) for name in SECTIONS}
+        sections[name] = [_section(path, name, table) for table in tables]
+    return Config(
+        attach=next(iter(sections["attach"]), {}),
+        server=next(iter(sections["server"]), {}),
+        tolerances=tuple(Tolerance(**entry) for entry in sections["tolerance"]),
+        known_issues=tuple(KnownIssue(**entry) for entry in sections["known_issue"]),
+    )
 
 
 def _section(path: Path, name: str, section: dict[str, Any]) -> dict[str, Any]:
-    for key in section.keys() - SECTIONS[name].keys():
-        raise MsprobeError(f"{path}: [{name}] has no key `{key}`; {_suggestion(key, SECTIONS[name])}")
+    for key in section:
+        if key not in SECTIONS[name]:
+            raise MsprobeError(f"{path}: [{name}] has no key `{key}`; {_suggestion(key, SECTIONS[name])}")
+    for group in _REQUIRED.get(name, ()):
+        if not section.keys() & set(group):
+            raise MsprobeError(f"{path}: a [[{name}]] lacks `{'` or `'.join(group)}`; add it")
     return read_settings(section, SECTIONS[name], lambda key: f"{path}: `{key}` in [{name}]", path.absolute().parent)
 
 

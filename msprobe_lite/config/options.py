@@ -9,6 +9,7 @@ from typing import Any
 from msprobe_lite.config import file, values
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.values import Numbers
+from msprobe_lite.records.policy import Policy
 
 DEFAULT_OUT = "msprobe_reports"
 
@@ -43,6 +44,7 @@ class ServerOptions:
     devices: tuple[str, ...] = ()
     insecure: bool = False
     cert_names: tuple[str, ...] = ()
+    policy: Policy = field(default_factory=Policy)
 
 
 def variable(key: str) -> str:
@@ -60,7 +62,8 @@ def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] =
     inherited = file.read_settings(environment, readers, variable, Path.cwd())
     config = (inherited | given).get("config")
     settings: dict[str, Any] = {}
-    for layer in (file.load(config)["attach"] if config else {}, inherited, given):
+    loaded = file.load(config) if config else file.Config()
+    for layer in (loaded.attach, inherited, given):
         if "server" in layer and "record" in layer:
             raise MsprobeError("both server and record are set, but calls go to only one of them; leave one out")
         for key, rival in (("server", "record"), ("record", "server")):
@@ -71,6 +74,8 @@ def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] =
     if "out" in given and ("server" in settings or "record" in settings):
         writer = "the server" if "server" in settings else "msprobe-lite check"
         notes.append(f"{name_of('out')} has no effect here: {writer} writes the reports, to its own --out")
+    if (loaded.tolerances or loaded.known_issues) and "server" in settings:
+        notes.append(f"the tolerances and known issues in {config} count only if the server is given them too")
     if "tls" in given and "server" not in settings:
         notes.append(f"{name_of('tls')} has no effect without {name_of('server')}")
     return AttachOptions(**settings, notes=tuple(notes))
@@ -78,4 +83,7 @@ def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] =
 
 def server_options(arguments: Mapping[str, Any], config: Path | None) -> ServerOptions:
     given = file.read_settings(arguments, file.SECTIONS["server"], as_flag, Path.cwd())
-    return ServerOptions(**(file.load(config)["server"] if config else {}) | given)
+    loaded = file.load(config) if config else file.Config()
+    settings = loaded.server | given
+    policy = Policy(settings.pop("standard", "bound"), loaded.tolerances, loaded.known_issues)
+    return ServerOptions(**settings, policy=policy)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 _ENDLESS = 2**63
+_DTYPE = re.compile(r"bool|bfloat16|float(16|32|64|8_\w+)|complex(32|64|128)|u?int(8|16|32|64)")
+_DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,31 @@ def _spans(value: Any) -> Iterable[range]:
 
 
 def words(value: Any) -> tuple[str, ...]:
-    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [None]
+    items: list[Any] = (
+        value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [None]
+    )
     if not all(isinstance(item, str) for item in items):
         raise ValueError("a list of strings, or one string with commas between them")
     return tuple(filter(None, map(str.strip, items)))
+
+
+def patterns(value: Any) -> tuple[str, ...]:
+    if not (found := words(value)):
+        raise ValueError("a name or a pattern, or a list of them")
+    return found
+
+
+def dtypes(value: Any) -> tuple[str, ...]:
+    names = tuple(_DTYPE_ALIASES.get(name, name.removeprefix("torch.")) for name in words(value))
+    if not all(map(_DTYPE.fullmatch, names)):
+        raise ValueError("a dtype, as in float32 or bfloat16, or a list of them")
+    return names
+
+
+def amount(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e308:
+        raise ValueError("a number from 0")
+    return float(value)
 
 
 def text(value: Any) -> str:

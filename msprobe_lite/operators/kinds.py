@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from msprobe_lite.operators.names import families, family
-from msprobe_lite.operators.schemas import find
+from msprobe_lite.operators.schemas import Overload, find
 
 CASTS = families("_to_copy to copy _copy_from _copy_from_and_resize type_as")
 
@@ -66,6 +66,11 @@ READS_STORAGE = families("as_strided_copy as_strided_scatter")
 # They act on the machine that replays them.
 TOUCHES_FILES = families("from_file _print save")
 
+# Random operators whose elements are all drawn alike, with the position of the output that holds the draw.
+DRAWN_OUTPUT = {"native_dropout": 1} | dict.fromkeys(
+    families("bernoulli uniform normal rand rand_like randn randn_like"), 0
+)
+
 _OFF_SWITCHES = ("train", "training", "dropout_p", "dropout")
 
 
@@ -81,11 +86,16 @@ def is_pointwise(op: str) -> bool:
 
 
 def is_random(op: str, arguments: dict[str, Any]) -> bool:
-    """`arguments` must include the defaults: the tag is on whatever *may* draw, such as attention without dropout."""
-    found = find(op)
-    if found is None or torch.Tag.nondeterministic_seeded not in found.tags:
+    return (found := find(op)) is not None and may_draw(found, arguments)
+
+
+def may_draw(op: Overload, arguments: dict[str, Any]) -> bool:
+    """`arguments` must include the defaults: the tag is on whatever *can* draw, such as attention without dropout."""
+    name = family(str(op))
+    if "keep_prob" in arguments:  # torch_npu's tags cannot be trusted, in either direction
+        return bool(arguments["keep_prob"] < 1)
+    untagged = op.namespace != "aten" and ("dropout" in name or "seed" in arguments)
+    if torch.Tag.nondeterministic_seeded not in op.tags and not untagged:
         return False
-    switches = [arguments[name] for name in _OFF_SWITCHES if arguments.get(name) is not None]
-    if "dropout" in family(op):
-        switches.append(arguments.get("p", 1))
-    return all(switches)
+    switches = [arguments[switch] for switch in _OFF_SWITCHES if arguments.get(switch) is not None]
+    return all([*switches, arguments.get("p", 1) if "dropout" in name else 1])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from msprobe_lite.records.origin import Device, Origin
+from msprobe_lite.records.origin import Device, Origin, Rerun
 
 _DTYPE_NAMES = """
     bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex32 complex64
@@ -68,6 +68,12 @@ class Call:
     changed: dict[str, Snapshot] = field(default_factory=dict)
     # Why there are no arguments, if the call could not be copied.
     unrecorded: str = ""
+    signature: int = 0
+    # By the label of a written view: how many elements of the memory beside it changed.
+    trampled: dict[str, int] = field(default_factory=dict)
+    # The start of the generator's previous draw, if this random call went straight on from it.
+    earlier_draw: Snapshot | None = None
+    rerun: Rerun | None = None
 
 
 def stored_shape(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:

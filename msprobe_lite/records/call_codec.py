@@ -20,7 +20,7 @@ from msprobe_lite.records.body import (
     read_prefix,
 )
 from msprobe_lite.records.call import DTYPES, Call, DeviceName, Snapshot, map_leaves, short_name, stored_shape
-from msprobe_lite.records.origin import Device, Heading
+from msprobe_lite.records.origin import Device, Heading, Rerun
 
 _TENSOR, _CONSTANT, _DEVICE, _COMPLEX = 1, 2, 3, 4
 _INDEX, _PAIR = struct.Struct(">I"), struct.Struct(">dd")
@@ -41,13 +41,21 @@ class _TensorSpec(msgspec.Struct, frozen=True, array_like=True):
     requires_grad: bool
 
 
-class _CallHeader(Heading, frozen=True):
+class _CallHeader(Heading, frozen=True, kw_only=True):
     device: Device
     tensors: list[_TensorSpec]
     arguments: dict[str, Any]
     result: Any
     changed: dict[str, Any]
     unrecorded: str = ""
+    trampled: dict[str, int] = msgspec.field(default_factory=dict)
+    earlier_draw: Any = None
+    rerun: Rerun | None = None
+
+
+# The fields of a call in which tensors may lie, and those that go into the header as they are.
+_NESTED = ("arguments", "result", "changed", "earlier_draw")
+_PLAIN = ("op", "origin", "signature", "device", "unrecorded", "trampled", "rerun")
 
 
 def is_plain_value(value: object) -> bool:
@@ -72,9 +80,9 @@ def encode_call(call: Call, sequence: int) -> list[Bytes]:
             return Ext(_COMPLEX, _PAIR.pack(value.real, value.imag))
         return value
 
-    arguments, result, changed = map_leaves(to_wire, [call.arguments, call.result, call.changed])
+    nested = {name: map_leaves(to_wire, getattr(call, name)) for name in _NESTED}
     specs = [_spec_of(snapshot) for snapshot in numbers]
-    header = _CallHeader(call.op, call.origin, call.device, specs, arguments, result, changed, call.unrecorded)
+    header = _CallHeader(tensors=specs, **nested, **{name: getattr(call, name) for name in _PLAIN})
     parts: list[Bytes] = [pack(Kind.CALL, sequence, msgspec.msgpack.encode(header))]
     size = len(parts[0])
     for snapshot in numbers:
@@ -105,15 +113,15 @@ def decode_call(body: bytearray) -> Call:
             return snapshots[_INDEX.unpack(data)[0]]
         if value.code == _COMPLEX:
             return complex(*_PAIR.unpack(data))
-        return {_CONSTANT: _CONSTANTS.__getitem__, _DEVICE: DeviceName}[value.code](data.decode())  # type: ignore[operator]
+        return {_CONSTANT: _CONSTANTS.__getitem__, _DEVICE: DeviceName}[value.code](data.decode())
 
     try:
-        arguments, result, changed = map_leaves(from_wire, [header.arguments, header.result, header.changed])
+        nested = {name: map_leaves(from_wire, getattr(header, name)) for name in _NESTED}
     except (LookupError, struct.error, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"the call holds a value that this version does not know: {error}") from None
-    if not all(isinstance(value, Snapshot) for value in changed.values()):
+    if not all(isinstance(value, Snapshot) for value in nested["changed"].values()):
         raise FormatError("a changed argument is not a tensor")
-    return Call(header.op, header.origin, header.device, arguments, result, changed, header.unrecorded)
+    return Call(**nested, **{name: getattr(header, name) for name in _PLAIN})
 
 
 def _spec_of(snapshot: Snapshot) -> _TensorSpec:

@@ -30,6 +30,8 @@ class News(msgspec.Struct, frozen=True):
 
     summary: Summary
     final: bool = False
+    # The signatures of wrong calls, each with the label of a wrong output. The client reruns each once.
+    suspects: dict[int, str] = {}
 
 
 Message = Hello | Tally | Goodbye | News

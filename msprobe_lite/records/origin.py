@@ -26,8 +26,17 @@ class Device(msgspec.Struct, frozen=True):
     modes: dict[str, str] = {}
 
 
+class Rerun(msgspec.Struct, frozen=True):
+    """How two further runs of a call, on copies of its inputs, differed from each other."""
+
+    differing: int
+    largest_gap: float
+
+
 class Heading(msgspec.Struct, frozen=True):
     """The part of a call's header that can be read without torch."""
 
     op: str
     origin: Origin
+    # Means something to the client alone, which is told it back if the call is wrong.
+    signature: int = 0

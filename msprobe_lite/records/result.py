@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import msgspec
 
-from msprobe_lite.records.origin import Origin
+from msprobe_lite.records.origin import Origin, Rerun
 
 
 class Status(IntEnum):
@@ -20,6 +20,15 @@ class Status(IntEnum):
         return ("SKIP", "pass", "Warning", "error")[self]
 
 
+class StandardResult(msgspec.Struct, frozen=True):
+    """What one of upstream's standards makes of an output."""
+
+    name: str
+    passed: bool
+    figures: dict[str, float]
+    tests: dict[str, bool]
+
+
 class OutputResult(msgspec.Struct, frozen=True):
     """The verdict on one returned value, or on one argument that the call wrote."""
 
@@ -32,6 +41,7 @@ class OutputResult(msgspec.Struct, frozen=True):
     outside: int = 0
     max_error: float | None = None
     bound_used: float | None = None
+    standard: StandardResult | None = None
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -40,6 +50,9 @@ class Result(msgspec.Struct, frozen=True):
     status: Status
     message: str = ""
     outputs: tuple[OutputResult, ...] = ()
+    # An error that the config file accepts as a known issue; its status is Warning.
+    accepted: bool = False
+    rerun: Rerun | None = None
 
     @classmethod
     def skipped(cls, op: str, origin: Origin, reason: str) -> "Result":

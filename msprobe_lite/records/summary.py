@@ -46,6 +46,9 @@ class Finding(msgspec.Struct, frozen=True):
     module: str
     source: str
     message: str
+    # Whether two runs on the same inputs agreed, and what that suggests. None until the client has tried.
+    repeats: bool | None = None
+    rerun: str = ""
 
 
 class Summary(msgspec.Struct, frozen=True):

@@ -6,41 +6,51 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.records.result import OutputResult, Result, StandardResult, Status
+from msprobe_lite.report.scoreboard import rerun_words
 from msprobe_lite.report.store import FILE_MODE
 
 UNUSED = " "
 _OUR_COLUMNS = ("Step", "Phase", "Module", "Source", "Operator")
-RESULT_COLUMNS = ("API Name", "Forward Test Success", "Backward Test Success", "Message", *_OUR_COLUMNS)
+RESULT_COLUMNS = ("API Name", "Forward Test Success", "Backward Test Success", "Message", *_OUR_COLUMNS, "Rerun")
+# Upstream's header, and the figure of a standard, or the outcome of one of its tests, that stands under it.
 _METRIC_COLUMNS = (
-    "小值域错误比值",
-    "小值域判定结果",
-    "均方根误差比值",
-    "均方根误差判定结果",
-    "相对误差最大值比值",
-    "相对误差最大值判定结果",
-    "相对误差平均值比值",
-    "相对误差平均值判定结果",
-    "误差均衡性比值",
-    "误差均衡性判定结果",
-    "inf/nan错误率",
-    "inf/nan判定结果",
-    "相对误差错误率",
-    "相对误差判定结果",
-    "绝对误差错误率",
-    "绝对误差判定结果",
-    "二进制一致错误率",
-    "二进制一致错误率判定结果",
-    "ULP误差平均值",
-    "ULP误差大于阈值占比",
-    "ULP误差大于阈值占比比值",
-    "ULP误差判定结果",
-    "双千指标",
-    "双千指标判定结果",
+    ("小值域错误比值", "figure", "small_fail_rate"),
+    ("小值域判定结果", "test", "small_fail_rate"),
+    ("均方根误差比值", "figure", "rmse"),
+    ("均方根误差判定结果", "test", "rmse"),
+    ("相对误差最大值比值", "figure", "max_rel"),
+    ("相对误差最大值判定结果", "test", "max_rel"),
+    ("相对误差平均值比值", "figure", "mean_rel"),
+    ("相对误差平均值判定结果", "test", "mean_rel"),
+    ("误差均衡性比值", "figure", "balance"),
+    ("误差均衡性判定结果", "test", "balance"),
+    ("inf/nan错误率", "figure", "nonfinite_fail_rate"),
+    ("inf/nan判定结果", "test", "nonfinite_fail_rate"),
+    ("相对误差错误率", "figure", "rel_fail_rate"),
+    ("相对误差判定结果", "test", "rel_fail_rate"),
+    ("绝对误差错误率", "figure", "abs_fail_rate"),
+    ("绝对误差判定结果", "test", "abs_fail_rate"),
+    ("二进制一致错误率", "figure", "mismatch_rate"),
+    ("二进制一致错误率判定结果", "test", "mismatch_rate"),
+    ("ULP误差平均值", "figure", "ulp_mean"),
+    ("ULP误差大于阈值占比", "figure", "ulp_share"),
+    ("ULP误差大于阈值占比比值", "figure", "ulp_share_ratio"),
+    ("ULP误差判定结果", "test", "ulp"),
+    ("双千指标", "figure", "within_thousandth"),
+    ("双千指标判定结果", "test", "within_thousandth"),
 )
+_STANDARD_LABELS = {
+    "binary": "二进制一致法",
+    "absolute_threshold": "绝对阈值法",
+    "thousandth": "双千指标法",
+    "ulp": "ULP误差比对法",
+    "benchmark": "标杆比对法",
+    "accumulative_error": "累积误差比对法",
+}
 DETAILS_COLUMNS = (
     "API Name",
-    *_METRIC_COLUMNS,
+    *(header for header, _, _ in _METRIC_COLUMNS),
     *("比对结果", "比对算法", "Message"),
     *_OUR_COLUMNS,
     *("Output", "Dtype", "Shape", "Rule", "Elements Off", "Max Error", "Bound Used"),
@@ -66,9 +76,17 @@ def _our_cells(result: Result) -> list[str]:
     ]
 
 
+def _metric_cells(standard: StandardResult | None) -> list[str]:
+    cells = {}
+    if standard:
+        cells = {("figure", name): f"{figure:.14f}" for name, figure in standard.figures.items()}
+        cells |= {("test", name): "pass" if passed else "error" for name, passed in standard.tests.items()}
+    return [cells.get((kind, name), UNUSED) for _, kind, name in _METRIC_COLUMNS]
+
+
 def result_row(name: str, result: Result) -> list[str]:
     statuses = [UNUSED, result.status.word] if result.origin.phase == "backward" else [result.status.word, UNUSED]
-    return [_text(name), *statuses, _text(result.message), *_our_cells(result)]
+    return [_text(name), *statuses, _text(result.message), *_our_cells(result), rerun_words(result) or UNUSED]
 
 
 def details_rows(name: str, result: Result) -> Iterable[list[str]]:
@@ -78,8 +96,10 @@ def details_rows(name: str, result: Result) -> Iterable[list[str]]:
         judged = output.status is not Status.SKIP
         yield [
             _text(f"{name}.{direction}.output.{position}"),
-            *[UNUSED] * len(_METRIC_COLUMNS),
-            *(output.status.word, UNUSED, _text(output.message)),
+            *_metric_cells(output.standard),
+            output.status.word,
+            _STANDARD_LABELS[output.standard.name] if output.standard else UNUSED,
+            _text(output.message),
             *_our_cells(result),
             *(_text(output.label) or UNUSED, output.dtype or UNUSED, str(output.shape) if output.dtype else UNUSED),
             *(output.rule or UNUSED, str(output.outside) if judged else UNUSED),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from msprobe_lite.records.body import FormatError
-from msprobe_lite.records.origin import Origin
+from msprobe_lite.records.origin import Origin, Rerun
 from msprobe_lite.records.result import OutputResult, Result, Status
 from msprobe_lite.records.summary import Tally
 
@@ -24,12 +24,18 @@ CREATE TABLE run (name TEXT);
 CREATE TABLE clients (id TEXT PRIMARY KEY, rank INTEGER, host TEXT, tally TEXT, finished INTEGER);
 CREATE TABLE calls (
     id INTEGER PRIMARY KEY, client TEXT, sequence INTEGER, name TEXT, op TEXT, rank INTEGER, step INTEGER, phase TEXT,
-    module TEXT, source TEXT, status TEXT, message TEXT, outputs BLOB
+    module TEXT, source TEXT, status TEXT, message TEXT, details BLOB
 );
 PRAGMA user_version = {STORE_VERSION};
 COMMIT;
 """
 _STATUSES = {status.word: status for status in Status}
+
+
+class _Details(msgspec.Struct):
+    outputs: tuple[OutputResult, ...]
+    accepted: bool
+    rerun: Rerun | None
 
 
 class Row(NamedTuple):
@@ -103,8 +109,9 @@ class Store:
 
     def add(self, row: Row) -> None:
         result = row.result
-        origin, outputs = msgspec.structs.astuple(result.origin), msgspec.msgpack.encode(result.outputs)
-        values = (row.client, row.sequence, row.name, result.op, *origin, result.status.word, result.message, outputs)
+        origin = msgspec.structs.astuple(result.origin)
+        details = msgspec.msgpack.encode(_Details(result.outputs, result.accepted, result.rerun))
+        values = (row.client, row.sequence, row.name, result.op, *origin, result.status.word, result.message, details)
         self._database.execute(f"INSERT INTO calls VALUES (NULL{', ?' * len(values)})", values)
 
     def set_client(self, client: str, rank: int, host: str, tally: Tally, finished: bool) -> None:
@@ -114,8 +121,8 @@ class Store:
     def rows(self) -> Iterator[Row]:
         query = "SELECT * FROM calls ORDER BY id"
         for _, client, sequence, name, op, *origin, status, message, packed in self._database.execute(query):
-            outputs = msgspec.msgpack.decode(packed, type=tuple[OutputResult, ...])
-            yield Row(client, sequence, name, Result(op, Origin(*origin), _STATUSES[status], message, outputs))
+            details = msgspec.structs.astuple(msgspec.msgpack.decode(packed, type=_Details))
+            yield Row(client, sequence, name, Result(op, Origin(*origin), _STATUSES[status], message, *details))
 
     def tallies(self) -> dict[str, Tally]:
         rows = self._database.execute("SELECT id, tally FROM clients")

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from msprobe_lite.records.summary import Finding, Summary
 
-_STYLES = {"error": "bold red", "Warning": "yellow", "SKIP": "dim"}
-# Every wrong operator is listed; the CSV has the rest of the others.
+_STYLES = {"error": "bold red", "accepted": "magenta", "Warning": "yellow", "SKIP": "dim"}
+# Every wrong or accepted operator is listed; the CSV has the rest of the others.
 _LISTED_OTHERS = 5
 # A log file has no width to keep to.
 _FILE_WIDTH = 200
@@ -66,10 +66,12 @@ def _table(findings: tuple[Finding, ...]) -> Table:
     table.add_column("the first of them", overflow="fold")
     for status, style in _STYLES.items():
         alike = [finding for finding in findings if finding.status == status]
-        listed = alike if status == "error" else alike[:_LISTED_OTHERS]
+        listed = alike if status in ("error", "accepted") else alike[:_LISTED_OTHERS]
         for finding in listed:
             place = (finding.module, _short(finding.source), f"rank {finding.rank}", f"step {finding.step}")
             first = Text.assemble((printable(", ".join(filter(None, place))), "cyan"), "\n", printable(finding.message))
+            if finding.rerun:
+                first.append(f"\n{printable(finding.rerun)}")
             table.add_row(Text(status, style), Text(printable(finding.operator)), f"{finding.calls:,}", first)
         if rest := alike[len(listed) :]:
             table.add_row(Text(status, style), f"{len(rest)} more", f"{sum(finding.calls for finding in rest):,}", "")

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from msprobe_lite.dispatch.pool import Job, Pool, WorkerError
 from msprobe_lite.dispatch.spool import Spool, Ticket
 from msprobe_lite.records.messages import Hello
 from msprobe_lite.records.origin import Heading
+from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.service.judging import new_judge
@@ -38,13 +40,13 @@ class Progress(NamedTuple):
 class Desk:
     """The callbacks run on the desk's thread. With `holds_runs`, no run ends before `close`."""
 
-    def __init__(self, out: Path, devices: Sequence[str], *, holds_runs: bool = False) -> None:
+    def __init__(self, out: Path, devices: Sequence[str], policy: Policy, *, holds_runs: bool = False) -> None:
         self._out, self._holds_runs = out, holds_runs
         self.on_end: Callable[[Run, Summary], None] = lambda run, summary: None
         self.on_full: Callable[[bool], None] = lambda full: None
         self.on_tick: Callable[[Progress], None] = lambda progress: None
         try:
-            self._pool = Pool(devices, new_judge)
+            self._pool = Pool(devices, partial(new_judge, policy))
         except WorkerError as error:
             raise MsprobeError(str(error)) from None
         self.spool = Spool(out)
@@ -106,6 +108,8 @@ class Desk:
             self.spool.release(ticket)
             result = answer if isinstance(answer, Result) else Result.skipped(heading.op, heading.origin, answer)
             self._verdicts[result.status] += 1
+            if result.status is Status.ERROR:
+                client.suspect(heading.signature, result)
             client.take(sequence, result)
 
         client.expect(sequence)

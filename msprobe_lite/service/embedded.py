@@ -7,12 +7,14 @@ import threading
 from pathlib import Path
 
 from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.config.options import server_options
 from msprobe_lite.service.serving import Server
 from msprobe_lite.transport.server import bind
 
 
 def main(out: str, config: str) -> None:
-    server = Server(bind("127.0.0.1", 0), None, Path(out), ["cpu"])
+    policy = server_options({}, Path(config) if config else None).policy
+    server = Server(bind("127.0.0.1", 0), None, Path(out), ["cpu"], policy)
     Path("port").unlink(missing_ok=True)
     with open("port", "x") as port:
         fcntl.flock(port, fcntl.LOCK_EX)

@@ -5,10 +5,11 @@ import os
 from msprobe_lite.dispatch.worker import Judge
 from msprobe_lite.records.body import FormatError, read_header
 from msprobe_lite.records.origin import Heading
+from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import Result, Status
 
 
-def new_judge(device_name: str) -> Judge:
+def new_judge(policy: Policy, device_name: str) -> Judge:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # torch_npu cannot load without Ascend's drivers
     import warnings
 
@@ -35,13 +36,13 @@ def new_judge(device_name: str) -> Judge:
         except FormatError as error:
             heading = read_header(body, Heading)
             return Result.skipped(heading.op, heading.origin, f"the server cannot read it: {error}")
-        result = check(call, device)
+        result = check(call, device, policy)
         if device.type == "cuda":
             # After a failed assertion in a kernel this raises, which ends the worker; a fresh one takes its place.
             torch.cuda.synchronize()
             if result.status is Status.SKIP and "out of memory" in result.message:
                 torch.cuda.empty_cache()
-                return check(call, "cpu")
+                return check(call, "cpu", policy)
         return result
 
     return judge

@@ -12,6 +12,8 @@ from msprobe_lite.report.run_report import RunReport
 # How long a client that went without a goodbye is given to come back, before its run is reported as incomplete.
 GRACE_SECONDS = 10.0
 _NEWS_SECONDS = 1.0
+# Each costs the client two further runs of an operator, and perhaps a watched step.
+_MOST_SUSPECTS = 256
 
 
 class Client:
@@ -20,6 +22,7 @@ class Client:
         self.send_note: Callable[[bytes], None] | None = None
         self.left_at = self.goodbye_at = 0.0
         self.judging = 0
+        self._suspects: dict[int, str] = {}
         self.final: Summary | None = None
         self._next = max(hello.resume_from, run.report.last_sequence.get(hello.client, 0) + 1)
         # None holds the place of a call that is being judged.
@@ -32,6 +35,13 @@ class Client:
     def expect(self, sequence: int) -> None:
         self._arrived[sequence] = None
         self.judging += 1
+
+    def suspect(self, signature: int, result: Result) -> None:
+        if signature not in self._suspects and len(self._suspects) < _MOST_SUSPECTS:
+            self._suspects[signature] = next(
+                output.label for output in result.outputs if output.status is result.status
+            )
+            self._news_at = 0.0
 
     def take(self, sequence: int, item: Result | Tally | Goodbye) -> None:
         self.judging -= sequence in self._arrived
@@ -58,7 +68,7 @@ class Client:
         if self.send_note and (not if_due or (self._has_news and now - self._news_at >= _NEWS_SECONDS)):
             self._news_at, self._has_news = now, False
             summary = self.final or self.run.report.summary(None if self.hello.launcher else self.hello.client)
-            self.send_note(encode_message(News(summary, final=self.final is not None)))
+            self.send_note(encode_message(News(summary, self.final is not None, self._suspects)))
 
     def _enter(self, sequence: int, item: Result | Tally | Goodbye) -> None:
         hello, report = self.hello, self.run.report
@@ -70,7 +80,9 @@ class Client:
         if not hello.launcher:
             tally = item.tally if isinstance(item, Goodbye) else item
             report.set_client(hello.client, hello.rank, hello.host, tally, finished=isinstance(item, Goodbye))
-        if isinstance(item, Goodbye):
+        if isinstance(item, Tally):
+            self.send_news()  # the client may be waiting for it
+        else:
             self.goodbye_at = time.monotonic()
             if not hello.launcher:
                 report.flush()

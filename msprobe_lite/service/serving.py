@@ -12,6 +12,7 @@ from typing import Any
 
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import ServerOptions
+from msprobe_lite.records.policy import Policy
 from msprobe_lite.service.desk import Desk
 from msprobe_lite.service.intake import Intake
 from msprobe_lite.transport.server import FrameServer, MutualTLS, bind
@@ -33,13 +34,15 @@ def listener_for(options: ServerOptions) -> socket.socket:
 
 
 class Server:
-    def __init__(self, listener: socket.socket, tls: MutualTLS | None, out: Path, devices: Sequence[str]) -> None:
+    def __init__(
+        self, listener: socket.socket, tls: MutualTLS | None, out: Path, devices: Sequence[str], policy: Policy
+    ) -> None:
         from twisted.internet import reactor  # importing it installs it
 
         self._reactor: Any = reactor
         self._stopping = threading.Event()
         self.port: int = listener.getsockname()[1]
-        self.desk = Desk(out, devices)
+        self.desk = Desk(out, devices, policy)
         self._frames = FrameServer(reactor, self.desk.submit, lambda send_note: Intake(self.desk, send_note))
         self.desk.on_full = lambda full: self._reactor.callFromThread(self._hold, full)
         self._frames.listen(listener, tls)

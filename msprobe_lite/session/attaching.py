@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
@@ -79,7 +80,7 @@ def attach_launched() -> None:
     _current = Session([], attach_options({}), launched=True)
 
 
-def _modules_in(model: object) -> list[nn.Module]:
+def _modules_in(model: Any) -> list[nn.Module]:
     if model is None:
         return []
     models = list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]

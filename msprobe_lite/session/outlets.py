@@ -4,9 +4,10 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
+from types import MappingProxyType
 
 import msgspec
 
@@ -30,6 +31,9 @@ PATIENCE_SECONDS = {"auto": 10.0, "all": 600.0}
 # How long closing waits for a server that is gone, and for one that gives no further verdict.
 GONE_SECONDS = 15.0
 STALLED_SECONDS = 600.0
+_TALLY_SECONDS = 2.0
+# With sample="all", how long the end of a step waits for its verdicts.
+_CATCH_UP_SECONDS = 2.0
 
 Encode = Callable[[int], Sequence[Bytes]]
 
@@ -37,11 +41,13 @@ Encode = Callable[[int], Sequence[Bytes]]
 class Outlet:
     """Numbers the bodies of one client. Its subclasses deliver them."""
 
+    summary = Summary()
+    suspects: Mapping[int, str] = MappingProxyType({})
+
     def __init__(self, hello: Hello, deliver: Callable[[Label, Sequence[Bytes]], None]) -> None:
         self.hello, self._deliver = hello, deliver
         self._lock = threading.Lock()
-        self._sequence = 0
-        self.summary = Summary()
+        self._sequence, self._tally_at = 0, 0.0
 
     def has_room(self, nbytes: int) -> bool:
         return True
@@ -53,6 +59,12 @@ class Outlet:
 
     def tell(self, message: Message) -> None:
         self.send(lambda sequence: [encode_message(message, sequence)], self.hello.rank, 0)
+
+    def end_step(self, tally: Callable[[], Tally]) -> None:
+        """Now and then sends the counts, so that those of a process that is killed are nearly right."""
+        if time.monotonic() - self._tally_at > _TALLY_SECONDS:
+            self._tally_at = time.monotonic()
+            self.tell(tally())
 
     def finish(self, tally: Tally) -> Summary:
         raise NotImplementedError
@@ -85,7 +97,7 @@ class LiveOutlet(Outlet):
         self._patience, self._announces = PATIENCE_SECONDS[options.sample], announces
         self._final, self._progress_at = threading.Event(), time.monotonic()
         self._embedded = None if options.server else EmbeddedServer(options.out, options.config)
-        self.summary = Summary()
+        self._keeps_in_step, self._told, self._news = options.sample == "all", 0, threading.Condition()
         try:
             self.address = self._embedded.address if self._embedded else Address.parse(str(options.server))
             tls = client_context(options.tls) if options.tls and options.server else None
@@ -98,6 +110,16 @@ class LiveOutlet(Outlet):
 
     def has_room(self, nbytes: int) -> bool:
         return self._link.has_room(nbytes, self._patience)
+
+    def end_step(self, tally: Callable[[], Tally]) -> None:
+        """Waiting lets the very next step rerun what was wrong in this one."""
+        if not self._keeps_in_step or self._link.down_since is not None or self._link.idle_for(_CATCH_UP_SECONDS):
+            super().end_step(tally)
+        elif (counts := tally()).sent > self._told:
+            self._told = counts.sent
+            self.tell(counts)
+            with self._news:
+                self._news.wait_for(lambda: self.summary.tally.sent >= counts.sent, _CATCH_UP_SECONDS)
 
     def finish(self, tally: Tally) -> Summary:
         self._announces, self._progress_at = False, time.monotonic()
@@ -135,7 +157,10 @@ class LiveOutlet(Outlet):
             return  # a newer server may have more to say
         if not isinstance(news, News):
             return
-        known, self.summary, self._progress_at = self.summary.wrong_operators, news.summary, time.monotonic()
+        known, self._progress_at = self.summary.wrong_operators, time.monotonic()
+        with self._news:
+            self.suspects, self.summary = {**self.suspects, **news.suspects}, news.summary
+            self._news.notify_all()
         if news.final:
             self._final.set()
         for finding in news.summary.findings if self._announces else ():

@@ -7,8 +7,7 @@ import multiprocessing.util
 import operator
 import os
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from torch import nn
@@ -27,8 +26,6 @@ from msprobe_lite.session.outlets import Outlet, open_outlet
 
 log = logging.getLogger(__name__)
 
-_TALLY_SECONDS = 2.0
-
 
 class _Sink:
     """Connects when asked to, or else when the first call comes."""
@@ -38,6 +35,10 @@ class _Sink:
         self._lock = threading.Lock()
         self._failed = False
         self.outlet: Outlet | None = None
+
+    @property
+    def suspects(self) -> Mapping[int, str]:
+        return self.outlet.suspects if self.outlet else {}
 
     def connect(self) -> None:
         self.outlet = open_outlet(self._options, new_hello(self._options.run, current_rank()))
@@ -68,7 +69,7 @@ class Session:
         self._options, self._launched = options, launched
         self._final: Summary | None = None
         self._closing = False
-        self._pid, self._tally_at = os.getpid(), 0.0
+        self._pid = os.getpid()
         self._sink = _Sink(self, options)
         selection = Selection(options.sample == "all", options.steps, options.ranks, options.include, options.exclude)
         self._watcher = Watcher(models, selection, self._sink, self._report_progress)
@@ -124,7 +125,5 @@ class Session:
         self._closing, self._final = True, Summary(tally=Tally())
 
     def _report_progress(self) -> None:
-        """So that the counts of a process that is killed are nearly right."""
-        if self._sink.outlet and time.monotonic() - self._tally_at > _TALLY_SECONDS:
-            self._tally_at = time.monotonic()
-            self._sink.outlet.tell(self._watcher.tally())
+        if self._sink.outlet:
+            self._sink.outlet.end_step(self._watcher.tally)

@@ -1,32 +1,15 @@
 """A dispatch mode that replaces some kernels with wrong ones. Enter it before `attach`, so that it lies beneath."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from msprobe_lite.testing import kernels
-
-# Is given the right kernel, then the call's arguments.
-WrongKernel = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Fault:
-    description: str
-    # By the operator's name, without namespace or overload.
-    kernels: dict[str, WrongKernel]
-
-
-FAULTS = {
-    "F01": Fault("constants at the two bends of hardswish", {"hardswish_backward": kernels.constant_at_bends}),
-}
+from msprobe_lite.testing.catalogue import FAULTS, WrongKernel
 
 
 class _FaultyDevice(TorchDispatchMode):
     def __init__(self, wrong_kernels: dict[str, WrongKernel]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._kernels = wrong_kernels
 
     def __torch_dispatch__(
@@ -40,4 +23,4 @@ def inject(fault: str) -> TorchDispatchMode:
     """A context in which the device has that fault, named by its key in `FAULTS`."""
     if fault not in FAULTS:
         raise ValueError(f"there is no fault {fault!r}; choose from {', '.join(FAULTS)}")
-    return _FaultyDevice(FAULTS[fault].kernels)
+    return _FaultyDevice(FAULTS[fault].new_kernels())

@@ -87,6 +87,10 @@ class Link:
     def idle_seconds(self) -> float:
         return time.monotonic() - self._answered_at
 
+    def idle_for(self, seconds: float) -> bool:
+        """Whether frames have waited that long without any answer."""
+        return bool(self._buffered) and self.idle_seconds > seconds
+
     def close(self) -> None:
         self._closed.set()
         self._wake()

@@ -1,0 +1,110 @@
+"""False alarms on a healthy device, and misses when its calls are damaged. Needs transformers.
+
+python benchmarks/healthy.py --device cuda --judge cpu
+"""
+
+import argparse
+import multiprocessing
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from harness import DAMAGES, body_of, capturing, damaged, save_bodies, share, start_worker, verdicts
+
+from msprobe_lite.records.result import Status
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+CHECKERS = ("ours", "assert_close", "upstream")
+
+
+def calls_of_a_step(name, precision, device, seed):
+    """The third step, when the optimizer has state and the weights have moved."""
+    from zoo import OPTIMIZERS, ZOO
+
+    torch.manual_seed(seed)
+    model, batch = ZOO[name]()
+    model, batch = model.to(device).train(), {key: value.to(device) for key, value in batch.items()}
+    choice = list(ZOO).index(name) + list(PRECISIONS).index(precision) + seed
+    optimizer = OPTIMIZERS[choice % len(OPTIMIZERS)](model.parameters())
+    scaler = torch.amp.GradScaler(device, init_scale=256, enabled=precision == "fp16")
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast(device, PRECISIONS[precision], enabled=precision != "fp32"):
+            loss = model(**batch)["loss"]
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+
+    step()
+    step()
+    with capturing(model) as calls:
+        step()
+    return calls
+
+
+def trial(name, precision, options):
+    counts, notes, bodies = Counter(), [], []
+    try:
+        calls = calls_of_a_step(name, precision, options.device, options.seed)
+    except RuntimeError as error:
+        return counts, [f"{name} {precision} does not run on {options.device}: {str(error)[:150]}"], bodies
+    generator = torch.Generator().manual_seed(options.seed)
+    for call in calls:
+        result, wrong = verdicts(call, options.judge)
+        counts.update([result.status.word, "calls", *_tallied("healthy", wrong)])
+        if result.status is not Status.PASS:
+            notes.append(f"{result.status.word} {call.op} [{name} {precision}] {result.message}")
+        if options.keep and (options.keep_all or result.status is not Status.PASS):
+            bodies.append(body_of(call))
+        for damage in DAMAGES if result.status is not Status.SKIP else ():
+            if (broken := damaged(call, damage, generator)) is not None:
+                after, wrong = verdicts(broken, options.judge)
+                counts.update(_tallied(damage, wrong))
+                if not wrong["ours"]:
+                    first = after.outputs[0] if after.outputs else None
+                    what = f"{first.dtype} {first.shape} used {first.bound_used}" if first else after.message
+                    notes.append(f"missed {call.op} [{name} {precision}] {damage}: {after.status.word} {what}")
+    counts["trials"] += 1
+    return counts, notes, bodies
+
+
+def _tallied(what, wrong):
+    judged = [(what, checker, "judged") for checker in CHECKERS if wrong[checker] is not None]
+    return judged + [(what, checker, "wrong") for checker in CHECKERS if wrong[checker]]
+
+
+def main():
+    from zoo import ZOO
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--judge", default="cpu")
+    parser.add_argument("--models", nargs="+", default=list(ZOO))
+    parser.add_argument("--precisions", nargs="+", default=list(PRECISIONS))
+    parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", metavar="FILE", help="save the calls that did not pass")
+    parser.add_argument("--keep-all", action="store_true", help="save those that passed too")
+    options = parser.parse_args()
+
+    counts, notes, bodies = Counter(), [], []
+    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn"), start_worker) as pool:
+        trials = [pool.submit(trial, name, each, options) for name in options.models for each in options.precisions]
+        for more_counts, more_notes, more_bodies in (future.result() for future in trials):
+            counts, notes, bodies = counts + more_counts, notes + more_notes, bodies + more_bodies
+    print(*sorted(notes), sep="\n")
+    print(f"\n{options.device} judged by {options.judge}: {counts['trials']} trials, torch {torch.__version__}")
+    for status in ("error", "Warning", "SKIP"):
+        print(f"{status}: {share(counts[status], counts['calls'])}")
+    for what in ("healthy", *DAMAGES):
+        figures = (f"{c} {share(counts[what, c, 'wrong'], counts[what, c, 'judged'])}" for c in CHECKERS)
+        print(f"{what}, called wrong: {'; '.join(figures)}")
+    if options.keep:
+        save_bodies(options.keep, bodies, 15 << 20)
+
+
+if __name__ == "__main__":
+    main()

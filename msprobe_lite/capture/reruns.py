@@ -1,0 +1,65 @@
+"""Kernel or chip? Runs a suspect operator twice more, on copies of its inputs, and compares the two results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.capture.forwarding import forward
+from msprobe_lite.capture.snapshots import snapshot_of, unobserved
+from msprobe_lite.operators.kinds import may_draw
+from msprobe_lite.operators.schemas import Overload, communicates, with_defaults
+from msprobe_lite.records.call import leaves, map_leaves, stored_shape
+from msprobe_lite.records.origin import Rerun
+
+# In elements. A copy keeps its offset up to this, since alignment can select the kernel.
+_ALIGNMENT = 256
+
+
+def may_rerun(op: Overload, arguments: dict[str, Any]) -> bool:
+    """A further draw would change the user's random numbers, and a further collective would hang the job."""
+    return not communicates(op) and not may_draw(op, with_defaults(op, arguments))
+
+
+def rerun(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], label: str) -> Rerun | None:
+    """Compares the output with that label. None if the device has no room for the copies, or refuses them."""
+    try:
+        first, second = (_outcome(op, args, kwargs, label) for _ in range(2))
+    except (RuntimeError, KeyError):
+        return None
+    with unobserved():
+        if first.shape != second.shape:
+            return Rerun(max(first.numel(), second.numel()), float("inf"))
+        wide = torch.complex128 if first.is_complex() else torch.float64
+        first, second = (first.to(wide), second.to(wide)) if first.is_floating_point() else (first, second)
+        differing = (first != second) & ~(first.isnan() & second.isnan())
+        gaps = (first[differing].to(wide) - second[differing].to(wide)).abs().nan_to_num(float("inf"), float("inf"))
+        return Rerun(len(gaps), float(gaps.max()) if len(gaps) else 0.0)
+
+
+def _outcome(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], label: str) -> Tensor:
+    copies: dict[int, Tensor] = {}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Tensor) and id(value) not in copies:
+            copies[id(value)] = _copy_with_layout(value)
+        return copies[id(value)] if isinstance(value, Tensor) else value
+
+    with unobserved():
+        own_args, own_kwargs = map_leaves(copied, [args, kwargs])
+    with torch.no_grad():
+        result = forward(op, tuple(own_args), own_kwargs)
+    names = (argument.name for argument in op._schema.arguments)
+    outputs = dict(leaves(dict(zip(names, own_args, strict=False)) | own_kwargs))
+    outputs |= {f"output {position}": value for position, (_, value) in enumerate(leaves(result))}
+    with unobserved():
+        return snapshot_of(torch.as_tensor(outputs[label])).values
+
+
+def _copy_with_layout(tensor: Tensor) -> Tensor:
+    shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset()) % _ALIGNMENT
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = torch.zeros(offset + span, dtype=tensor.dtype, device=tensor.device)
+    stored = stored_shape(shape, strides)
+    memory.as_strided(stored, strides, offset).copy_(tensor.detach().as_strided(stored, strides))
+    return memory.as_strided(shape, strides, offset)

@@ -1,0 +1,35 @@
+"""Finds random numbers that come twice: within one draw, or in two draws one after the other."""
+
+import torch
+from torch import Tensor
+
+_SAMPLE = 1 << 20
+# In standard errors, and as the least share of the numbers that must come again.
+_SIGNIFICANT, _LEAST_SHARE = 8.0, 0.2
+
+
+def _centred(draw: Tensor) -> tuple[Tensor, float]:
+    """With a mean square of 1, and how much one element tells: a rare 0 among many 1s tells little."""
+    series = draw.flatten()[:_SAMPLE].double().nan_to_num(0, 0, 0)
+    series = series - series.mean()
+    series = series / series.square().mean().sqrt()
+    return series, 1 / float(series.pow(4).mean())
+
+
+def echo(later: Tensor, earlier: Tensor | None = None) -> int | None:
+    """The shift at which `later` repeats `earlier`, or itself, by cross-correlation at every shift."""
+    second, weight = _centred(later)
+    first, other_weight = (second, weight) if earlier is None else _centred(earlier)
+    if not (weight > 0 and other_weight > 0):
+        return None  # a constant draw is for the test of the distribution
+    size = len(first) + len(second)
+    sums = torch.fft.irfft(torch.fft.rfft(first, size) * torch.fft.rfft(second, size).conj(), size)
+    shifts = torch.arange(size, device=sums.device)
+    shifts = torch.where(shifts < len(first), shifts, shifts - size)
+    overlap = ((len(first) - shifts).clamp(max=len(second)) - (-shifts).clamp(min=0)).clamp(min=1)
+    correlation = sums / overlap
+    telling = overlap * min(weight, other_weight)
+    found = (correlation > _LEAST_SHARE) & (correlation * telling.sqrt() > _SIGNIFICANT) & (telling > 64)
+    if earlier is None:
+        found &= shifts > 0
+    return int(shifts[torch.where(found, sums, 0).argmax()]) if found.any() else None

@@ -1,0 +1,74 @@
+"""Applies the user's choices to our verdicts: upstream's standards, tolerances, and known issues."""
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from msprobe_lite.compare.numbers import is_inexact, widen
+from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.replay import Replay
+from msprobe_lite.compare.standards import apply_standard
+from msprobe_lite.operators.kinds import CASTS
+from msprobe_lite.operators.names import family
+from msprobe_lite.operators.patterns import any_match, module_and_holders, operator_spellings
+from msprobe_lite.operators.standards import standard_for
+from msprobe_lite.records.call import short_name
+from msprobe_lite.records.policy import KnownIssue, Policy, Tolerance
+from msprobe_lite.records.result import OutputResult, Result, Status
+
+
+def _covers(entry: Tolerance | KnownIssue, op: str, dtype: str) -> bool:
+    return any_match(operator_spellings(op), entry.operator) and (not entry.dtype or dtype in entry.dtype)
+
+
+def tolerance_for(policy: Policy, op: str, got: Tensor) -> Tolerance | None:
+    """The first entry that fits."""
+    fitting = (entry for entry in policy.tolerances if _covers(entry, op, short_name(got.dtype)))
+    return next(fitting, None) if is_inexact(got.dtype) else None
+
+
+def with_standard(verdict: OutputResult, policy: Policy, replay: Replay, output: Output, exact: bool) -> OutputResult:
+    """Adds the figures of upstream's standard, and lets it decide if the user said so."""
+    got, op = output.got, replay.call.op
+    moves = exact and family(op) not in CASTS
+    reference = widen(replay.value(replay.peer if moves or not is_inexact(got.dtype) else replay.wide, output.label))
+    kept = slice(None) if output.free is None else ~output.free.flatten()
+    if reference.shape != got.shape or not len(own := got.flatten()[kept]):
+        return verdict
+
+    def peer() -> Tensor:
+        peers: Tensor = replay.value(replay.peer, output.label)
+        return peers.to(got.dtype).flatten()[kept]
+
+    standard = apply_standard(standard_for(op), own, reference.flatten()[kept], peer)
+    verdict = replace(verdict, standard=standard)
+    if policy.standard != "msprobe":
+        return verdict
+    if standard is None:
+        return replace(verdict, status=Status.SKIP, message=f"upstream has no standard for {short_name(got.dtype)}")
+    if standard.passed:
+        return replace(verdict, status=Status.PASS, rule=standard.name, message="")
+    failed = ", ".join(test for test, passed in standard.tests.items() if not passed)
+    message = "; ".join(filter(None, [f"fails upstream's {standard.name} standard ({failed})", verdict.message]))
+    return replace(verdict, status=Status.ERROR, rule=standard.name, message=message)
+
+
+def accepting_known_issues(result: Result, policy: Policy) -> Result:
+    """An accepted error is a Warning that gives the reason. Every wrong output must be covered."""
+    if result.status is not Status.ERROR:
+        return result
+    places, reasons = module_and_holders(result.origin.module), {}
+    for output in result.outputs:
+        if output.status is Status.ERROR:
+            covering = (issue for issue in policy.known_issues if _covers(issue, result.op, output.dtype))
+            issue = next((issue for issue in covering if not issue.module or any_match(places, issue.module)), None)
+            if issue is None:
+                return result
+            reasons[output.label] = issue.reason
+    outputs = tuple(
+        replace(output, status=Status.WARNING, message=f"accepted ({reasons[output.label]}): {output.message}")
+        if output.label in reasons
+        else output
+        for output in result.outputs
+    )
+    message = f"accepted ({next(iter(reasons.values()))}): {result.message}"
+    return replace(result, status=Status.WARNING, message=message, outputs=outputs, accepted=True)

@@ -1,0 +1,29 @@
+"""Which of upstream's standards applies to an operator with a floating output. The rest take "benchmark"."""
+
+from msprobe_lite.operators.names import bare_name, families
+
+_ASSIGNED = {
+    "absolute_threshold": families("""
+        __add__ __div__ __iadd__ __idiv__ __imul__ __isub__ __mul__ __radd__ __rmul__ __sub__ add add_ div div_ divide
+        divide_ leaky_relu leaky_relu_ mul mul_ prelu reciprocal reciprocal_ rsqrt rsqrt_ rsub square square_ sub sub_
+    """),
+    "ulp": families("""
+        __matmul__ addbmm addbmm_ addmm addmm_ baddbmm baddbmm_ bilinear bmm chain_matmul hspmm linear matmul mm mv smm
+        sspaddmm
+    """),
+    "binary": families("""
+        abs abs_ absolute absolute_ argmin bitwise_and bitwise_and_ broadcast_to ceil ceil_ equal fill_ flatten floor
+        floor_ gather greater greater_ greater_equal greater_equal_ histc isfinite isnan less less_ less_equal
+        less_equal_ logical_and logical_and_ logical_not logical_not_ logical_or logical_or_ masked_fill masked_fill_
+        max_pool3d maximum minimum neg neg_ nonzero not_equal not_equal_ one_hot pad relu reshape round round_ select
+        sign sign_ sort tile topk transpose transpose_ tril tril_ triu triu_ type_as
+    """),
+    # Upstream names the functions; beneath them a dispatch mode sees `convolution`.
+    "thousandth": families("conv1d conv2d convolution"),
+    # Upstream assigns it to this placeholder alone.
+    "accumulative_error": families("test_api"),
+}
+
+
+def standard_for(op: str) -> str:
+    return next((standard for standard, names in _ASSIGNED.items() if bare_name(op) in names), "benchmark")

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from support import ServerProcess
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("MSPROBE_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_left_clean():
+    torch.manual_seed(0)
+    yield
+    assert not _get_current_dispatch_mode_stack()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with ServerProcess(tmp_path_factory.mktemp("server")) as process:
+        yield process

@@ -1,0 +1,151 @@
+"""Where steps end, and which calls are sampled."""
+
+import pytest
+import torch
+from support import capturing
+from torch import nn
+
+from msprobe_lite.capture import sampling
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1))
+
+
+def learn(model):
+    model(torch.ones(2, 3)).sum().backward()
+
+
+def steps_of(calls, name):
+    return [call.origin.step for call in calls.named(name)]
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_gradient_accumulation_is_one_step(model, given):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with capturing(*[model] * given) as calls:
+        for _ in range(2):
+            learn(model)
+            learn(model)
+            optimizer.step()
+    assert steps_of(calls, "tanh") == steps_of(calls, "tanh_backward") == [0, 0, 1, 1]
+    assert (calls.tally.steps, calls.tally.watched_steps) == (2, 2)
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_without_an_optimizer_a_step_ends_at_the_next_forward_and_includes_its_backward(model, given):
+    with capturing(*[model] * given) as calls:
+        for _ in range(3):
+            nn.MSELoss()(model(torch.ones(2, 3)), torch.ones(2, 1)).backward()
+    assert steps_of(calls, "tanh") == steps_of(calls, "tanh_backward") == [0, 1, 2]
+
+
+def test_chained_optimizers_share_a_step(model):
+    optimizers = [torch.optim.SGD(model[0].parameters(), lr=0.1), torch.optim.Adam(model[2].parameters())]
+    with capturing(model, steps={1}) as calls:
+        for _ in range(3):
+            learn(model)
+            for optimizer in optimizers:
+                optimizer.step()
+    assert steps_of(calls, "tanh") == [1]
+    assert steps_of(calls, "addcdiv_") == [1, 1]
+
+
+def test_an_optimizer_inside_another_steps_once(model):
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(model.parameters(), {})
+            self.inner = inner
+
+        def step(self):
+            self.inner.step()
+
+    optimizer = Wrapper(torch.optim.SGD(model.parameters(), lr=0.1))
+    with capturing(model) as calls:
+        for _ in range(2):
+            learn(model)
+            optimizer.step()
+    assert steps_of(calls, "tanh") == [0, 1]
+
+
+def test_optimizers_that_step_inside_backward(model):
+    for parameter in model.parameters():
+        optimizer = torch.optim.SGD([parameter], lr=0.1)
+        parameter.register_post_accumulate_grad_hook(lambda _, optimizer=optimizer: optimizer.step())
+    with capturing(model) as calls:
+        learn(model)
+        learn(model)
+    assert steps_of(calls, "tanh_backward") == [0, 1]
+
+
+def test_an_optimizer_that_raised_does_not_hide_later_steps(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with capturing(model) as calls:
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        for _ in range(2):
+            learn(model)
+            optimizer.step()
+    assert steps_of(calls, "tanh") == [0, 1]
+    assert {call.origin.phase for call in calls.named("ones")} <= {"forward", "optimizer"}
+
+
+@pytest.mark.parametrize(("at_start", "expected"), [(True, [100, 100, 101, 101]), (False, [0, 0, 1, 1])])
+def test_marking_steps_by_hand_turns_detection_off(model, at_start, expected):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with capturing(model) as calls:
+        for step in (100, 101):
+            if at_start:
+                calls.watcher.mark_step(step)
+            learn(model)
+            learn(model)
+            optimizer.step()
+            if not at_start:
+                calls.watcher.mark_step(None)
+    assert steps_of(calls, "tanh") == expected
+
+
+def test_a_step_that_the_scaler_never_ends_stops_when_its_budget_is_spent(model, monkeypatch):
+    monkeypatch.setattr(sampling, "REPEAT_BYTES", 30 * sampling.CALL_BYTES)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with capturing(model, everything=False) as calls:
+        for _ in range(50):
+            learn(model)
+        assert torch._C._len_torch_dispatch_stack() == 0
+        optimizer.step()
+    assert 1 < len(calls.named("tanh")) < 10
+    assert calls.named("add_", "optimizer")
+
+
+def test_auto_takes_the_first_of_each_signature_and_counts_the_rest(monkeypatch):
+    monkeypatch.setattr(sampling, "REPEAT_BYTES", 0)
+    x = torch.ones(4, 4)
+    half = x.half()
+    with capturing(everything=False) as calls:
+        for tensor in (x, x, x.T, half, x[:2], x):
+            tensor * 0.5
+            tensor * 0.25
+    assert [(call.arguments["self"].shape, call.arguments["self"].strides) for call in calls] == [
+        ((4, 4), (4, 1)),
+        ((4, 4), (1, 4)),
+        ((4, 4), (4, 1)),
+        ((2, 4), (4, 1)),
+    ]
+    assert (calls.tally.sent, calls.tally.not_sampled, calls.tally.passed_over) == (4, 8, {"views": 2})
+
+
+@pytest.mark.parametrize(
+    ("selection", "expected"),
+    [
+        ({"include": ("tanh",)}, {("tanh", "1")}),
+        ({"include": ("Aten.tanh*",)}, {("tanh", "1"), ("tanh_backward", "1")}),
+        ({"include": ("aten::addmm",), "exclude": ("0",)}, {("addmm", "2")}),
+        ({"include": ("2",), "exclude": ("*mm",)}, {("sum", "2")}),
+        ({"ranks": {1}}, set()),
+    ],
+)
+def test_include_exclude_and_ranks(model, selection, expected):
+    with capturing(model, **selection) as calls:
+        learn(model)
+    assert {(call.op.split(".")[1], call.origin.module) for call in calls} == expected
