@@ -38,12 +38,13 @@ class Reference:
     def __call__(self, arguments: dict[str, Any]) -> Any:
         """Binds by name, because schemas drift between releases."""
         parameters = inspect.signature(self.function).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         bound = {}
         for name, value in arguments.items():
             own_name = "input" if name == "self" else name  # torch_npu renames it so too
-            if own_name in parameters:
+            if own_name in parameters or takes_all:
                 bound[own_name] = value
-            elif value is not None and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            elif value is not None:
                 raise NotModelled(f"the reference does not model the argument `{name}`")
         return self.function(**bound)
 

@@ -87,7 +87,9 @@ class Bound:
             narrow += NARROW_ROUNDINGS * REDUCED_ROUNDOFF * self._envelope(scale)
         if self.narrow_dtype is not None:
             to_narrow = self._sensitivity(self._sensitivities.to_narrow, draws)
-            narrow += NARROW_ROUNDINGS * unit_roundoff(self.narrow_dtype) * to_narrow
+            # A wide output may have been a narrow one first, if it owes anything to a narrow input.
+            widened = 0 if is_narrow(self._dtype) else self._size * (to_narrow > 0)
+            narrow += unit_roundoff(self.narrow_dtype) * (NARROW_ROUNDINGS * to_narrow + 2 * widened)
         if is_narrow(self._dtype):
             narrow += unit_roundoff(self._dtype) * self._roundings_in_output * scale
         own = self._rounding + narrow

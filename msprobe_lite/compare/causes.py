@@ -11,6 +11,8 @@ from msprobe_lite.compare.messages import show
 from msprobe_lite.compare.numbers import epsilon, largest, same, ulp, widen
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.replay import Replay
+from msprobe_lite.operators.kinds import UPDATES
+from msprobe_lite.operators.names import family
 from msprobe_lite.records.call import short_name
 
 
@@ -85,12 +87,23 @@ def _through_narrower_dtype(evidence: Evidence) -> str:
 
 
 def _constant_factor(evidence: Evidence) -> str:
-    if not evidence.is_float or len(evidence.got) < 2:
+    factor = _common_factor(evidence.got, evidence.due) if evidence.is_float else None
+    return "" if factor is None else f"each is {factor:.4g} times its right value"
+
+
+def _update_factor(evidence: Evidence) -> str:
+    before = evidence.output.overwrote
+    if family(evidence.replay.call.op) not in UPDATES or before is None or before.shape != evidence.wrong.shape:
         return ""
-    ratios = evidence.got / evidence.due
+    start = widen(before.tensor().to(evidence.wrong.device))[evidence.wrong]
+    factor = _common_factor(evidence.got - start, evidence.due - start) if evidence.is_float else None
+    return "" if factor is None else f"each update is {factor:.4g} times its right size"
+
+
+def _common_factor(got: Tensor, due: Tensor) -> float | None:
+    ratios = got / due
     factor = float(ratios.median())
-    spread = (ratios - factor).abs().max()
-    return f"each is {factor:.4g} times its right value" if factor and spread < 0.1 * abs(factor - 1) else ""
+    return factor if len(got) > 1 and factor and (ratios - factor).abs().max() < 0.1 * abs(factor - 1) else None
 
 
 def _one_input_value(evidence: Evidence) -> str:
@@ -128,6 +141,8 @@ def _region(evidence: Evidence) -> str:
 def _fewer_bits(evidence: Evidence) -> str:
     if not evidence.is_float or evidence.wrong.numel() < 16 or len(evidence.got) < evidence.wrong.numel() / 4:
         return ""
+    if family(evidence.replay.call.op) in UPDATES and evidence.output.overwrote is not None:
+        return ""  # any wrong update is small beside the weight
     got, due = widen(evidence.output.got), widen(evidence.expected)
     relative = float((got - due).norm() / due.norm())
     if not 0 < relative < 2**-7:
@@ -143,6 +158,7 @@ _WHAT: tuple[Finder, ...] = (
     _through_narrower_dtype,
     _truncated,
     _constant_factor,
+    _update_factor,
     _fewer_bits,
 )
 _WHERE: tuple[Finder, ...] = (_one_input_value, _region)

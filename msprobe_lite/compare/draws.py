@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.compare.echoes import echo
-from msprobe_lite.compare.messages import show, worst_index
+from msprobe_lite.compare.messages import index_of, show, worst_index
 from msprobe_lite.compare.numbers import epsilon, ulp, widen
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.replay import CannotJudge, Replay, output_label
@@ -69,6 +69,8 @@ def _distribution(drawn: Tensor, given: Arguments, name: str) -> str:
     )
     if impossible.any():
         return f"it drew {show(x[worst_index(impossible)])}, which its distribution cannot give"
+    if stuck := _stuck(x, (high - low).clamp(min=slack)):
+        return stuck
     low, high = (shares.flatten()[:: (x.numel() // _SAMPLE) | 1].sort().values for shares in (low, high))
     ranks = torch.arange(len(low), dtype=torch.float64, device=x.device) / len(low)
     distance = float(torch.maximum(low - ranks, ranks + 1 / len(low) - high).max())
@@ -90,7 +92,19 @@ def _coin_flips(drawn: Tensor, given: Arguments, _name: str = "") -> str:
     limit += ones.numel() * (epsilon(drawn.dtype) / 2 if drawn.is_floating_point() else 0)
     if abs(float(ones.sum()) - due) > limit:
         return f"{int(ones.sum()):,} of {ones.numel():,} draws are 1; expected {due:,.0f}, give or take {limit:,.0f}"
-    return _repeats(ones - chance)
+    return _stuck(ones, torch.where(ones == 1, chance, 1 - chance)) or _repeats(ones - chance)
+
+
+def _stuck(drawn: Tensor, chances: Tensor) -> str:
+    """A run of one value that is too long for chance, as a tile that was never written leaves."""
+    values, runs, lengths = drawn.flatten().unique_consecutive(return_inverse=True, return_counts=True)
+    again = torch.cat([runs.new_zeros(1, dtype=torch.bool), runs.diff() == 0])
+    surprise = torch.zeros_like(values).index_add_(0, runs, torch.where(again, -chances.flatten().log(), 0))
+    run = int(surprise.argmax())
+    if not surprise[run] > _LOG_ODDS + math.log(len(runs)):
+        return ""
+    start = index_of(int(lengths[:run].sum()), drawn.shape)
+    return f"it drew {show(values[run])} {int(lengths[run]):,} times in a row, from {list(start)} on"
 
 
 def _repeats(draw: Tensor) -> str:

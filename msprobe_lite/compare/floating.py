@@ -51,7 +51,8 @@ def judge_floating(
             status, message = Status.WARNING, f"within its bound, but only just: {worst}"
         return output.verdict(status, RULE, message, **figures)
 
-    message = describe(wrong, worst_index(used), got, reference, allowed)
+    due = torch.where((nearest := rounded(reference, output.got.dtype)).isinf(), nearest, reference)
+    message = describe(wrong, worst_index(used), got, due, allowed)
     if not granted and (excuse := _excuse(replay, output, bound, reference, error, allowed)):
         return output.verdict(Status.WARNING, RULE, f"{message}; {excuse}", outside=int(wrong.sum()), **figures)
     message = with_cause(message, Evidence(replay, output, reference, wrong))

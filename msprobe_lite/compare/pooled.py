@@ -99,7 +99,8 @@ def _rounded_through_narrower(sample: _Sample) -> Verdict | None:
         near = error <= ulp(size, dtype)
         telling = len(sample.got[lost & near][:4096].unique()) >= 3 and near.double().mean() > 0.9
         if telling and not any(torch.equal(rounded(peer, dtype), peer) for peer in sample.peers()):
-            return Status.ERROR, f"every element is a {short_name(dtype)} value, as if rounded through that dtype"
+            status = Status.WARNING if dtype == sample.pool.bound.narrow_dtype else Status.ERROR
+            return status, f"every element is a {short_name(dtype)} value, as if rounded through that dtype"
     return None
 
 

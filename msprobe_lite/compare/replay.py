@@ -1,6 +1,7 @@
 """Runs a recorded call again: in fp64, in its own dtypes, or with noise on its inputs."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -132,6 +133,7 @@ class Replay:
                     on_host = recorded.device != self.call.device.type
                     values = recorded.values.to(CPU if on_host else place, copy=True)
                     values = alteration(recorded, values.to(_in_precision(recorded.dtype, precision)))
+                    values = values if precision else _in_recorded_layout(values, recorded)
                     built[recorded] = values if values.shape == recorded.shape else values.expand(recorded.shape)
                 return built[recorded]
             if isinstance(recorded, DeviceName):
@@ -169,6 +171,12 @@ def _require_replayable(call: Call, overload: schemas.Overload | None) -> None:
         source = call.arguments["self"]
         if source.offset or source.strides != source.values.stride() or source.shape != source.values.shape:
             raise CannotJudge("it reads memory beside its argument, which is not recorded")
+
+
+def _in_recorded_layout(values: Tensor, recorded: Snapshot) -> Tensor:
+    """The order of the axes selects the kernel. The fp64 run stays contiguous, so as not to share a layout's bug."""
+    order = sorted(range(values.dim()), key=lambda axis: -(recorded.strides[axis] or math.inf))
+    return values.permute(order).contiguous().permute([order.index(axis) for axis in range(values.dim())])
 
 
 def _in_precision(dtype: torch.dtype, precision: torch.dtype | None) -> torch.dtype:

@@ -1,0 +1,96 @@
+import pytest
+from support import ROOT
+
+from msprobe_lite import MsprobeError
+from msprobe_lite.config import file, values
+from msprobe_lite.config.options import attach_options, server_options
+from msprobe_lite.records.policy import KnownIssue, Tolerance
+
+CONFIGS = ROOT / "configs"
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "config.toml").write_bytes(text.encode(encoding))
+        return tmp_path / "config.toml"
+
+    return write
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.iterdir()), ids=lambda path: path.name)
+def test_every_example_loads_and_sets_something(path):
+    assert file.load(path) != file.Config()
+
+
+def test_the_examples_mean_what_they_say():
+    training = attach_options({"config": CONFIGS / "training-host.toml"})
+    assert (training.server, training.tls) == ("gpu-host:8000", CONFIGS / "certs")
+    assert [step for step in range(200) if step in training.steps] == [0, 1, 2, 100]
+    assert server_options({}, CONFIGS / "gpu-host.toml").devices == ("cuda:0", "cuda:1")
+    policy = server_options({}, CONFIGS / "verdicts.toml").policy
+    assert policy.tolerances[0] == Tolerance(("gelu", "gelu_backward"), ("float32",), atol=1e-3)
+    assert isinstance(policy.known_issues[0], KnownIssue)
+
+
+def test_an_argument_wins_over_the_environment_and_that_over_the_file(config, monkeypatch):
+    monkeypatch.setenv("MSPROBE_CONFIG", str(config('[attach]\nserver="file:1"\nrun="file"\nsample="all"')))
+    monkeypatch.setenv("MSPROBE_SERVER", "variable:2")
+    monkeypatch.setenv("MSPROBE_RUN", "variable")
+    options = attach_options({"server": "argument:3", "run": None})
+    assert (options.server, options.run, options.sample) == ("argument:3", "variable", "all")
+    assert attach_options({"record": "calls"}).server is None
+    assert server_options({"port": 9}, config("[server]\nport=1\ninsecure=true")).port == 9
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(config, encoding):
+    assert attach_options({"config": config('[attach]\r\nrun = "模型"\r\n', encoding)}).run == "模型"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('[attach]\nsampel = "all"', "[attach] has no key `sampel`; did you mean `sample`?"),
+        ("[sever]\nport = 1", "no section [sever]; did you mean `server`?"),
+        ("port = 1", "put it under [server]"),
+        ('server = "gpu:1"', "put it under [attach]"),
+        ('[server]\nport = "80"', "`port` in [server] is '80'; it must be a number from 0 to 65535"),
+        ('[[tolerance]]\noperator = "mm"', "lacks `rtol` or `atol`"),
+        ('[[tolerance]]\noperator = "mm"\nrtol = 1\ndtype = "flaot32"', "it must be a dtype"),
+        ('[[known_issue]]\noperator = "mm"', "lacks `reason`"),
+        ("[attach\n", "is not valid TOML"),
+    ],
+)
+def test_a_mistake_gets_one_line_with_the_way_out(config, text, words):
+    with pytest.raises(MsprobeError) as raised:
+        attach_options({"config": config(text)})
+    assert words in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"sample": "some"}, "sample= is 'some'; it must be 'auto' or 'all'"),
+        ({"steps": []}, "whole numbers from 0"),
+        ({"steps": "3-1"}, "whole numbers from 0"),
+        ({"ranks": -1}, "whole numbers from 0"),
+        ({"include": 3}, "a list of strings"),
+        ({"server": "gpu:1", "record": "calls"}, "leave one out"),
+    ],
+)
+def test_wrong_arguments(arguments, words):
+    with pytest.raises(MsprobeError, match=words):
+        attach_options(arguments)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [(3, [3]), ("0-2, 5", [0, 1, 2, 5]), ("6-", [6, 7]), (range(1, 8, 3), [1, 4, 7]), ({2, "4-5"}, [2, 4, 5])],
+)
+def test_numbers_in_every_spelling(given, expected):
+    numbers = values.numbers(given)
+    assert (
+        [n for n in range(8) if n in numbers] == [n for n in range(8) if n in values.numbers(str(numbers))] == expected
+    )

@@ -1,0 +1,218 @@
+"""`attach`, against a real server over TLS."""
+
+import socket
+import threading
+
+import pytest
+import torch
+from support import ServerProcess, read_csv, run, wait_until
+from torch import nn
+
+import msprobe_lite as msprobe
+from msprobe_lite.session import outlets
+from msprobe_lite.testing import inject
+from msprobe_lite.testing.device import _FaultyDevice
+from msprobe_lite.testing.stripes import StripeNet, train
+from msprobe_lite.transport import client, dialing
+from msprobe_lite.transport.certificates import ensure_certificates
+
+
+def test_a_healthy_run_is_clean_and_every_call_has_a_row(server, capsys):
+    model = StripeNet()
+    with msprobe.attach(model, **server.options, sample="all") as session:
+        train(model, 2)
+    summary = session.summary
+    rows = read_csv(summary.files[0])
+    assert summary.ok
+    assert len(rows) == len({row["API Name"] for row in rows}) == summary.checked == summary.tally.sent > 200
+    assert {row["Phase"] for row in rows if row["Backward Test Success"] == "pass"} == {"backward"}
+    line = f"{summary.checked} checked, 0 not sampled, 0 skipped"
+    assert line in capsys.readouterr().err
+    wait_until(lambda: line in server.output)
+
+
+def test_a_fault_is_blamed_on_both_hosts_and_the_device_is_asked_to_repeat_it(server, capsys):
+    model = StripeNet()
+    with inject("F01"), msprobe.attach(model, **server.options, sample="all") as session:
+        train(model, 2)
+        wait_until(lambda: session.summary.errors)
+        losses = train(model, 2)
+    (finding,) = session.summary.findings
+    assert (finding.operator, finding.module, finding.repeats) == ("Aten.hardswish_backward", "features.5", True)
+    assert "suspect the kernel" in capsys.readouterr().err
+    wait_until(lambda: finding.message in server.output)
+
+    unwatched = StripeNet()
+    with inject("F01"):
+        train(unwatched, 2)
+        assert train(unwatched, 2) == losses
+
+
+def test_a_device_that_does_not_repeat_itself_is_told_from_one_that_does(server):
+    noise = torch.Generator()
+
+    def flaky(right, weight, other):
+        return right(weight, other).add_(torch.rand((), generator=noise))
+
+    x = torch.ones(5)
+    with _FaultyDevice({"mul_": flaky}), msprobe.attach(**server.options) as session:
+        for _ in range(4):
+            session.step()
+        x.mul_(1.0)
+        wait_until(lambda: session.summary.errors)
+        session.step()  # `auto` would not watch step 5, but for the suspect
+        x.mul_(1.0)
+    (finding,) = session.summary.findings
+    assert finding.repeats is False
+    assert "differ in 5 elements" in finding.rerun
+
+
+def test_a_random_operator_is_never_rerun(server):
+    def outcome():
+        torch.manual_seed(0)
+        for _ in range(2):
+            nn.functional.dropout(torch.ones(4000))
+            yield torch.get_rng_state()
+
+    with inject("F15"):
+        expected = list(outcome())
+        with msprobe.attach(**server.options, sample="all") as session:
+            for state, due in zip(outcome(), expected, strict=True):
+                assert state.tolist() == due.tolist()
+                wait_until(lambda: session.summary.errors)
+    assert [finding.repeats for finding in session.summary.findings] == [None]
+
+
+def test_the_csvs_grow_during_the_run(server):
+    with msprobe.attach(**server.options) as session:
+        torch.ones(3).exp()
+        wait_until(lambda: session.summary.checked == 2)
+        assert [row["API Name"] for row in read_csv(session.summary.files[0])] == ["Aten.ones.0", "Aten.exp.0"]
+
+
+def test_options_come_from_the_environment_and_a_second_attach_replaces_the_first(server, monkeypatch):
+    monkeypatch.setenv("MSPROBE_SERVER", server.address)
+    monkeypatch.setenv("MSPROBE_TLS", str(server.certs))
+    first = msprobe.attach()
+    x = torch.ones(3)
+    with msprobe.attach(include="exp") as second:
+        x.exp().sin()
+    assert (first.summary.checked, first.summary.ok) == (1, True)
+    assert (second.summary.checked, second.summary.not_sampled) == (1, 1)
+
+
+def test_a_run_that_checked_nothing_is_not_clean(server):
+    with msprobe.attach(**server.options, steps=5) as session:
+        torch.ones(3)
+    assert not session.summary.ok
+
+
+def test_restarts_under_one_name_share_their_reports(server):
+    summaries = []
+    for _ in range(2):
+        with msprobe.attach(**server.options, run="../a name") as session:
+            torch.ones(3)
+        summaries.append(session.summary)
+    assert summaries[0].files == summaries[1].files
+    assert [row["API Name"] for row in read_csv(summaries[1].files[0])] == ["Aten.ones.0", "Aten.ones.1"]
+
+
+def test_close_from_another_thread_waits_for_the_verdicts(server):
+    session = msprobe.attach(**server.options)
+    torch.ones(3)
+    thread = threading.Thread(target=session.close)
+    thread.start()
+    thread.join()
+    assert session.summary.ok
+    nn.Identity()(None)
+
+
+def test_a_recording_gives_the_same_rows_as_the_live_link(server, tmp_path):
+    def session_of(**options):
+        model = StripeNet()
+        with inject("F01"), msprobe.attach(model, sample="all", **options) as session:
+            train(model, 1)
+        return session
+
+    live = session_of(**server.options).summary
+    assert not session_of(record=tmp_path / "calls").summary.ok
+    done = run("msprobe-lite", "check", tmp_path / "calls", "--out", tmp_path / "out", "--devices", "cpu")
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "Aten.hardswish_backward" in done.stdout
+    for kind, path in zip(("result", "details"), live.files, strict=True):
+        (offline,) = (tmp_path / "out").glob(f"api_precision_compare_{kind}_*_rank0.csv")
+        assert read_csv(offline) == read_csv(path)
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [(lambda data: data[:-300], "cut short"), (lambda data: data[:-2000] + b"?" + data[-1999:], "is damaged")],
+)
+def test_a_harmed_recording_is_judged_as_far_as_it_goes_and_is_not_clean(tmp_path, harm, words):
+    with msprobe.attach(record=tmp_path / "calls"):
+        torch.ones(3).exp().repeat(500)
+    (path,) = (tmp_path / "calls").iterdir()
+    path.write_bytes(harm(path.read_bytes()))
+    done = run("msprobe-lite", "check", path, "--out", tmp_path / "out")
+    assert done.returncode == 2
+    assert words in done.stdout + done.stderr
+    assert "2 checked" in done.stdout
+
+
+def test_the_embedded_server_obeys_the_config_and_leaves_nothing_behind(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text('[[known_issue]]\noperator = "hardswish_backward"\nreason = "reported"')
+    model = StripeNet()
+    with inject("F01"), msprobe.attach(model, out=tmp_path / "out", config=config) as session:
+        train(model, 1)
+    assert session.summary.ok
+    assert [(finding.status, finding.operator) for finding in session.summary.findings] == [
+        ("accepted", "Aten.hardswish_backward")
+    ]
+    assert {path.suffix for path in (tmp_path / "out").iterdir()} == {".csv", ".sqlite", ".lock"}
+
+
+def test_training_goes_on_when_the_server_dies_and_the_summary_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(outlets, "GONE_SECONDS", 0.5)
+    monkeypatch.setitem(outlets.PATIENCE_SECONDS, "auto", 0.2)
+    monkeypatch.setattr(client, "BUFFER_BYTES", 200_000)
+    model, dying = StripeNet(), ServerProcess(tmp_path, tls=False)
+    with msprobe.attach(model, **dying.options) as session:
+        dying.stop(9)
+        losses = train(model, 3)
+    assert losses == train(StripeNet(), 3)
+    assert session.summary.exit_status == 2
+    assert session.summary.dropped and session.summary.unanswered
+    assert "is gone" in session.summary.incomplete
+
+
+def refusal(**options):
+    with pytest.raises(msprobe.MsprobeError) as raised:
+        msprobe.attach(**options)
+    assert "\n" not in str(raised.value)
+    return str(raised.value)
+
+
+def test_attach_raises_if_it_cannot_connect(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(dialing, "CONNECT_SECONDS", 1.0)
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{ours.getsockname()[1]}"
+        assert "nothing listens on that port" in refusal(server=address)
+        ours.listen()
+        assert "no answer in 1 s" in refusal(server=address)
+    assert "pass tls=" in refusal(server=server.address)
+    assert "lacks ca.crt, client.crt, client.key" in refusal(server=server.address, tls=tmp_path)
+
+
+def test_each_side_verifies_the_other(server, tmp_path):
+    ensure_certificates(tmp_path)
+    assert "the server's certificate is not trusted here" in refusal(server=server.address, tls=tmp_path)
+    (tmp_path / "ca.crt").write_bytes((server.certs / "ca.crt").read_bytes())
+    assert "rejected this client's certificate" in refusal(server=server.address, tls=tmp_path)
+
+
+def test_what_is_not_a_model_or_a_folder(tmp_path):
+    (tmp_path / "file").touch()
+    assert "model is a str" in refusal(model="gpu-host:8000")
+    assert "cannot write to" in refusal(out=tmp_path / "file" / "reports")
