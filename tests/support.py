@@ -5,6 +5,7 @@ import csv
 import os
 import queue
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -24,7 +25,7 @@ from msprobe_lite.records.result import Status
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
 PROGRAMS = ROOT / "tests" / "programs"
-BIN = Path(sys.executable).parent
+BIN = Path(shutil.which("msprobe-lite", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")).parent
 
 
 class Captured(list):

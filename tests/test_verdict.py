@@ -179,6 +179,14 @@ def test_any_of_the_values_scattered_to_one_element_may_win():
         assert_verdict(tampered(call, lambda _, value=value: torch.tensor([0.0, value, 0.0])), status)
 
 
+@pytest.mark.parametrize(("factor", "vectors"), [(torch.linalg.eigh, 1), (torch.linalg.eig, 1), (torch.linalg.svd, 0)])
+def test_the_sign_of_an_eigenvector_is_free_but_not_its_direction(factor, vectors):
+    call = call_of(factor, torch.randn(2, 6, 6))
+    flipped = tampered(call, torch.neg, vectors)
+    assert_verdict(tampered(flipped, torch.neg, 2) if factor is torch.linalg.svd else flipped, Status.PASS)
+    assert_verdict(tampered(call, nudged((1, 2, 3), 0.01), vectors), Status.ERROR, "is not")
+
+
 def test_unspecified_outputs_are_ignored():
     with capturing() as calls:
         functional.logsigmoid(torch.randn(5))

@@ -11,6 +11,7 @@ from msprobe_lite.compare import ties
 from msprobe_lite.compare.bound import Sensitivities
 from msprobe_lite.compare.draws import judge_random
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
+from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
 from msprobe_lite.compare.floating import judge_floating
 from msprobe_lite.compare.numbers import is_inexact
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
@@ -83,6 +84,8 @@ def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivi
         return output.verdict(Status.PASS if right else Status.ERROR, "exact", message)
     if output.got.numel() == 0:
         return output.verdict(Status.PASS, "layout")
+    if is_free_factor(replay, output):
+        return judge_factor(replay, output)
     if ties.may_tie(replay, output):
         return ties.judge_indices(replay, output)
     if ties.in_any_order(replay):

@@ -56,9 +56,11 @@ _DISCRETE: dict[str, Cdf] = {
 
 def _distribution(drawn: Tensor, given: Arguments, name: str) -> str:
     """Kolmogorov and Smirnov's test, with each value standing for all that may have been rounded to it."""
-    x = torch.view_as_real(widen(drawn)) * math.sqrt(2) if drawn.is_complex() else drawn.double()
-    if drawn.is_complex() and not name.startswith("randn"):
-        raise CannotJudge("it draws complex numbers, and there is no rule for their distribution")
+    if drawn.is_complex():
+        # The two parts are drawn alike. Those of a normal number share its variance.
+        drawn = torch.view_as_real(drawn)
+        given = given | {"std": given.get("std", 1.0) / math.sqrt(2)}
+    x = drawn.double()
     blur = ulp(x.abs(), drawn.dtype) if drawn.is_floating_point() else 0
     cdf, width = (_CONTINUOUS[name], 0) if name in _CONTINUOUS else (_DISCRETE[name], 1)
     # A 16-bit generator may draw its uniforms in 16 bits too.

@@ -1,0 +1,99 @@
+"""What only a second device can show. These run where there is a GPU."""
+
+import copy
+
+import pytest
+import torch
+from support import ServerProcess, capturing, read_csv
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import msprobe_lite as msprobe
+from msprobe_lite.compare import check
+from msprobe_lite.records.result import Status
+from msprobe_lite.testing import inject
+from msprobe_lite.testing.stripes import StripeNet, train
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(3000, 256), nn.Linear(256, 3000)
+        layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True, activation="gelu")
+        layer.self_attn.dropout = 0.0
+        self.layers = nn.TransformerEncoder(layer, 4)
+
+    def forward(self, tokens):
+        return nn.functional.cross_entropy(self.head(self.layers(self.embed(tokens))).flatten(0, 1), tokens.flatten())
+
+
+def fit(model):
+    torch.manual_seed(1)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3), []
+    for _ in range(5):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(torch.randint(3000, (4, 64), device="cuda"))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses, torch.cuda.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize("devices", ["cpu", "cuda:0"])
+def test_a_transformer_on_the_gpu_through_a_real_server(tmp_path, devices):
+    plain = Transformer().cuda()
+    watched, stripes = copy.deepcopy(plain), StripeNet().cuda()
+    with ServerProcess(tmp_path, "--devices", devices) as server:
+        with msprobe.attach(watched, **server.options) as healthy:
+            outcome = fit(watched)
+        with inject("F01"), msprobe.attach(stripes, **server.options, sample="all") as faulty:
+            train(stripes, 4)
+    assert (healthy.summary.ok, healthy.summary.findings) == (True, ())
+    assert outcome == fit(plain)
+    assert all(map(torch.equal, plain.parameters(), watched.parameters()))
+    modules = {row["Module"] for row in read_csv(healthy.summary.files[0]) if "gelu_backward" in row["Operator"]}
+    assert "layers.layers.3" in modules
+    assert faulty.summary.wrong_operators == ["Aten.hardswish_backward"]
+    assert faulty.summary.findings[0].repeats
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_on_the_backward_thread_keeps_its_modules(reentrant):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Tanh(), nn.Linear(4, 4), nn.Softplus())).cuda()
+    with capturing(model) as calls:
+        for _ in range(2):
+            checkpoint(model[1], model[0](torch.ones(2, 4, device="cuda")), use_reentrant=reentrant).sum().backward()
+    assert [call.origin.module for call in calls.named("tanh", "recompute")] == ["1.0"] * 2
+    assert [call.origin.module for call in calls.named("tanh_backward")] == ["1.0"] * 2
+    assert [call.origin.module for call in calls.named("mm")] == ["1.1", "1.1", "0"] * 2
+
+
+def test_calls_on_the_host_are_left_alone_and_copies_are_checked():
+    with capturing() as calls:
+        pinned = torch.randn(1000).exp().pin_memory()
+        pinned.copy_(pinned.to("cuda", non_blocking=True).sin(), non_blocking=True)
+    assert [call.op.split(".")[1] for call in calls] == ["_to_copy", "sin", "copy_"]
+    assert calls.not_passing() == []
+
+
+def test_a_graph_can_be_captured_while_we_watch():
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    with capturing() as calls:
+        with torch.cuda.graph(graph):
+            y = x.exp()
+        graph.replay()
+    assert torch.equal(y, x.exp())
+    assert calls.tally.unseen == ("graph replays",)
+
+
+def test_tf32_is_a_warning_that_names_its_switch(monkeypatch):
+    x = torch.randn(256, 256, device="cuda")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    with capturing() as calls:
+        x @ x
+    result = check(calls.one("mm"))
+    assert result.status is Status.WARNING
+    assert "torch.backends.cuda.matmul.allow_tf32" in result.message
