@@ -6,31 +6,36 @@ python benchmarks/healthy.py --device cuda --judge cpu
 import argparse
 import multiprocessing
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import torch
 from harness import DAMAGES, body_of, capturing, damaged, save_bodies, share, start_worker, verdicts
 
+from msprobe_lite.records.call import Snapshot, leaves
 from msprobe_lite.records.result import Status
 
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCASTS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = ("fp32", *AUTOCASTS, "tf32", "pure-bf16")
 CHECKERS = ("ours", "assert_close", "upstream")
 
 
 def calls_of_a_step(name, precision, device, seed):
     """The third step, when the optimizer has state and the weights have moved."""
-    from zoo import OPTIMIZERS, ZOO
+    from zoo import OPTIMIZERS, build
 
     torch.manual_seed(seed)
-    model, batch = ZOO[name]()
-    model, batch = model.to(device).train(), {key: value.to(device) for key, value in batch.items()}
-    choice = list(ZOO).index(name) + list(PRECISIONS).index(precision) + seed
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    model, batch = build(name)
+    dtype = torch.bfloat16 if precision == "pure-bf16" else torch.float32
+    model = model.to(device, dtype).train()
+    batch = {key: value.to(device, dtype if value.is_floating_point() else None) for key, value in batch.items()}
+    choice = sum(name.encode()) + PRECISIONS.index(precision) + seed
     optimizer = OPTIMIZERS[choice % len(OPTIMIZERS)](model.parameters())
     scaler = torch.amp.GradScaler(device, init_scale=256, enabled=precision == "fp16")
 
     def step():
         optimizer.zero_grad()
-        with torch.autocast(device, PRECISIONS[precision], enabled=precision != "fp32"):
+        with torch.autocast(device, AUTOCASTS.get(precision), enabled=precision in AUTOCASTS):
             loss = model(**batch)["loss"]
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
@@ -42,6 +47,7 @@ def calls_of_a_step(name, precision, device, seed):
     step()
     with capturing(model) as calls:
         step()
+    start_worker()
     return calls
 
 
@@ -49,7 +55,7 @@ def trial(name, precision, options):
     counts, notes, bodies = Counter(), [], []
     try:
         calls = calls_of_a_step(name, precision, options.device, options.seed)
-    except RuntimeError as error:
+    except Exception as error:
         return counts, [f"{name} {precision} does not run on {options.device}: {str(error)[:150]}"], bodies
     generator = torch.Generator().manual_seed(options.seed)
     for call in calls:
@@ -57,9 +63,14 @@ def trial(name, precision, options):
         counts.update([result.status.word, "calls", *_tallied("healthy", wrong)])
         if result.status is not Status.PASS:
             notes.append(f"{result.status.word} {call.op} [{name} {precision}] {result.message}")
-        if options.keep and (options.keep_all or result.status is not Status.PASS):
-            bodies.append(body_of(call))
-        for damage in DAMAGES if result.status is not Status.SKIP else ():
+        if options.keep and result.status is not Status.SKIP:
+            tensors = [value for _, value in leaves([call.arguments, call.result]) if isinstance(value, Snapshot)]
+            kind = (call.op, frozenset(tensor.dtype for tensor in tensors), result.status)
+            if (
+                options.keep_all and sum(tensor.nbytes for tensor in tensors) > 2000
+            ) or result.status is not Status.PASS:
+                bodies.append((kind, body_of(call)))
+        for damage in DAMAGES if result.status is not Status.SKIP and not options.no_damage else ():
             if (broken := damaged(call, damage, generator)) is not None:
                 after, wrong = verdicts(broken, options.judge)
                 counts.update(_tallied(damage, wrong))
@@ -83,19 +94,20 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--judge", default="cpu")
     parser.add_argument("--models", nargs="+", default=list(ZOO))
-    parser.add_argument("--precisions", nargs="+", default=list(PRECISIONS))
+    parser.add_argument("--precisions", nargs="+", default=PRECISIONS[:3], choices=PRECISIONS)
     parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--no-damage", action="store_true", help="count false alarms only")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--keep", metavar="FILE", help="save the calls that did not pass")
+    parser.add_argument("--keep", metavar="FILE", help="save a call of each kind that did not pass")
     parser.add_argument("--keep-all", action="store_true", help="save those that passed too")
     options = parser.parse_args()
 
-    counts, notes, bodies = Counter(), [], []
+    counts, bodies = Counter(), []
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn"), start_worker) as pool:
         trials = [pool.submit(trial, name, each, options) for name in options.models for each in options.precisions]
-        for more_counts, more_notes, more_bodies in (future.result() for future in trials):
-            counts, notes, bodies = counts + more_counts, notes + more_notes, bodies + more_bodies
-    print(*sorted(notes), sep="\n")
+        for more_counts, notes, more_bodies in (future.result() for future in as_completed(trials)):
+            counts, bodies = counts + more_counts, bodies + more_bodies
+            print(*(f"{note}\n" for note in notes), sep="", end="", flush=True)
     print(f"\n{options.device} judged by {options.judge}: {counts['trials']} trials, torch {torch.__version__}")
     for status in ("error", "Warning", "SKIP"):
         print(f"{status}: {share(counts[status], counts['calls'])}")
@@ -103,7 +115,8 @@ def main():
         figures = (f"{c} {share(counts[what, c, 'wrong'], counts[what, c, 'judged'])}" for c in CHECKERS)
         print(f"{what}, called wrong: {'; '.join(figures)}")
     if options.keep:
-        save_bodies(options.keep, bodies, 15 << 20)
+        smallest = dict(sorted(bodies, key=lambda pair: -len(pair[1])))
+        save_bodies(options.keep, smallest.values(), 15 << 20)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,17 @@ class UNet(nn.Module):
         return {"loss": nn.functional.cross_entropy(self.head(torch.cat([near, self.up(self.deep(near))], 1)), labels)}
 
 
+class Classifier(nn.Module):
+    def __init__(self, kind):
+        import timm
+
+        super().__init__()
+        self.body = timm.create_model(kind, num_classes=10, drop_rate=0.1).to(memory_format=torch.channels_last)
+
+    def forward(self, pixel_values, labels):
+        return {"loss": nn.functional.cross_entropy(self.body(pixel_values), labels, label_smoothing=0.1)}
+
+
 ZOO = {
     "gpt2": lambda: (hf.GPT2LMHeadModel(hf.GPT2Config(**_TEXT, n_head=4, attn_pdrop=0)), _text()),
     "llama": lambda: (hf.LlamaForCausalLM(hf.LlamaConfig(**_TEXT, **_BLOCKS, num_key_value_heads=2)), _text()),
@@ -126,6 +137,20 @@ ZOO = {
     "lstm with ctc": lambda: (Recurrent(), {"features": torch.randn(3, 40, 60), "labels": _transcripts()}),
 }
 _WHISPER = {"layers": 2, "attention_heads": 4, "ffn_dim": 256}
+
+
+def build(name):
+    """Beside the zoo's own names: `timm:MODEL`, and `hf:MODEL_TYPE` for a causal language model."""
+    source, _, kind = name.partition(":")
+    if source == "timm":
+        return Classifier(kind), _pictures(96)
+    if source == "hf":
+        config = hf.AutoConfig.for_model(
+            kind, **_TEXT, **_BLOCKS, num_key_value_heads=4, pad_token_id=0, use_cache=False
+        )
+        return hf.AutoModelForCausalLM.from_config(config), _text(padded=True)
+    return ZOO[name]()
+
 
 OPTIMIZERS = (
     lambda parameters: torch.optim.AdamW(parameters, 1e-3, foreach=True),

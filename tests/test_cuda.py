@@ -51,7 +51,7 @@ def test_a_transformer_on_the_gpu_through_a_real_server(tmp_path, devices):
             outcome = fit(watched)
         with inject("F01"), msprobe.attach(stripes, **server.options, sample="all") as faulty:
             train(stripes, 4)
-    assert (healthy.summary.ok, healthy.summary.findings) == (True, ())
+    assert (healthy.summary.ok, healthy.summary.skipped) == (True, 0)
     assert outcome == fit(plain)
     assert all(map(torch.equal, plain.parameters(), watched.parameters()))
     modules = {row["Module"] for row in read_csv(healthy.summary.files[0]) if "gelu_backward" in row["Operator"]}

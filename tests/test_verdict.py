@@ -166,6 +166,13 @@ def test_tied_indices_must_be_valid_not_equal(work, which, valid, invalid, words
     assert_verdict(tampered(call, lambda _: torch.tensor(invalid), which), Status.ERROR, words)
 
 
+def test_any_of_the_most_frequent_values_is_a_mode():
+    call = call_of(torch.tensor([4, 7, 7, 4, 1]).mode)
+    for value, index, status in ((7, 1, Status.PASS), (7, 0, Status.ERROR), (1, 4, Status.ERROR)):
+        changed = tampered(call, lambda values, value=value: values.fill_(value))
+        assert_verdict(tampered(changed, lambda indices, index=index: indices.fill_(index), 1), status)
+
+
 def test_an_unsorted_topk_may_come_in_any_order():
     call = call_of(torch.randn(3, 20).topk, 4, sorted=False)
     flipped = tampered(call, lambda values: values.flip(1), 0)

@@ -10,6 +10,7 @@ from msprobe_lite.bench_functions.registry import NotModelled, Unspecified, benc
 
 # By cuDNN's number for the cell.
 _LAYERS: tuple[Callable[..., Any], ...] = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)
+_GATES = (1, 1, 4, 3)
 _LSTM = 2
 
 
@@ -31,6 +32,7 @@ def stacked_layers(
     hx: Tensor,
     cx: Tensor | None,
     mode: int,
+    hidden_size: int,
     proj_size: int,
     num_layers: int,
     batch_first: bool,
@@ -38,12 +40,16 @@ def stacked_layers(
     train: bool,
     bidirectional: bool,
     batch_sizes: list[int],
-    **_buffers_and_sizes: Any,
+    **_buffers: Any,
 ) -> Sequence[Tensor]:
     if dropout and train:
         raise NotModelled("its dropout mask comes from the device's generator and is not returned")
+    # Under autocast each weight arrives as one long column.
+    has_biases, rows = weight_stride0 - bool(proj_size) > 2, _GATES[mode] * hidden_size
+    shapes = [(rows, -1)] * 2 + [(rows,)] * 2 * has_biases + [(proj_size, -1)] * bool(proj_size)
+    weight = [tensor.reshape(shapes[position % len(shapes)]) for position, tensor in enumerate(weight)]
     state = [hx, cx] if mode == _LSTM else hx
-    settings = (weight, weight_stride0 - bool(proj_size) > 2, num_layers, 0.0, train, bidirectional)
+    settings = (weight, has_biases, num_layers, 0.0, train, bidirectional)
     with torch.backends.cudnn.flags(enabled=False):
         if batch_sizes:
             return list(_LAYERS[mode](input, torch.tensor(batch_sizes), state, *settings))

@@ -102,12 +102,17 @@ def snapshot_of(tensor: torch.Tensor) -> Snapshot:
         source = torch.zeros(stored_shape(shape, strides), dtype=tensor.dtype, device="cpu")
     elif 0 in strides:
         source = source.as_strided(stored_shape(shape, strides), strides)
+    # Copies between devices do not always honour these two bits, so they are taken off here and applied on the host.
+    source = source.conj() if tensor.is_conj() else source
+    source = source._neg_view() if tensor.is_neg() else source
     # Values, never bytes: an NPU may keep a tensor in a padded, tiled format of its own.
     values = source.cpu()
     if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise Unrecordable(f"a record cannot carry its {type(tensor).__name__}")
-    if source.device.type == "cpu" or not values.is_contiguous() or values.is_conj() or values.is_neg():
-        values = torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
+    if source.device.type == "cpu" or not values.is_contiguous():
+        values = values.clone(memory_format=torch.contiguous_format)
+    values = values.conj_physical_() if tensor.is_conj() else values
+    values = values.neg_() if tensor.is_neg() else values
     flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad)
     return Snapshot(values, shape, strides, int(tensor.storage_offset()), 0, tensor.device.type, *flags)
 

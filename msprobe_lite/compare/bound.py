@@ -87,6 +87,9 @@ class Bound:
             narrow += NARROW_ROUNDINGS * REDUCED_ROUNDOFF * self._envelope(scale)
         if self.narrow_dtype is not None:
             to_narrow = self._sensitivity(self._sensitivities.to_narrow, draws)
+            if not kinds.is_pointwise(self._replay.call.op) and to_narrow.dim():
+                # A rounded statistic, such as a mean, moves a whole row by amounts of the row's usual size.
+                to_narrow = torch.maximum(to_narrow, self._unmasked(to_narrow).mean(-1, keepdim=True))
             # A wide output may have been a narrow one first, if it owes anything to a narrow input.
             widened = 0 if is_narrow(self._dtype) else self._size * (to_narrow > 0)
             narrow += unit_roundoff(self.narrow_dtype) * (NARROW_ROUNDINGS * to_narrow + 2 * widened)
@@ -97,9 +100,11 @@ class Bound:
 
     @cached_property
     def narrow_dtype(self) -> torch.dtype | None:
-        """The 16-bit dtype in which the kernel may keep intermediates. Plain arithmetic must promote instead."""
+        """The 16-bit dtype in which the kernel may keep intermediates. Plain arithmetic must promote instead,
+        and so must a call that names the wide dtype it wants."""
         dtypes = [self._dtype]
-        if self._family not in kinds.ARITHMETIC:
+        asks = any(self._replay.call.arguments.get(name) for name in ("half_to_float", "dtype", "out_dtype"))
+        if self._family not in kinds.ARITHMETIC and not asks:
             dtypes += [snapshot.dtype for snapshot in self._replay.tensors.values()]
         return next((dtype for dtype in dtypes if is_narrow(dtype) and real_dtype(dtype).itemsize == 2), None)
 
@@ -131,7 +136,10 @@ class Bound:
         inputs = [snapshot.shape for snapshot in self._replay.tensors.values()]
         outputs = [value.shape for _, value in leaves(call.result) if isinstance(value, Snapshot)]
         length = reduction_length(call.op, inputs, outputs, tuple(self._reference.shape))
-        return (WORKING_ROUNDINGS + 2 * math.sqrt(length - 1)) * unit_roundoff(self._working_dtype)
+        # An optimizer's 1 - beta loses as many digits as beta has nines, and differently in each place that it is used.
+        betas = [call.arguments.get(name, 0) for name in ("beta1", "beta2")] if self._family in kinds.OPTIMIZERS else []
+        cancellation = sum(1 / (1 - beta) for beta in betas if 0 < beta < 1)
+        return (WORKING_ROUNDINGS + 2 * math.sqrt(length - 1) + cancellation) * unit_roundoff(self._working_dtype)
 
     @cached_property
     def _working_dtype(self) -> torch.dtype:
@@ -165,5 +173,8 @@ class Bound:
         """The row's maximum, and at least the tensor's mean. A masked element does not widen it for the others."""
         if self._family in kinds.ARITHMETIC or values.dim() == 0:
             return values
-        unmasked = values.masked_fill(self._reference.real <= MASK_LEVEL, 0)
+        unmasked = self._unmasked(values)
         return torch.maximum(values, torch.maximum(unmasked.amax(-1, keepdim=True), unmasked.mean()))
+
+    def _unmasked(self, values: Tensor) -> Tensor:
+        return values.masked_fill(self._reference.real <= MASK_LEVEL, 0)

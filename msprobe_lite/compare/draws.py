@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.compare.echoes import echo
+from msprobe_lite.compare.echoes import Echo, echo
 from msprobe_lite.compare.messages import index_of, show, worst_index
 from msprobe_lite.compare.numbers import epsilon, ulp, widen
 from msprobe_lite.compare.outputs import Output
@@ -21,6 +21,9 @@ RULE = "random"
 # A right generator fails a test of its distribution once in 10^10 calls.
 _LOG_ODDS = math.log(2e10)
 _SAMPLE = 1 << 20
+# A stretch that comes again whole is wrong. Interleaved sharing is a Warning, because it is no fault of a port:
+# torch's own 16-bit CUDA dropout shares every other group of four numbers.
+_WHOLE_STRETCH = 0.75
 
 Arguments = dict[str, Any]
 Cdf = Callable[[Tensor, Arguments], Tensor]
@@ -111,21 +114,17 @@ def _stuck(drawn: Tensor, chances: Tensor) -> str:
 
 def _repeats(draw: Tensor) -> str:
     """A kernel that gives each block the same seed repeats itself."""
-    shift = echo(draw)
-    return "" if shift is None else f"its draws repeat {shift:,} elements later"
+    found = echo(draw)
+    return f"its draws repeat {found.shift:,} elements later" if found else ""
 
 
-def _shared_with_earlier(replay: Replay, drawn: Tensor) -> str:
+def _shared_with_earlier(replay: Replay, drawn: Tensor) -> Echo | None:
     earlier = replay.call.earlier_draw
     # Tensors of chances or means make two draws alike with good reason.
     shaped = replay.tensors.keys() - replay.written - {"input"} and not family(replay.call.op).endswith("_like")
     if earlier is None or shaped or drawn.is_complex() or earlier.dtype.is_complex or not earlier.nbytes:
-        return ""
-    shift = echo(drawn, earlier.values.to(drawn.device))
-    if shift is None:
-        return ""
-    where = f", shifted by {abs(shift):,} elements" if shift else ""
-    return f"it shares its random numbers with the draw before{where}: the generator advances too little"
+        return None
+    return echo(drawn, earlier.values.to(drawn.device))
 
 
 def _permutation(drawn: Tensor, given: Arguments, _name: str) -> str:
@@ -188,5 +187,11 @@ def _dropout(replay: Replay) -> tuple[list[OutputResult], Call]:
 
 
 def _verdict(replay: Replay, output: Output, test: Callable[[], str]) -> OutputResult:
-    fault = (test() or _shared_with_earlier(replay, output.got)) if output.got.numel() else ""
-    return output.verdict(Status.ERROR if fault else Status.PASS, RULE, fault)
+    if output.got.numel() and (fault := test()):
+        return output.verdict(Status.ERROR, RULE, fault)
+    if not output.got.numel() or (found := _shared_with_earlier(replay, output.got)) is None:
+        return output.verdict(Status.PASS, RULE)
+    whole, where = found.share > _WHOLE_STRETCH, f", shifted by {abs(found.shift):,} elements" if found.shift else ""
+    which = "its random numbers" if whole else f"about {round(found.share, 1):.0%} of its random numbers"
+    message = f"it shares {which} with the draw before{where}: the generator advances too little"
+    return output.verdict(Status.ERROR if whole else Status.WARNING, RULE, message)

@@ -1,5 +1,7 @@
 """Finds random numbers that come twice: within one draw, or in two draws one after the other."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -16,8 +18,14 @@ def _centred(draw: Tensor) -> tuple[Tensor, float]:
     return series, 1 / float(series.pow(4).mean())
 
 
-def echo(later: Tensor, earlier: Tensor | None = None) -> int | None:
-    """The shift at which `later` repeats `earlier`, or itself, by cross-correlation at every shift."""
+class Echo(NamedTuple):
+    shift: int
+    # Of the elements that the shift lays over each other, how many hold the same random number.
+    share: float
+
+
+def echo(later: Tensor, earlier: Tensor | None = None) -> Echo | None:
+    """Where `later` repeats `earlier`, or itself, by cross-correlation at every shift."""
     second, weight = _centred(later)
     first, other_weight = (second, weight) if earlier is None else _centred(earlier)
     if not (weight > 0 and other_weight > 0):
@@ -32,4 +40,5 @@ def echo(later: Tensor, earlier: Tensor | None = None) -> int | None:
     found = (correlation > _LEAST_SHARE) & (correlation * telling.sqrt() > _SIGNIFICANT) & (telling > 64)
     if earlier is None:
         found &= shifts > 0
-    return int(shifts[torch.where(found, sums, 0).argmax()]) if found.any() else None
+    best = torch.where(found, sums, 0).argmax()
+    return Echo(int(shifts[best]), min(float(correlation[best]), 1.0)) if found.any() else None

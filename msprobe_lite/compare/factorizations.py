@@ -1,4 +1,4 @@
-"""The rule for singular vectors and eigenvectors, whose signs, order and basis are free: they must factor the input."""
+"""The rule for factorizations whose signs, order, basis or pivots are free: the factors must give the input back."""
 
 from collections.abc import Callable
 
@@ -50,10 +50,23 @@ def _eig(matrix: Tensor, norm: Tensor, factors: list[Tensor], _replay: Replay) -
     return residuals
 
 
+def _lu(matrix: Tensor, norm: Tensor, factors: list[Tensor], replay: Replay) -> Residuals:
+    permutation, lower, upper = factors if factors[1].dim() == matrix.dim() else torch.lu_unpack(*factors[:2])
+    product = permutation @ lower @ upper if replay.arguments["pivot"] else lower @ upper
+    # The error of elimination is relative to the size of the factors, which may outgrow the input.
+    growth = torch.linalg.matrix_norm(lower.abs() @ upper.abs(), keepdim=True).maximum(norm)
+    return {
+        "P L U is not the input": (product - matrix) / growth,
+        "L or U is not triangular": lower.triu(1).sum() + upper.tril(-1).sum(),
+    }
+
+
 # With the positions of the outputs that are free. The others get the usual rule.
 _RULES: dict[str, tuple[Callable[[Tensor, Tensor, list[Tensor], Replay], Residuals], tuple[int, ...]]] = {
     "_linalg_svd": (_svd, (0, 2)),
     "_linalg_eigh": (_eigh, (1,)),
+    "linalg_lu": (_lu, (0, 1, 2)),
+    "linalg_lu_factor_ex": (_lu, (0, 1)),
     "linalg_eig": (_eig, (0, 1)),
     "_linalg_eigvals": (_eig, (0,)),
     "linalg_eigvals": (_eig, (0,)),
@@ -66,11 +79,12 @@ def is_free_factor(replay: Replay, output: Output) -> bool:
 
 
 def judge_factor(replay: Replay, output: Output) -> OutputResult:
-    matrix = widen(next(iter(replay.tensors.values())).tensor().to(replay.device))
+    source = next(iter(replay.tensors.values()))
+    matrix = widen(source.tensor().to(replay.device))
     factors = [widen(value.tensor().to(replay.device)) for _, value in leaves(replay.call.result)]
     norm = torch.linalg.matrix_norm(matrix, keepdim=True).clamp(min=torch.finfo(torch.float64).tiny)
     # These algorithms are backward stable, with an error that grows with the matrix's size.
-    allowed = WORKING_ROUNDINGS * max(matrix.shape[-2:]) * unit_roundoff(output.got.dtype)
+    allowed = WORKING_ROUNDINGS * max(matrix.shape[-2:]) * unit_roundoff(source.dtype)
     for fault, residual in _RULES[family(replay.call.op)][0](matrix, norm, factors, replay).items():
         if not (worst := float(residual.abs().max())) <= allowed:
             return output.verdict(Status.ERROR, RULE, f"{fault}: off by {worst:.2g}, allowed {allowed:.2g}")

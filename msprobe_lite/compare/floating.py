@@ -54,6 +54,10 @@ def judge_floating(
     due = torch.where((nearest := rounded(reference, output.got.dtype)).isinf(), nearest, reference)
     message = describe(wrong, worst_index(used), got, due, allowed)
     if not granted and (excuse := _excuse(replay, output, bound, reference, error, allowed)):
+        # What excuses single elements does not excuse a fault in all of them.
+        status, pooled = judge_pooled(Pool(replay, output, got, reference, torch.maximum(allowed, error), bound))
+        if status is Status.ERROR and not excuse.startswith("explained"):
+            return output.verdict(status, RULE, f"{message}; {pooled}", outside=int(wrong.sum()), **figures)
         return output.verdict(Status.WARNING, RULE, f"{message}; {excuse}", outside=int(wrong.sum()), **figures)
     message = with_cause(message, Evidence(replay, output, reference, wrong))
     return output.verdict(Status.ERROR, RULE, message, outside=int(wrong.sum()), **figures)
@@ -98,7 +102,7 @@ def _excuse(replay: Replay, output: Output, bound: Bound, reference: Tensor, err
         return f"explained by {switch}"
     got = widen(output.got)
     for device_type, peer in bound.stock_results():
-        like_peer = same(got, peer) | ((got - peer).abs() <= allowed)
+        like_peer = same(got, peer) | (((got - peer).abs() <= allowed) & ((peer - reference).abs() > allowed / 2))
         if device_type == replay.call.device.type:
             # The very same kernel, though another number of threads may make it round elsewhere.
             like_peer |= error <= allowed + bound.term_of(peer)

@@ -10,9 +10,8 @@ from msprobe_lite.compare.bound import Bound
 from msprobe_lite.compare.numbers import MASK_LEVEL, epsilon, is_narrow, rounded, ulp
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.replay import Replay
-from msprobe_lite.operators.kinds import ARITHMETIC
-from msprobe_lite.operators.names import family
-from msprobe_lite.records.call import short_name
+from msprobe_lite.operators.names import families, family
+from msprobe_lite.records.call import Snapshot, leaves, short_name
 from msprobe_lite.records.result import Status
 
 # In standard errors. By Hoeffding's inequality, errors with fair signs pass it less than once in 10^7 outputs.
@@ -20,6 +19,7 @@ SIGNIFICANT = 6.0
 # An update is wrong if, over and above rounding, it is off by this share.
 UPDATE_GAIN = 0.01
 _SAMPLE = 1 << 21
+_ROUNDED_ONCE = families("add sub mul div sqrt")
 
 Verdict = tuple[Status, str]
 
@@ -45,7 +45,6 @@ class _Sample:
         if pool.output.free is not None:
             self._telling &= ~self._thinned(pool.output.free)
         self.got, self.reference, self.allowed = map(self.of, (pool.got, pool.reference, pool.allowed))
-        self.is_arithmetic = family(pool.replay.call.op) in ARITHMETIC
 
     def of(self, tensor: Tensor) -> Tensor:
         return self._thinned(tensor)[self._telling]
@@ -105,12 +104,21 @@ def _rounded_through_narrower(sample: _Sample) -> Verdict | None:
 
 
 def _one_sided(sample: _Sample) -> Verdict | None:
-    if not (is_narrow(sample.dtype) or sample.is_arithmetic):
-        return None  # an approximation to a function may lean one way by an fp32 ulp
+    # In fp32 an approximation to a function leans one way by an ulp, and so does a rounded factor that all share.
+    if not (is_narrow(sample.dtype) or _is_plain_elementwise(sample.pool)):
+        return None
     side = _side_of_rounding(sample, sample.got)
     if not side or any(side == _side_of_rounding(sample, peer) for peer in sample.peers()):
         return None
     return Status.WARNING, f"the rounding is always {side}, a bias that builds up from layer to layer"
+
+
+def _is_plain_elementwise(pool: Pool) -> bool:
+    call = pool.replay.call
+    full_sized = (
+        isinstance(value, Snapshot) and value.values.shape == pool.got.shape for _, value in leaves(call.arguments)
+    )
+    return family(call.op) in _ROUNDED_ONCE and all(full_sized)
 
 
 def _side_of_rounding(sample: _Sample, values: Tensor) -> str:

@@ -30,7 +30,7 @@ def may_tie(replay: Replay, output: Output) -> bool:
     name = family(replay.call.op)
     if name in _INDICES_ALONE:
         return not replay.arguments.get("stable")
-    return output.label == output_label(1) and (name in _POOLS or name in _ALONG_AN_AXIS)
+    return name == "mode" or (output.label == output_label(1) and (name in _POOLS or name in _ALONG_AN_AXIS))
 
 
 def in_any_order(replay: Replay) -> bool:
@@ -39,14 +39,16 @@ def in_any_order(replay: Replay) -> bool:
 
 def judge_indices(replay: Replay, output: Output) -> OutputResult:
     expected = replay.value(replay.peer, output.label)
-    if torch.equal(output.got.long(), expected) and not in_any_order(replay):
+    if same(output.got, expected).all() and not in_any_order(replay):
         return output.verdict(Status.PASS, RULE)
     source, line_up = _lined_up(replay)
+    if output.label == output_label(0) and family(replay.call.op) == "mode":
+        return _judge_mode(output, source, line_up(widen(output.got)), line_up(widen(expected)))
     got, expected = line_up(output.got.long()), line_up(expected)
     in_range = (got >= 0) & (got < source.shape[-1])
     pointed = source.gather(-1, got.masked_fill(~in_range, 0))
     due = source.gather(-1, expected)
-    if in_any_order(replay):
+    if in_any_order(replay) or family(replay.call.op) == "mode":
         due = line_up(widen(replay.call.result[0].tensor().to(replay.device)))
     faults = {"is out of range": ~in_range, "does not point at the right value": ~same(pointed, due)}
     if family(replay.call.op) in _NO_REPEATS:
@@ -66,6 +68,12 @@ def judge_indices(replay: Replay, output: Output) -> OutputResult:
             message = f"{count:,} of {wrong.numel():,} indices are invalid: {show(got[first])} {fault}"
             return output.verdict(Status.ERROR, RULE, f"{message}; {show(expected[first])} would do", outside=count)
     return output.verdict(Status.PASS, RULE)
+
+
+def _judge_mode(output: Output, source: Tensor, got: Tensor, expected: Tensor) -> OutputResult:
+    wrong = same(source, got).sum(-1) < same(source, expected).sum(-1)
+    message = f"in {int(wrong.sum()):,} of {wrong.numel():,} rows it is not one of the most frequent values"
+    return output.verdict(Status.ERROR, RULE, message) if wrong.any() else output.verdict(Status.PASS, RULE)
 
 
 def _lined_up(replay: Replay) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 
 # No kernel adds more terms than this one after another; longer sums are split.
 LONGEST_RUN = 1 << 18
+_ONE_TERM_FOR_EACH_TARGET = ("nll_loss_forward", "nll_loss2d_forward")
 
 
 def reduction_length(op: str, inputs: Sequence[Shape], outputs: Sequence[Shape], output: Shape) -> int:
@@ -17,6 +18,8 @@ def reduction_length(op: str, inputs: Sequence[Shape], outputs: Sequence[Shape],
     sizes = sorted((math.prod(shape) for shape in inputs), reverse=True)
     if not sizes or is_pointwise(op):
         return 1
+    if family(op) in _ONE_TERM_FOR_EACH_TARGET:
+        return max(1, min(math.prod(inputs[1]), LONGEST_RUN))
     longest_axis = max((size for shape in inputs for size in shape), default=1)
     if family(op) in PRODUCTS | CONVOLUTIONS and len(sizes) > 1:
         # For [M, K] times [K, N] this is K.

@@ -19,7 +19,7 @@ _NO_ARITHMETIC = families("""
     pin_memory record_stream _assert_async _assert_scalar _assert_tensor_metadata _linalg_check_errors _print
     _has_compatible_shallow_copy_type _has_same_storage_numel _fused_sdp_choice _use_cudnn_ctc_loss result_type
     is_floating_point is_complex is_conj is_neg is_inference sym_constrain_range sym_constrain_range_for_size
-    _cudnn_rnn_flatten_weight _cudnn_init_dropout_state
+    _use_miopen_ctc_loss _cudnn_rnn_flatten_weight _cudnn_init_dropout_state
     npu::get_npu_format npu::get_storage_size npu::empty_with_format npu::npu_change_data_ptr
     _c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd c10d::barrier c10d::monitored_barrier
 """)

@@ -1,0 +1,33 @@
+"""Shows, with torch alone, the faults that we find in its own CUDA kernels."""
+
+import torch
+from torch.nn import functional
+
+torch.manual_seed(0)
+print("torch", torch.__version__)
+
+ones = torch.ones(1 << 16, device="cuda", dtype=torch.bfloat16)
+first, second = (functional.dropout(ones, 0.5).view(-1, 8) != 0 for _ in range(2))
+print(
+    f"dropout: {(first[:, 4:] == second[:, :4]).float().mean():.0%} of the next mask's groups of four repeat this one's"
+)
+
+for dtype in (torch.bfloat16, torch.float16):
+    for shape in ((16, 16), (8, 8, 8)):
+        image = torch.randn(1, 2, *shape, device="cuda").to(dtype)
+        grid = torch.rand(1, *shape, len(shape), device="cuda").mul(2).sub(1).to(dtype)
+        grads = []
+        for precision in (dtype, torch.float64):
+            leaf = grid.to(precision).detach().requires_grad_()
+            functional.grid_sample(image.to(precision), leaf, align_corners=False).sum().backward()
+            grads.append(leaf.grad.double())
+        worst = (grads[0] - grads[1]).abs().max() / grads[1].square().mean().sqrt()
+        print(
+            f"grid_sample {len(shape)}d backward, {dtype}: off by {worst / torch.finfo(dtype).eps:.0f} eps of the rms"
+        )
+
+    got, due = (
+        torch.logspace(4.3, 1, 9, base=1.1 if dtype == torch.half else 10, device="cuda", dtype=d)
+        for d in (dtype, torch.float64)
+    )
+    print(f"logspace, {dtype}: off by {((got - due) / due).abs().max() / torch.finfo(dtype).eps:.1f} eps")
