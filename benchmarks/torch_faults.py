@@ -31,3 +31,6 @@ for dtype in (torch.bfloat16, torch.float16):
         for d in (dtype, torch.float64)
     )
     print(f"logspace, {dtype}: off by {((got - due) / due).abs().max() / torch.finfo(dtype).eps:.1f} eps")
+
+x = torch.full((1,), 9.0, device="cuda", dtype=torch.float64)
+print(f"hardsigmoid(9) in fp64: {functional.hardsigmoid(x).item()!r}; hardswish(9): {functional.hardswish(x).item()!r}")

@@ -36,7 +36,7 @@ class Recurrent(nn.Module):
         self.head = nn.Linear(64, 30)
 
     def forward(self, features, labels):
-        logits = self.head(self.gru(self.lstm(self.front(features).permute(2, 0, 1))[0].float())[0])
+        logits = self.head(self.gru(self.lstm(self.front(features).permute(2, 0, 1))[0].to(self.head.weight.dtype))[0])
         lengths = [len(logits)] * len(labels), [labels.shape[1]] * len(labels)
         return {"loss": nn.functional.ctc_loss(logits.float().log_softmax(-1), labels, *lengths)}
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +11,9 @@ from msprobe_lite.compare.modes import REDUCED_ROUNDOFF
 from msprobe_lite.compare.numbers import MASK_LEVEL, is_inexact, is_narrow, real_dtype, ulp, unit_roundoff, widen
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.replay import Outcome, Replay
-from msprobe_lite.compare.sensitivity import Sensitivity
+from msprobe_lite.compare.sensitivity import Sensitivities, Sensitivity
 from msprobe_lite.operators import kinds
-from msprobe_lite.operators.lengths import reduction_length
+from msprobe_lite.operators.lengths import Lengths, sum_lengths
 from msprobe_lite.operators.names import family
 from msprobe_lite.records.call import Snapshot, leaves
 
@@ -24,35 +23,6 @@ NARROW_ROUNDINGS = 4
 PEER_FACTOR = 4
 # How many times the working term a peer's error may add, before it counts as sloppiness of its own.
 PEER_CAP = 16
-
-
-class Sensitivities:
-    """Shared by the outputs of one call."""
-
-    def __init__(self, replay: Replay, labels: list[str]) -> None:
-        name = family(replay.call.op)
-        # A weight is not rounded on its way into an update, and noise on it would hide the update.
-        self.updated = {replay.tensors[label] for label in replay.written} if name in kinds.UPDATES else set()
-        if "out" in replay.call.arguments and name not in kinds.OPTIMIZERS:
-            self.updated &= {replay.tensors.get("self")}
-        narrow_scalars = kinds.is_pointwise(replay.call.op) and name not in kinds.OPTIMIZERS
-
-        def is_noisy(recorded: Snapshot | float) -> bool:
-            return recorded not in self.updated
-
-        def is_narrow_input(recorded: Snapshot | float) -> bool:
-            if isinstance(recorded, float):
-                return narrow_scalars
-            return is_noisy(recorded) and (is_narrow(recorded.dtype) or (narrow_scalars and not recorded.shape))
-
-        self.to_all = Sensitivity(replay, labels, is_noisy)
-        inputs = [value for _, value in leaves(replay.call.arguments) if _is_real_number(value)]
-        alike = all(is_noisy(value) == is_narrow_input(value) for value in inputs)
-        self.to_narrow = self.to_all if alike else Sensitivity(replay, labels, is_narrow_input)
-
-
-def _is_real_number(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, Snapshot) and is_inexact(value.dtype))
 
 
 class Bound:
@@ -79,24 +49,30 @@ class Bound:
         """With no draws, this is the part of the bound that costs no further run of the operator."""
         if not draws:
             return self._rounding + self._working_term(self._size)
-        sensitivity = self._sensitivity(self._sensitivities.to_all, draws)
-        scale = torch.maximum(sensitivity, self._size)
-        working = self._working_term(scale)
-        narrow = torch.zeros_like(scale)
+        scale = torch.maximum(self._sensitivity(self._sensitivities.to_all, draws), self._size)
+        own, working = self._rounding + self._narrow_term(draws, scale), self._working_term(scale)
         if reduced:
-            narrow += NARROW_ROUNDINGS * REDUCED_ROUNDOFF * self._envelope(scale)
-        if self.narrow_dtype is not None:
-            to_narrow = self._sensitivity(self._sensitivities.to_narrow, draws)
-            if not kinds.is_pointwise(self._replay.call.op) and to_narrow.dim():
-                # A rounded statistic, such as a mean, moves a whole row by amounts of the row's usual size.
-                to_narrow = torch.maximum(to_narrow, self._unmasked(to_narrow).mean(-1, keepdim=True))
-            # A wide output may have been a narrow one first, if it owes anything to a narrow input.
-            widened = 0 if is_narrow(self._dtype) else self._size * (to_narrow > 0)
-            narrow += unit_roundoff(self.narrow_dtype) * (NARROW_ROUNDINGS * to_narrow + 2 * widened)
-        if is_narrow(self._dtype):
-            narrow += unit_roundoff(self._dtype) * self._roundings_in_output * scale
-        own = self._rounding + narrow
+            own += NARROW_ROUNDINGS * REDUCED_ROUNDOFF * self._envelope(scale)
         return own + working + torch.minimum(self.term_of(self.peer), own + PEER_CAP * working)
+
+    def _narrow_term(self, draws: int, scale: Tensor) -> Tensor | float:
+        if (dtype := self.narrow_dtype) is None:
+            return 0.0
+        sensitivity = self._sensitivity(self._sensitivities.to_narrow, draws)
+        if not kinds.is_pointwise(self._replay.call.op) and sensitivity.dim():
+            # A rounded statistic, such as a mean, moves a whole row by amounts of the row's usual size.
+            sensitivity = torch.maximum(sensitivity, self._unmasked(sensitivity).mean(-1, keepdim=True))
+        roundings = NARROW_ROUNDINGS * sensitivity
+        roundings += 2 * math.sqrt(self._lengths.narrow_totals) * torch.maximum(sensitivity, self._size)
+        if is_narrow(self._dtype):
+            roundings += self._roundings_in_output * scale
+        else:
+            # A wide output may have been a narrow one first, if it owes anything to a narrow input.
+            roundings += 2 * self._size * (sensitivity > 0)
+        if "attention" in self._family:
+            # Its weights and their gradients are intermediates, and in fp16 often subnormal ones.
+            roundings += 2 * math.sqrt(self._lengths.longest) * torch.finfo(dtype).tiny
+        return unit_roundoff(dtype) * roundings
 
     @cached_property
     def narrow_dtype(self) -> torch.dtype | None:
@@ -114,7 +90,8 @@ class Bound:
 
     def stock_results(self) -> Iterator[tuple[str, Tensor]]:
         """What torch's own kernels give, by device type: the judge's, and the tested device's if that is a CPU."""
-        yield self._replay.device.type, self.peer
+        peer = self.peer
+        yield self._replay.native_place.type, peer
         if (outcome := self._replay.native_on_tested_cpu) is not None:
             yield "cpu", self._rounded_output(outcome)
 
@@ -133,13 +110,18 @@ class Bound:
     def working_roundoff(self) -> float:
         """Relative error that the kernel's own arithmetic may leave. It grows with the root of a sum's length."""
         call = self._replay.call
-        inputs = [snapshot.shape for snapshot in self._replay.tensors.values()]
-        outputs = [value.shape for _, value in leaves(call.result) if isinstance(value, Snapshot)]
-        length = reduction_length(call.op, inputs, outputs, tuple(self._reference.shape))
         # An optimizer's 1 - beta loses as many digits as beta has nines, and differently in each place that it is used.
         betas = [call.arguments.get(name, 0) for name in ("beta1", "beta2")] if self._family in kinds.OPTIMIZERS else []
         cancellation = sum(1 / (1 - beta) for beta in betas if 0 < beta < 1)
-        return (WORKING_ROUNDINGS + 2 * math.sqrt(length - 1) + cancellation) * unit_roundoff(self._working_dtype)
+        return (WORKING_ROUNDINGS + 2 * math.sqrt(self._lengths.longest - 1) + cancellation) * unit_roundoff(
+            self._working_dtype
+        )
+
+    @cached_property
+    def _lengths(self) -> Lengths:
+        inputs = [snapshot.shape for snapshot in self._replay.tensors.values()]
+        outputs = [value.shape for _, value in leaves(self._replay.call.result) if isinstance(value, Snapshot)]
+        return sum_lengths(self._replay.call.op, inputs, outputs, tuple(self._reference.shape))
 
     @cached_property
     def _working_dtype(self) -> torch.dtype:

@@ -88,7 +88,7 @@ def _through_narrower_dtype(evidence: Evidence) -> str:
 
 def _constant_factor(evidence: Evidence) -> str:
     factor = _common_factor(evidence.got, evidence.due) if evidence.is_float else None
-    return "" if factor is None else f"each is {factor:.4g} times its right value"
+    return "" if factor is None else f"each is {_factor(factor)} times its right value"
 
 
 def _update_factor(evidence: Evidence) -> str:
@@ -97,7 +97,11 @@ def _update_factor(evidence: Evidence) -> str:
         return ""
     start = widen(before.tensor().to(evidence.wrong.device))[evidence.wrong]
     factor = _common_factor(evidence.got - start, evidence.due - start) if evidence.is_float else None
-    return "" if factor is None else f"each update is {factor:.4g} times its right size"
+    return "" if factor is None else f"each update is {_factor(factor)} times its right size"
+
+
+def _factor(factor: float) -> str:
+    return f"{factor:.4g}" if abs(factor - 1) > 1e-3 else f"(1 {'+' if factor > 1 else '-'} {abs(factor - 1):.2g})"
 
 
 def _common_factor(got: Tensor, due: Tensor) -> float | None:

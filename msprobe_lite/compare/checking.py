@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.compare import ties
-from msprobe_lite.compare.bound import Sensitivities
 from msprobe_lite.compare.draws import judge_random
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
 from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
@@ -18,6 +17,7 @@ from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, sp
 from msprobe_lite.compare.overflow import overflow_in
 from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
 from msprobe_lite.compare.replay import CannotJudge, Replay, first_line, output_label
+from msprobe_lite.compare.sensitivity import Sensitivities
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.lists import positionwise
 from msprobe_lite.records.call import Call

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.compare.bound import Bound, Sensitivities
+from msprobe_lite.compare.bound import Bound
 from msprobe_lite.compare.causes import Evidence, with_cause
 from msprobe_lite.compare.messages import describe, worst_index
 from msprobe_lite.compare.modes import reducing_switch, saturated
@@ -14,6 +14,7 @@ from msprobe_lite.compare.numbers import all_finite, largest, rounded, same, wid
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.pooled import Pool, judge_pooled
 from msprobe_lite.compare.replay import Replay
+from msprobe_lite.compare.sensitivity import Sensitivities
 from msprobe_lite.operators.kinds import is_pointwise
 from msprobe_lite.records.policy import Tolerance
 from msprobe_lite.records.result import OutputResult, Status

@@ -42,7 +42,7 @@ def first_line(error: BaseException) -> str:
 class Replay:
     def __init__(self, call: Call, device: torch.device) -> None:
         self.call, self.device = call, device
-        self._place = device
+        self._place = self.native_place = device
         self._reference = reference_for(call.op)
         self._overload = schemas.find(call.op)
         if self._reference is None:
@@ -108,6 +108,8 @@ class Replay:
         outcome = self._run(precision, CPU)
         if precision == torch.float64:
             self._place = CPU
+        elif precision is None:
+            self.native_place = CPU
         return outcome
 
     def _run(self, precision: torch.dtype | None, place: torch.device, alteration: Alteration | None = None) -> Outcome:

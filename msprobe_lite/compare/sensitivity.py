@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.compare.numbers import is_inexact
+from msprobe_lite.compare.numbers import is_inexact, is_narrow
 from msprobe_lite.compare.replay import Alteration, Replay
-from msprobe_lite.records.call import Snapshot
+from msprobe_lite.operators import kinds
+from msprobe_lite.operators.names import family
+from msprobe_lite.records.call import Snapshot, leaves
 
 NOISE = 1e-9
 # Beyond this a value is a mask or a limit, not a measurement, and noise on it would swamp all else.
@@ -65,3 +67,32 @@ class Sensitivity:
 
 def _needs_rounding(scalar: float) -> bool:
     return abs(scalar) < _HUGE and float(torch.tensor(scalar, dtype=torch.float64).bfloat16()) != scalar
+
+
+class Sensitivities:
+    """Shared by the outputs of one call."""
+
+    def __init__(self, replay: Replay, labels: list[str]) -> None:
+        name = family(replay.call.op)
+        # A weight is not rounded on its way into an update, and noise on it would hide the update.
+        self.updated = {replay.tensors[label] for label in replay.written} if name in kinds.UPDATES else set()
+        if "out" in replay.call.arguments and name not in kinds.OPTIMIZERS:
+            self.updated &= {replay.tensors.get("self")}
+        narrow_scalars = kinds.is_pointwise(replay.call.op) and name not in kinds.OPTIMIZERS
+
+        def is_noisy(recorded: Snapshot | float) -> bool:
+            return recorded not in self.updated
+
+        def is_narrow_input(recorded: Snapshot | float) -> bool:
+            if isinstance(recorded, float):
+                return narrow_scalars
+            return is_noisy(recorded) and (is_narrow(recorded.dtype) or (narrow_scalars and not recorded.shape))
+
+        self.to_all = Sensitivity(replay, labels, is_noisy)
+        inputs = [value for _, value in leaves(replay.call.arguments) if _is_real_number(value)]
+        alike = all(is_noisy(value) == is_narrow_input(value) for value in inputs)
+        self.to_narrow = self.to_all if alike else Sensitivity(replay, labels, is_narrow_input)
+
+
+def _is_real_number(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, Snapshot) and is_inexact(value.dtype))
