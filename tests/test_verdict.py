@@ -235,6 +235,7 @@ DRAWS = {
     "uniform_": lambda: torch.empty(20000, dtype=torch.float16).uniform_(-2, 5),
     "exponential_": lambda: torch.empty(20000).exponential_(2),
     "randint": lambda: torch.randint(3, 9, (20000,)),
+    "random_": lambda: torch.empty(20000, dtype=torch.int64).random_(),
     "bernoulli": lambda: torch.bernoulli(torch.linspace(0, 1, 20000)),
     "randperm": lambda: torch.randperm(20000),
 }
@@ -293,6 +294,15 @@ def test_saturation_is_a_warning_only_if_declared(work):
     call = tampered(call_of(work, torch.tensor([1.0, 9e5])), torch.nan_to_num)
     assert_verdict(call, Status.ERROR, "got 65504, expected inf")
     assert_verdict(with_mode(call, "saturation"), Status.WARNING, "explained by THE SWITCH")
+
+
+def test_an_old_torch_takes_the_other_side_of_hardswishs_kinks():
+    call = call_of(torch.ops.aten.hardswish_backward, torch.full((3,), 2.0), torch.tensor([-3.0, 0.0, 3.0]))
+    inner = tampered(call, lambda _: torch.tensor([-1.0, 1.0, 3.0]))
+    old = replace(inner, device=Device(versions="torch 2.1.2, torch_npu 2.1.0"))
+    assert_verdict(inner, Status.ERROR)
+    assert_verdict(old, Status.PASS)
+    assert_verdict(tampered(old, lambda _: torch.tensor([0.0, 1.0, 1.0])), Status.ERROR, "1 of 3")
 
 
 def test_the_message_names_a_region():

@@ -16,7 +16,8 @@ _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 
 # Without these, a kernel that takes a lazy conjugate or negation of its own reads it as the plain tensor.
-_LAZY_VIEWS = (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor)
+# An old torch has these keys, but no attributes for them.
+_LAZY_VIEWS = tuple(getattr(_Key, name, name) for name in ("Conjugate", "Negative", "ZeroTensor"))
 _RECORDING = (_Key.AutogradFunctionality, _Key.ADInplaceOrView)
 _AUTOCASTS = ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 _AUTOGRADS = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1", "CompositeImplicitAutograd")

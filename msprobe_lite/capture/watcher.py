@@ -1,5 +1,6 @@
 """Follows modules and optimizers, and keeps the dispatch mode on the stack during watched steps alone."""
 
+import importlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from msprobe_lite.capture.sampling import Selection
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.records.summary import Tally
 
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
 
 
 class Watcher:

@@ -36,9 +36,7 @@ def _normal(x: Tensor, given: Arguments) -> Tensor:
 
 def _uniform(x: Tensor, given: Arguments) -> Tensor:
     low: float = given.get("from") or given.get("low") or 0
-    high: float | None = given.get("to", given.get("high", 1))
-    if high is None:
-        raise CannotJudge("it is random over a range that depends on the device")
+    high: float = given.get("to", given.get("high", 1))
     return ((x - low) / (high - low)).clamp(0, 1)
 
 
@@ -51,8 +49,7 @@ _CONTINUOUS: dict[str, Cdf] = {
     "cauchy": lambda x, given: 0.5 + torch.atan((x - given["median"]) / given["sigma"]) / math.pi,
 }
 _DISCRETE: dict[str, Cdf] = {
-    **dict.fromkeys(("randint", "randint_like"), _uniform),
-    "random": lambda x, given: _uniform(x, {"to": None} | given),
+    **dict.fromkeys(("randint", "randint_like", "random"), _uniform),
     "geometric": lambda x, given: 1 - (1 - given["p"]) ** (x - 1).clamp(min=0),
 }
 
@@ -63,8 +60,11 @@ def _distribution(drawn: Tensor, given: Arguments, name: str) -> str:
         # The two parts are drawn alike. Those of a normal number share its variance.
         drawn = torch.view_as_real(drawn)
         given = given | {"std": given.get("std", 1.0) / math.sqrt(2)}
+    if name == "random" and given.get("to") is None:
+        given = given | {"to": _whole_numbers_in(drawn.dtype)}
     x = drawn.double()
-    blur = ulp(x.abs(), drawn.dtype) if drawn.is_floating_point() else 0
+    # Above 2^53 our own arithmetic cannot tell whole numbers apart.
+    blur = ulp(x.abs(), drawn.dtype) if drawn.is_floating_point() else ulp(x.abs(), torch.float64).floor()
     cdf, width = (_CONTINUOUS[name], 0) if name in _CONTINUOUS else (_DISCRETE[name], 1)
     # A 16-bit generator may draw its uniforms in 16 bits too.
     slack = 2 * epsilon(drawn.dtype) if drawn.is_floating_point() else 0.0
@@ -82,6 +82,12 @@ def _distribution(drawn: Tensor, given: Arguments, name: str) -> str:
     if distance > (limit := math.sqrt(_LOG_ODDS / 2 / len(low)) + slack):
         return f"its draws are {distance:.2g} from their distribution (Kolmogorov-Smirnov); chance allows {limit:.2g}"
     return _repeats(cdf(x + width / 2, given))
+
+
+def _whole_numbers_in(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point:
+        return 2 / epsilon(dtype) + 1
+    return 2.0 if dtype == torch.bool else torch.iinfo(dtype).max + 1.0
 
 
 def _coin_flips(drawn: Tensor, given: Arguments, _name: str = "") -> str:

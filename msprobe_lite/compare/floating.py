@@ -16,6 +16,7 @@ from msprobe_lite.compare.pooled import Pool, judge_pooled
 from msprobe_lite.compare.replay import Replay
 from msprobe_lite.compare.sensitivity import Sensitivities
 from msprobe_lite.operators.kinds import is_pointwise
+from msprobe_lite.operators.releases import takes_either_side
 from msprobe_lite.records.policy import Tolerance
 from msprobe_lite.records.result import OutputResult, Status
 
@@ -32,6 +33,8 @@ def judge_floating(
     """An `exact` operator comes here only to have the user's tolerance applied."""
     got, reference = widen(output.got), widen(replay.value(replay.wide, output.label))
     reference = reference.to(got.dtype)
+    if takes_either_side(replay.call.op, replay.call.device.versions, torch.__version__):
+        reference = _nearer_side(replay, output.label, got, reference)
     bound = Bound(replay, output, reference, sensitivities)
     error = _error(replay, output, got, reference)
     if tolerance is None:
@@ -62,6 +65,15 @@ def judge_floating(
         return output.verdict(Status.WARNING, RULE, f"{message}; {excuse}", outside=int(wrong.sum()), **figures)
     message = with_cause(message, Evidence(replay, output, reference, wrong))
     return output.verdict(Status.ERROR, RULE, message, outside=int(wrong.sum()), **figures)
+
+
+def _nearer_side(replay: Replay, label: str, got: Tensor, reference: Tensor) -> Tensor:
+    point = replay.tensors["self"]
+    for factor in (1 - 2**-50, 1 + 2**-50):
+        beside = replay.altered(lambda recorded, value, by=factor: value * by if recorded is point else value)  # type: ignore[misc]
+        side = reference if beside is None else replay.value(beside, label)
+        reference = torch.where((got - side).abs() < (got - reference).abs(), side, reference)
+    return reference
 
 
 def _error(replay: Replay, output: Output, got: Tensor, reference: Tensor) -> Tensor:

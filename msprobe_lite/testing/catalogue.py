@@ -23,9 +23,10 @@ class Fault:
         """Their names, without namespace or overload."""
         return {name for names in self._kernels for name in names.split()}
 
-    def new_kernels(self) -> dict[str, WrongKernel]:
-        # Some kernels count their calls, and each injection starts afresh.
-        return {name: kernel for names, kernel in copy.deepcopy(self._kernels).items() for name in names.split()}
+
+def new_kernels(fault: Fault) -> dict[str, WrongKernel]:
+    # Some kernels count their calls, and each injection starts afresh.
+    return {name: kernel for names, kernel in copy.deepcopy(fault._kernels).items() for name in names.split()}
 
 
 _ATTENTION = " ".join(

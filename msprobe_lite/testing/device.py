@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from msprobe_lite.testing.catalogue import FAULTS, WrongKernel
+from msprobe_lite.testing.catalogue import FAULTS, WrongKernel, new_kernels
 
 
 class _FaultyDevice(TorchDispatchMode):
@@ -23,4 +23,4 @@ def inject(fault: str) -> TorchDispatchMode:
     """A context in which the device has that fault, named by its key in `FAULTS`."""
     if fault not in FAULTS:
         raise ValueError(f"there is no fault {fault!r}; choose from {', '.join(FAULTS)}")
-    return _FaultyDevice(FAULTS[fault].new_kernels())
+    return _FaultyDevice(new_kernels(FAULTS[fault]))
