@@ -1,6 +1,5 @@
 """Follows modules and optimizers, and keeps the dispatch mode on the stack during watched steps alone."""
 
-import importlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,7 +19,12 @@ from msprobe_lite.capture.sampling import Selection
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.records.summary import Tally
 
-_is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
+_HAS_PUBLIC_IS_COMPILING = hasattr(torch.compiler, "is_compiling")
+
+
+def _is_compiling() -> bool:
+    # Spelt out in full, because an old compiler does not know the function by any other name.
+    return torch.compiler.is_compiling() if _HAS_PUBLIC_IS_COMPILING else torch._utils.is_compiling()
 
 
 class Watcher:

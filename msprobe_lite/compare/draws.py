@@ -36,7 +36,7 @@ def _normal(x: Tensor, given: Arguments) -> Tensor:
 
 def _uniform(x: Tensor, given: Arguments) -> Tensor:
     low: float = given.get("from") or given.get("low") or 0
-    high: float = given.get("to", given.get("high", 1))
+    high: float = given["to"] if "to" in given else given.get("high", 1)
     return ((x - low) / (high - low)).clamp(0, 1)
 
 

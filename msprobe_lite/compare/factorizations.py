@@ -51,7 +51,7 @@ def _eig(matrix: Tensor, norm: Tensor, factors: list[Tensor], _replay: Replay) -
 
 
 def _lu(matrix: Tensor, norm: Tensor, factors: list[Tensor], replay: Replay) -> Residuals:
-    permutation, lower, upper = factors if factors[1].dim() == matrix.dim() else torch.lu_unpack(*factors[:2])
+    permutation, lower, upper = factors if factors[1].dim() == matrix.dim() else torch.lu_unpack(factors[0], factors[1])
     product = permutation @ lower @ upper if replay.arguments["pivot"] else lower @ upper
     # The error of elimination is relative to the size of the factors, which may outgrow the input.
     growth = torch.linalg.matrix_norm(lower.abs() @ upper.abs(), keepdim=True).maximum(norm)
