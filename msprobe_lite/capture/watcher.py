@@ -1,5 +1,6 @@
 """Follows modules and optimizers, and keeps the dispatch mode on the stack during watched steps alone."""
 
+import importlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,12 +20,7 @@ from msprobe_lite.capture.sampling import Selection
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.records.summary import Tally
 
-_HAS_PUBLIC_IS_COMPILING = hasattr(torch.compiler, "is_compiling")
-
-
-def _is_compiling() -> bool:
-    # Spelt out in full, because an old compiler does not know the function by any other name.
-    return torch.compiler.is_compiling() if _HAS_PUBLIC_IS_COMPILING else torch._utils.is_compiling()
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
 
 
 class Watcher:
@@ -90,7 +86,7 @@ class Watcher:
 
     def _after_module(self, module: nn.Module, _args: Any, _output: Any) -> None:
         if not _is_compiling():
-            self._modules.leave(module)
+            self._shielded(self._modules.leave, module)
 
     def _before_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
         if not _is_compiling():
@@ -100,6 +96,7 @@ class Watcher:
         if not _is_compiling():
             self._shielded(self._optimizer_ends, optimizer, sys._getframe(1))
 
+    @torch._disable_dynamo  # a hook that runs between two compiled graphs must not be compiled itself
     def _shielded(self, action: Callable[..., None], *arguments: Any) -> None:
         try:
             action(*arguments)

@@ -1,5 +1,6 @@
 """What the two programs have in common."""
 
+import io
 import sys
 
 import typer
@@ -24,6 +25,8 @@ def show_version(asked: bool) -> None:
 
 def run_app(app: typer.Typer, name: str) -> None:
     speak_on_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a module's name may not fit this terminal's encoding
     try:
         app(prog_name=name)
     except (MsprobeError, LinkError) as error:

@@ -1,6 +1,7 @@
 """The function that the workers run."""
 
 import os
+import warnings
 
 from msprobe_lite.dispatch.worker import Judge
 from msprobe_lite.records.body import FormatError, read_header
@@ -11,7 +12,7 @@ from msprobe_lite.records.result import Result, Status
 
 def new_judge(policy: Policy, device_name: str) -> Judge:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # torch_npu cannot load without Ascend's drivers
-    import warnings
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # page faults are half the cost of a large call on a CPU
 
     warnings.simplefilter("ignore")  # the user has had them already, from the call itself
     import torch
