@@ -4,30 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from references import randn, recorded, reference
 from support import tampered
 from torch.nn import functional
 from torch.testing import assert_close
 
-from msprobe_lite.bench_functions import bench, reference_for
-from msprobe_lite.capture.snapshots import Copier
+from msprobe_lite.bench_functions import bench
 from msprobe_lite.compare import check
-from msprobe_lite.records.call import Call
 from msprobe_lite.records.result import Status
-
-
-def randn(*shape):
-    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
-
-
-def reference(op, **arguments):
-    return reference_for(op if op.count(".") == 2 else f"{op}.default")(arguments)
-
-
-def recorded(op, kernel, **arguments):
-    """The call that a device with this kernel would have sent."""
-    copier = Copier(arguments)
-    result, changed = copier.after(kernel(*arguments.values()))
-    return Call(op, arguments=copier.arguments, result=result, changed=changed)
 
 
 @pytest.mark.parametrize("name", ["npu.fast_gelu", "npu.npu_fast_gelu"])

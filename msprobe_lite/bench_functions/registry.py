@@ -1,7 +1,8 @@
 """The registry of references."""
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,44 +31,60 @@ class Unspecified:
     """In place of an expected output: any value will do. So will any for outputs beyond those returned."""
 
 
+# Is given the call's arguments, and names the ways in which the sources can be read for them.
+Readings = Callable[[dict[str, Any]], Sequence[str]]
+
+
 @dataclass(frozen=True)
 class Reference:
     function: Callable[..., Any]
-    writes: frozenset[str]
+    writes: frozenset[str] = frozenset()
+    readings: Readings = lambda arguments: ()
 
-    def __call__(self, arguments: dict[str, Any]) -> Any:
+    def __call__(self, arguments: dict[str, Any], reading: str = "") -> Any:
         """Binds by name, because schemas drift between releases."""
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        bound = {}
+        bound: dict[str, Any] = {"reading": reading} if reading else {}
         for name, value in arguments.items():
-            own_name = "input" if name == "self" else name  # torch_npu renames it so too
+            own_name = "input" if name == "self" and name not in parameters else name  # torch_npu renames it so too
             if own_name in parameters or takes_all:
                 bound[own_name] = value
-            elif value is not None:
+            elif value is not None and not (isinstance(value, list) and not value):
                 raise NotModelled(f"the reference does not model the argument `{name}`")
         return self.function(**bound)
 
 
-_REFERENCES: dict[str, Reference] = {}
+REFERENCES: dict[str, Reference] = {}
 
 
-def bench(*names: str, writes: str = "") -> Callable[[Function], Function]:
+def bench(*names: str, writes: str = "", readings: Readings = lambda arguments: ()) -> Callable[[Function], Function]:
     """Registers a reference for `namespace::name`, or for one `namespace::name.overload`.
 
-    It computes in the dtype of its inputs, and writes in place the arguments named in `writes`.
+    It takes the operator's arguments by their names, computes in the dtype that it is given, and writes in place the
+    arguments named in `writes`. Where there are `readings`, it takes one of them as `reading`, and any may fit.
     """
+    for name in names:
+        if not isinstance(name, str) or not re.fullmatch(r"\w+::\w+(\.\w+)?", name):
+            raise ValueError(f"{name!r} is not an operator's name; write it as in @bench('myops::fused_thing')")
 
     def register(function: Function) -> Function:
         for name in names:
-            if name in _REFERENCES:
+            if name in REFERENCES:
                 raise ValueError(f"{name} has a reference already")
-            _REFERENCES[name] = Reference(function, frozenset(writes.split()))
+            REFERENCES[name] = Reference(function, frozenset(writes.split()), readings)
         return function
 
     return register
 
 
+def only_defaults(**arguments: tuple[Any, Any]) -> None:
+    """Each is `name=(value, default)`, for an argument that the reference models at its default alone."""
+    for name, (value, default) in arguments.items():
+        if value is not None and value != default:
+            raise NotModelled(f"the reference does not model `{name}` = {value!r}")
+
+
 def reference_for(op: str) -> Reference | None:
     name = f"{namespace(op)}::{bare_name(op)}"
-    return _REFERENCES.get(f"{name}.{op.rpartition('.')[2]}") or _REFERENCES.get(name)
+    return REFERENCES.get(f"{name}.{op.rpartition('.')[2]}") or REFERENCES.get(name)

@@ -7,6 +7,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from msprobe_lite.bench_functions import reference_for
 from msprobe_lite.compare import ties
 from msprobe_lite.compare.draws import judge_random
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
@@ -31,11 +32,24 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
     """Never raises: a call that cannot be judged is a SKIP with the reason."""
     if call.unrecorded:
         return Result.skipped(call.op, call.origin, call.unrecorded)
+    reference = reference_for(call.op)
+    readings = (reference and reference.readings(call.arguments)) or [""]
+    best = first = _check_as(call, torch.device(device), policy, readings[0])
+    for reading in readings[1:]:
+        if (
+            best.status > Status.PASS
+            and Status.SKIP < (other := _check_as(call, torch.device(device), policy, reading)).status < best.status
+        ):
+            best = other
+    return accepting_known_issues(best if best.status is not Status.ERROR else first, policy)
+
+
+def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) -> Result:
     try:
         verdicts = [
             msgspec.structs.replace(verdict, label=relabel(verdict.label))
             for part, relabel in positionwise(call)
-            for verdict in _verdicts(part, torch.device(device), policy)
+            for verdict in _verdicts(Replay(part, device, reading), policy)
         ]
     except CannotJudge as reason:
         return Result.skipped(call.op, call.origin, str(reason))
@@ -50,15 +64,16 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
     message = f"{worst.label}: {worst.message}" if worst.message and len(verdicts) > 1 else worst.message
     if worst.message and (others := sum(verdict.status is worst.status for verdict in verdicts) - 1):
         message += f" (and {others} more output{'s' * (others > 1)})"
-    result = Result(call.op, call.origin, worst.status, message, tuple(verdicts), rerun=call.rerun)
-    return accepting_known_issues(result, policy)
+    if reading and worst.status is not Status.ERROR:
+        message = "; ".join(filter(None, [message, f"it fits the reading that {reading}"]))
+    return Result(call.op, call.origin, worst.status, message, tuple(verdicts), rerun=call.rerun)
 
 
-def _verdicts(call: Call, device: torch.device, policy: Policy) -> Iterator[OutputResult]:
-    replay = Replay(call, device)
+def _verdicts(replay: Replay, policy: Policy) -> Iterator[OutputResult]:
+    call = replay.call
     if kinds.is_random(call.op, replay.arguments):
         verdicts, rest = judge_random(replay)
-        yield from _verdicts(rest, device, policy) if rest else ()
+        yield from _verdicts(Replay(rest, replay.device), policy) if rest else ()
         yield from verdicts
         return
     exact = kinds.is_exact(call.op, replay.arguments)

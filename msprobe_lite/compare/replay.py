@@ -40,8 +40,8 @@ def first_line(error: BaseException) -> str:
 
 
 class Replay:
-    def __init__(self, call: Call, device: torch.device) -> None:
-        self.call, self.device = call, device
+    def __init__(self, call: Call, device: torch.device, reading: str = "") -> None:
+        self.call, self.device, self._reading = call, device, reading
         self._place = self.native_place = device
         self._reference = reference_for(call.op)
         self._overload = schemas.find(call.op)
@@ -117,7 +117,9 @@ class Replay:
         default = precision or DTYPES.get(self.call.device.default_dtype, torch.float32)
         with _default_dtype(default), torch.no_grad():
             reference = self._reference if precision else None
-            result = reference(arguments) if reference else schemas.call_by_name(self._overload, arguments)
+            result = (
+                reference(arguments, self._reading) if reference else schemas.call_by_name(self._overload, arguments)
+            )
         outcome: Outcome = {label: value for label, value in leaves(arguments) if isinstance(value, Tensor)}
         outcome |= {output_label(position): value for position, (_, value) in enumerate(leaves(result))}
         if reference:
