@@ -13,16 +13,16 @@ from msprobe_lite.bench_functions.registry import NotModelled, Partly, bench
 _HIDING_BIAS = -9984.0
 
 
-def _per_query_head(tensor: Tensor, query: Tensor) -> Tensor:
+def per_query_head(tensor: Tensor, query: Tensor) -> Tensor:
     return tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], -3)
 
 
-def _per_key_head(grad: Tensor, tensor: Tensor) -> Tensor:
+def per_key_head(grad: Tensor, tensor: Tensor) -> Tensor:
     return torch.unflatten(grad, -3, (tensor.shape[-3], -1)).sum(-3)
 
 
 def _scores(query: Tensor, key: Tensor, bias: Tensor | None, is_causal: bool, scale: float, from_end: bool) -> Tensor:
-    scores = scale * query @ _per_query_head(key, query).mT
+    scores = scale * query @ per_query_head(key, query).mT
     if bias is not None:
         scores = scores.masked_fill(~bias, -math.inf) if bias.dtype == torch.bool else scores + bias
     if is_causal:
@@ -60,7 +60,7 @@ def attention(
     top = scores.amax(-1, keepdim=True)
     weights = scores.softmax(-1).masked_fill(top == -math.inf, 0)  # a fully masked row attends to nothing
     faint = (top <= _HIDING_BIAS / 2) & (bias is not None)
-    output = Partly(weights @ _per_query_head(value, query), free=faint & top.isfinite())
+    output = Partly(weights @ per_query_head(value, query), free=faint & top.isfinite())
     statistic = Partly(scores.logsumexp(-1), lambda got: _per_row(got, query), (faint | top.isinf()).squeeze(-1))
     return [output, statistic] if compute_log_sumexp else [output]
 
@@ -90,11 +90,11 @@ def attention_backward(
     bias, scale = attn_mask if attn_bias is None else attn_bias, _scale(query, scale)
     scores = _scores(query, key, bias, is_causal, scale, causal_from_end)
     weights = (scores - _per_row(logsumexp, query).unsqueeze(-1)).exp().masked_fill(scores == -math.inf, 0)
-    grad_scores = weights * (grad @ _per_query_head(value, query).mT - (grad * out).sum(-1, keepdim=True))
+    grad_scores = weights * (grad @ per_query_head(value, query).mT - (grad * out).sum(-1, keepdim=True))
     grads = [
-        scale * grad_scores @ _per_query_head(key, query),
-        _per_key_head(scale * grad_scores.mT @ query, key),
-        _per_key_head(weights.mT @ grad, value),
+        scale * grad_scores @ per_query_head(key, query),
+        per_key_head(scale * grad_scores.mT @ query, key),
+        per_key_head(weights.mT @ grad, value),
     ]
     return [*grads, grad_scores] if grad_input_mask and grad_input_mask[3] else grads
 

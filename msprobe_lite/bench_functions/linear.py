@@ -1,9 +1,11 @@
 """Matrix products."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.registry import NotModelled, Partly, bench
+from msprobe_lite.bench_functions.registry import NotModelled, Partly, bench, only_defaults
 
 
 @bench("npu::npu_linear")
@@ -64,3 +66,46 @@ def grouped_mm(
             columns = torch.cat([matrix @ mat2[:, group] for group, matrix in zip(groups, input, strict=True)], 1)
             return Partly(columns, pick=lambda got: got[:, : ends[-1]])
     raise NotModelled("the reference does not model `offs` beside two batches")
+
+
+def _groups(group_list: Tensor | list[int], group_list_type: int) -> list[tuple[int, slice]]:
+    """Each group's number and its stretch, from cumulative ends (0), sizes (1), or rows of number and size (2)."""
+    listed = group_list.tolist() if isinstance(group_list, Tensor) else group_list
+    numbers, sizes = zip(*listed, strict=True) if group_list_type == 2 else (range(len(listed)), listed)
+    ends = list(accumulate(sizes) if group_list_type else sizes)
+    return [(number, slice(start, end)) for number, start, end in zip(numbers, [0, *ends], ends, strict=False)]
+
+
+@bench("npu::npu_grouped_matmul")
+def grouped_matmul(
+    x: list[Tensor],
+    weight: list[Tensor],
+    bias: list[Tensor] | None = None,
+    group_list: Tensor | list[int] | None = None,
+    split_item: int | None = 0,
+    group_type: int | None = None,
+    group_list_type: int | None = 0,
+    act_type: int | None = 0,
+    tuning_config: list[int] | None = None,
+    output_dtype: int | torch.dtype | None = None,
+) -> list[Tensor] | list[Partly]:
+    """Paired lists, or groups of rows or of the inner axis; not quantisation or an activation."""
+    only_defaults(act_type=(act_type, 0))
+    if not x[0].is_floating_point():
+        raise NotModelled("the reference does not model an integer `x`")
+    matrices = list(weight[0]) if len(weight) == 1 and weight[0].dim() == 3 else weight
+    biases = list(bias[0]) if bias and len(bias) == 1 and bias[0].dim() == 2 else bias
+    if group_list is None or group_type == -1 or len(x) > 1:
+        factors = list(zip(range(len(x)), x, matrices, strict=True))
+    elif group_type == 2:
+        factors = [(n, x[0][:, part], weight[0][part]) for n, part in _groups(group_list, group_list_type or 0)]
+    else:
+        only_defaults(group_type=(group_type, 0))
+        factors = [(n, x[0][part], matrices[n]) for n, part in _groups(group_list, group_list_type or 0)]
+    products = [left @ right + (biases[number] if biases else 0) for number, left, right in factors]
+    if split_item not in (2, 3):
+        return products
+    if group_type == 2:
+        return [torch.stack(products)]
+    rows = torch.cat(products)
+    return [Partly(rows, pick=lambda got: got[: len(rows)])]  # rows after the last group are not written

@@ -74,3 +74,30 @@ def rms_norm_backward(
 
 def _last_axes(shape: list[int]) -> list[int]:
     return list(range(-len(shape), 0))
+
+
+@bench("npu::npu_rms_norm")
+def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """Over as many axes as `gamma` has."""
+    return rms_norm(input, list(gamma.shape), gamma, epsilon)
+
+
+@bench("npu::npu_rms_norm_backward")
+def npu_rms_norm_backward(dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    """Both gradients, from the `rstd` that it is given."""
+    return rms_norm_backward(dy, input, list(gamma.shape), rstd, gamma, [True, True])
+
+
+@bench("npu::npu_add_rms_norm")
+def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor, Tensor]:
+    """The norm of the sum, its `rstd`, and the sum."""
+    return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+
+
+@bench("npu::npu_group_norm_silu")
+def group_norm_silu(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float = 1e-5
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and each group's mean and `rstd`."""
+    variance, mean = torch.var_mean(input.reshape(len(input), group, -1), -1, correction=0)
+    return functional.silu(functional.group_norm(input, group, weight, bias, eps)), mean, (variance + eps).rsqrt()

@@ -1,6 +1,8 @@
 """Fused optimizer steps, and the loss scaler's."""
 
+import itertools
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +12,18 @@ from msprobe_lite.bench_functions.registry import NotModelled, bench
 Scalar = float | Tensor
 
 
-@bench("npu::npu_apply_adam_w", writes="out")
+_MAXIMUM_KEPT = ("the maximum is stored in `max_grad_norm`", "the maximum is not stored", "the maximum is stored in v")
+_SCALARS_ROUNDED = "the scalars are rounded to "
+
+
+def _adam_w_readings(arguments: dict[str, Any]) -> list[str]:
+    stored = _MAXIMUM_KEPT if arguments.get("amsgrad") else ("",)
+    dtype = str(getattr(arguments.get("grad"), "dtype", "")).removeprefix("torch.")
+    rounded = ("", _SCALARS_ROUNDED + dtype) if dtype in ("float16", "bfloat16") else ("",)  # as a 950 does
+    return [" and ".join(filter(None, pair)) for pair in itertools.product(rounded, stored)]
+
+
+@bench("npu::npu_apply_adam_w", writes="out", readings=_adam_w_readings)
 def apply_adam_w(
     beta1_power: float,
     beta2_power: float,
@@ -20,22 +33,59 @@ def apply_adam_w(
     beta2: float,
     epsilon: float,
     grad: Tensor,
-    max_grad_norm: Tensor | None = None,
-    amsgrad: bool | None = None,
-    maximize: bool | None = None,
+    max_grad_norm: Tensor | None,
+    amsgrad: bool | None,
+    maximize: bool | None,
     out: list[Tensor] | None = None,
+    *,
+    reading: str = "",
 ) -> list[Tensor]:
-    """The powers are those of the step before."""
+    """With `amsgrad` and `maximize`. The powers are those of the step before."""
     if out is None:
         raise NotModelled("without `out` there are no weights to update")
+    if reading.startswith(_SCALARS_ROUNDED):
+        scalars = torch.tensor([beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon])
+        dtype = getattr(torch, reading.removeprefix(_SCALARS_ROUNDED).split()[0])
+        beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon = scalars.to(dtype).tolist()
     weight, mean, square = out
-    grad = -grad if maximize else grad
-    mean.copy_(beta1 * mean + (1 - beta1) * grad)
-    square.copy_(beta2 * square + (1 - beta2) * grad.square())
-    largest = torch.maximum(max_grad_norm, square) if amsgrad and max_grad_norm is not None else square
+    _update_moments(mean, square, -grad if maximize else grad, beta1, beta2)
+    largest = square
+    if amsgrad and max_grad_norm is not None:
+        largest = torch.maximum(max_grad_norm, square)
+        for words, home in zip(_MAXIMUM_KEPT, (max_grad_norm, largest, square), strict=True):
+            if reading.endswith(words):
+                home.copy_(largest)
     step = mean / (1 - beta1_power * beta1) / ((largest / (1 - beta2_power * beta2)).sqrt() + epsilon)
     weight.copy_(weight * (1 - lr * weight_decay) - lr * step)
     return out
+
+
+@bench("npu::npu_apply_adam", writes="out")
+def apply_adam(
+    beta1_power: float,
+    beta2_power: float,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    grad: Tensor,
+    use_locking: bool | None,
+    use_nesterov: bool | None,
+    out: list[Tensor] | None = None,
+) -> list[Tensor]:
+    """With Nesterov's variant. The powers are those of this step."""
+    if out is None:
+        raise NotModelled("without `out` there are no weights to update")
+    weight, mean, square = out
+    _update_moments(mean, square, grad, beta1, beta2)
+    direction = beta1 * mean + (1 - beta1) * grad if use_nesterov else mean
+    weight.sub_(lr * (1 - beta2_power) ** 0.5 / (1 - beta1_power) * direction / (square.sqrt() + epsilon))
+    return out
+
+
+def _update_moments(mean: Tensor, square: Tensor, grad: Tensor, beta1: float, beta2: float) -> None:
+    mean.copy_(beta1 * mean + (1 - beta1) * grad)
+    square.copy_(beta2 * square + (1 - beta2) * grad.square())
 
 
 def fused_adam(
@@ -65,8 +115,7 @@ def fused_adam(
             weight.mul_(1 - lr * weight_decay)
         else:
             grad = grad + weight_decay * weight
-        mean.copy_(beta1 * mean + (1 - beta1) * grad)
-        square.copy_(beta2 * square + (1 - beta2) * grad.square())
+        _update_moments(mean, square, grad, beta1, beta2)
         largest = max_exp_avg_sqs[position].clamp_(min=square) if amsgrad else square
         weight.sub_(lr * mean / (1 - beta1**step) / ((largest / (1 - beta2**step)).sqrt() + eps))
 

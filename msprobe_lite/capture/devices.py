@@ -1,6 +1,7 @@
 """Asks a device what it is and how it is set, through calls that CUDA and torch_npu have in common."""
 
 import platform
+import re
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -26,6 +27,18 @@ def _npu() -> Any:
     return torch.npu  # type: ignore[attr-defined]
 
 
+def _is_reducing(cube_math_type: Any) -> bool:
+    return any(word in str(getattr(cube_math_type, "name", "")) for word in ("DOWN_PRECISION", "FP16", "HF32"))
+
+
+def _is_first_generation() -> bool:
+    return re.fullmatch(r"Ascend(310P\d*|910(Premium|Pro)?[AB]?)", _chip(torch.device("npu"))) is not None
+
+
+def _has_only_tanh_gelu() -> bool:
+    return "950" not in _chip(torch.device("npu")) and not _ask(lambda: _npu().are_compatible_impl_enabled())
+
+
 # By device type: the mode, the switch that a user would change, and whether it is on.
 _MODES: dict[str, list[tuple[str, str, Callable[[], bool]]]] = {
     "cuda": [
@@ -43,6 +56,13 @@ _MODES: dict[str, list[tuple[str, str, Callable[[], bool]]]] = {
     "npu": [
         ("reduced products", "HF32 (torch.npu.matmul.allow_hf32)", lambda: _npu().matmul.allow_hf32),
         ("reduced convolutions", "HF32 (torch.npu.conv.allow_hf32)", lambda: _npu().conv.allow_hf32),
+        ("reduced products", "torch.npu.matmul.cube_math_type", lambda: _is_reducing(_npu().matmul.cube_math_type)),
+        ("reduced products", "a first-generation chip, which multiplies fp32 in fp16", _is_first_generation),
+        (
+            "tanh gelu",
+            "the NPU's gelu, which is always the tanh form unless TORCH_NPU_USE_COMPATIBLE_IMPL=1",
+            _has_only_tanh_gelu,
+        ),
         ("saturation", "saturation (INF_NAN_MODE_ENABLE)", lambda: not _npu().utils.is_support_inf_nan()),
     ],
 }
@@ -55,7 +75,7 @@ def describe(device: torch.device) -> Device:
 
 def accelerator_may_be_present() -> bool:
     """Initialises nothing, so the process can still fork."""
-    return "torch_npu" in sys.modules or (torch.version.cuda is not None and torch.cuda.device_count() > 0)
+    return hasattr(torch, "npu") or (torch.version.cuda is not None and torch.cuda.device_count() > 0)
 
 
 def is_capturing_graph(device: torch.device) -> bool:

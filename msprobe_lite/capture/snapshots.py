@@ -77,7 +77,7 @@ class Copier:
             return self._copies[view]
         if isinstance(value, torch.device):
             return DeviceName(value.type)
-        if isinstance(value, torch.Generator):
+        if isinstance(value, torch._C.Generator):  # `transfer_to_npu` swaps torch.Generator for a proxy
             return None  # random operators are judged by distribution, not redrawn
         if not is_plain_value(value):
             raise Unrecordable(f"a record cannot carry its {type(value).__name__}")

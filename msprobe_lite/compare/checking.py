@@ -7,20 +7,24 @@ import msgspec
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions import reference_for
+from msprobe_lite.bench_functions import NotModelled, reference_for
 from msprobe_lite.compare import ties
 from msprobe_lite.compare.draws import judge_random
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
 from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
 from msprobe_lite.compare.floating import judge_floating
+from msprobe_lite.compare.habits import habit_in
 from msprobe_lite.compare.numbers import is_inexact
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
 from msprobe_lite.compare.overflow import overflow_in
 from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
 from msprobe_lite.compare.replay import CannotJudge, Replay, first_line, output_label
 from msprobe_lite.compare.sensitivity import Sensitivities
+from msprobe_lite.compare.traps import trap_in
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.lists import positionwise
+from msprobe_lite.operators.names import family
+from msprobe_lite.operators.schemas import dtype_named_by
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import OutputResult, Result, Status
@@ -30,36 +34,51 @@ _DEFAULT_POLICY = Policy()
 
 def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFAULT_POLICY) -> Result:
     """Never raises: a call that cannot be judged is a SKIP with the reason."""
+    try:
+        result = _best_fit(call, torch.device(device), policy)
+    except (CannotJudge, NotModelled) as reason:
+        result = Result.skipped(call.op, call.origin, str(reason))
+    except Exception as error:
+        result = Result.skipped(call.op, call.origin, f"the check failed ({type(error).__name__}: {first_line(error)})")
+    if result.status is Status.SKIP:
+        return msgspec.structs.replace(result, heavy=kinds.is_heavy(call.op))
+    return accepting_known_issues(result, policy)
+
+
+def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
     if call.unrecorded:
-        return Result.skipped(call.op, call.origin, call.unrecorded)
+        raise CannotJudge(call.unrecorded)
     reference = reference_for(call.op)
-    readings = (reference and reference.readings(call.arguments)) or [""]
-    best = first = _check_as(call, torch.device(device), policy, readings[0])
-    for reading in readings[1:]:
-        if (
-            best.status > Status.PASS
-            and Status.SKIP < (other := _check_as(call, torch.device(device), policy, reading)).status < best.status
-        ):
-            best = other
-    return accepting_known_issues(best if best.status is not Status.ERROR else first, policy)
+    first, *others = (reference and reference.readings(call.arguments)) or [""]
+    result = _check_as(call, device, policy, first)
+    for reading in others:
+        if result.status > Status.PASS:
+            result = min(result, _check_as(call, device, policy, reading), key=lambda each: each.status)
+    if result.status is Status.ERROR and (habit := habit_in(call)):
+        habitual = _check_as(habit[0], device, policy, first)
+        if habitual.status is not Status.ERROR:
+            return _warning(habitual, f"{result.message}; {habit[1]}")
+    if result.status is not Status.ERROR and (trap := trap_in(call)):
+        return _warning(result, f"the kernel is right, but {trap}")
+    return result
+
+
+def _warning(result: Result, message: str) -> Result:
+    first = msgspec.structs.replace(result.outputs[0], status=Status.WARNING, message=message)
+    return msgspec.structs.replace(result, status=Status.WARNING, message=message, outputs=(first, *result.outputs[1:]))
 
 
 def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) -> Result:
-    try:
-        verdicts = [
-            msgspec.structs.replace(verdict, label=relabel(verdict.label))
-            for part, relabel in positionwise(call)
-            for verdict in _verdicts(Replay(part, device, reading), policy)
-        ]
-    except CannotJudge as reason:
-        return Result.skipped(call.op, call.origin, str(reason))
-    except Exception as error:
-        return Result.skipped(call.op, call.origin, f"the check failed ({type(error).__name__}: {first_line(error)})")
+    verdicts = [
+        msgspec.structs.replace(verdict, label=relabel(verdict.label))
+        for part, relabel in positionwise(call)
+        for verdict in _verdicts(Replay(part, device, reading), policy)
+    ]
     for label, count in call.trampled.items():
         message = f"it changed {count:,} elements of the memory beside `{label}`, which are not its to write"
         verdicts.append(OutputResult(label, Status.ERROR, "unchanged", message, outside=count))
     if not verdicts:
-        return Result.skipped(call.op, call.origin, "it has no output with a specified value")
+        raise CannotJudge("it has no output with a specified value")
     worst = max(verdicts, key=lambda verdict: verdict.status)
     message = f"{worst.label}: {worst.message}" if worst.message and len(verdicts) > 1 else worst.message
     if worst.message and (others := sum(verdict.status is worst.status for verdict in verdicts) - 1):
@@ -119,6 +138,8 @@ def _due_dtype(replay: Replay, output: Output) -> torch.dtype | None:
     """Of the first output alone: backends keep saved statistics in dtypes of their own."""
     if output.label != output_label(0) or not isinstance(output.got, Tensor):
         return None
+    if family(replay.call.op) in kinds.NPU_CASTS:
+        return dtype_named_by(replay.arguments["dtype"])
     # Where all is of one dtype there is no promotion to get wrong, and the native run can be saved.
     if {snapshot.dtype for snapshot in replay.tensors.values()} == {output.got.dtype} and not replay.arguments.get(
         "dtype"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from msprobe_lite.bench_functions.dropout import unpacked
 from msprobe_lite.compare.echoes import Echo, echo
 from msprobe_lite.compare.messages import index_of, show, worst_index
 from msprobe_lite.compare.numbers import epsilon, ulp, widen
@@ -130,7 +131,10 @@ def _shared_with_earlier(replay: Replay, drawn: Tensor) -> Echo | None:
     shaped = replay.tensors.keys() - replay.written - {"input"} and not family(replay.call.op).endswith("_like")
     if earlier is None or shaped or drawn.is_complex() or earlier.dtype.is_complex or not earlier.nbytes:
         return None
-    return echo(drawn, earlier.values.to(drawn.device))
+    values = earlier.values.to(drawn.device)
+    if drawn.dtype == torch.bool and values.dtype == torch.uint8 and "dropout" in replay.call.op:
+        values = unpacked(values, (8 * len(values),))
+    return echo(drawn, values)
 
 
 def _permutation(drawn: Tensor, given: Arguments, _name: str) -> str:
@@ -161,10 +165,10 @@ _TESTS: dict[str, Callable[[Tensor, Arguments, str], str]] = {
 def judge_random(replay: Replay) -> tuple[list[OutputResult], Call | None]:
     """The verdict on the draw, and the deterministic call that remains once the draw is known."""
     name = family(replay.call.op)
-    if name == "native_dropout":
+    if name in ("native_dropout", "npu::_npu_dropout"):
         return _dropout(replay)
     if name not in _TESTS:
-        hidden = "dropout_p" in replay.arguments or "dropout" in replay.arguments
+        hidden = replay.arguments.keys() & {"dropout_p", "dropout", "keep_prob"}
         raise CannotJudge(
             "its dropout mask comes from the device's generator and is not returned"
             if hidden
@@ -181,11 +185,10 @@ def judge_random(replay: Replay) -> tuple[list[OutputResult], Call | None]:
 def _dropout(replay: Replay) -> tuple[list[OutputResult], Call]:
     call, rate = replay.call, replay.arguments["p"]
     dropped, mask = call.result
-    if mask.shape != dropped.shape:
-        raise CannotJudge("its mask is packed in the device's own format")
-    output = Output(output_label(1), mask.tensor().to(replay.device))
-    arguments = {"grad_output": call.arguments["input"], "mask": mask, "scale": 1 / (1 - rate) if rate < 1 else 0.0}
-    changed = {"grad_output": call.changed["input"]} if call.changed else {}
+    source = next(iter(replay.tensors.values()))
+    output = Output(output_label(1), unpacked(mask.tensor().to(replay.device), source.shape))
+    arguments = {"grad_output": source, "mask": mask, "scale": 1 / (1 - rate) if rate < 1 else 0.0}
+    changed = dict.fromkeys(["grad_output"], *call.changed.values()) if call.changed else {}
     scaling = replace(
         call, op="aten.native_dropout_backward.default", arguments=arguments, result=dropped, changed=changed
     )

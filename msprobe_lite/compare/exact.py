@@ -59,7 +59,10 @@ def _other_reading(replay: Replay, output: Output) -> Tensor | None:
 
 def _undefined_cast(replay: Replay, output: Output) -> Tensor | None:
     """C++ leaves open what becomes of a value for which the target has neither room nor an infinity."""
-    dtype, source = output.got.dtype, replay.tensors.get("src") or replay.tensors.get("self")
+    dtype, source = (
+        output.got.dtype,
+        next(filter(None, map(replay.tensors.get, ("src", "self", "input", "grad"))), None),
+    )
     if family(replay.call.op) not in CASTS or source is None or not source.dtype.is_floating_point:
         return None
     values = widen(source.tensor().to(replay.device)).expand(output.got.shape)

@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 
-from msprobe_lite.operators.names import families, family
-from msprobe_lite.operators.schemas import Overload, find
+from msprobe_lite.operators.names import families, family, namespace
+from msprobe_lite.operators.schemas import Overload, find, is_collective
 
-CASTS = families("_to_copy to copy _copy_from _copy_from_and_resize type_as")
+NPU_CASTS = families("""
+    npu::npu_dtype_cast npu::_npu_dtype_cast npu::npu_dtype_cast_backward npu::_npu_dtype_cast_backward
+""")
+CASTS = NPU_CASTS | families("_to_copy to copy _copy_from _copy_from_and_resize type_as")
 
 # Each result is one of the inputs or a constant, at most cast or negated, so there is one right answer.
 EXACT = CASTS | families("""
@@ -24,13 +27,14 @@ EXACT = CASTS | families("""
     topk kthvalue median nanmedian mode max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     adaptive_max_pool3d max_unpool2d max_unpool3d nan_to_num nextafter complex conj_physical _conj_physical _unique
     _unique2 unique_dim unique_consecutive npu::npu_confusion_transpose npu::npu_confusion_transpose_backward
+    npu::npu_sort_v2 npu::npu_format_cast npu::_npu_format_cast
 """)
 
 # They move data, unless one of these arguments makes them add it up.
 MOVES_UNLESS_REDUCING = families("index_put _index_put_impl _unsafe_index_put put scatter")
 _REDUCING_ARGUMENTS = ("accumulate", "reduce")
 
-OPTIMIZERS = families("_fused_adam _fused_adamw _fused_sgd _fused_adagrad npu::npu_apply_adam_w")
+OPTIMIZERS = families("_fused_adam _fused_adamw _fused_sgd _fused_adagrad npu::npu_apply_adam_w npu::npu_apply_adam")
 
 # In place, these add a term to their destination, and the term is what has to be right.
 UPDATES = OPTIMIZERS | families("add sub addcmul addcdiv")
@@ -38,7 +42,13 @@ UPDATES = OPTIMIZERS | families("add sub addcmul addcdiv")
 # Each element comes from a few correctly rounded operations, so its error owes nothing to its neighbours.
 ARITHMETIC = UPDATES | families("""
     rsub mul div true_divide reciprocal sqrt rsqrt lerp abs native_dropout_backward leaky_relu leaky_relu_backward
-    _amp_foreach_non_finite_check_and_unscale
+    _amp_foreach_non_finite_check_and_unscale npu::npu_dropout_backward
+""")
+# Stock operators have a tag for this.
+_POINTWISE = ARITHMETIC | families("""
+    npu::fast_gelu npu::npu_fast_gelu npu::fast_gelu_backward npu::npu_fast_gelu_backward npu::npu_gelu
+    npu::npu_gelu_backward npu::npu_mish npu::npu_mish_backward npu::npu_swiglu npu::npu_swiglu_backward
+    npu::npu_rotary_mul
 """)
 
 # Linear in their floating inputs. Devices add the contributions up in the output itself, in any order.
@@ -54,7 +64,7 @@ ACCUMULATES_IN_OUTPUT = MOVES_UNLESS_REDUCING | families("""
 
 PRODUCTS = families("""
     mm bmm addmm baddbmm addbmm mv addmv matmul matmul_backward linear _addmm_activation einsum tensordot _trilinear
-    _grouped_mm npu::npu_linear npu::npu_linear_backward
+    _grouped_mm npu::npu_linear npu::npu_linear_backward npu::npu_grouped_matmul
 """)
 CONVOLUTIONS = families("""
     convolution _convolution convolution_backward conv1d conv2d conv3d conv_transpose1d conv_transpose2d
@@ -67,7 +77,7 @@ READS_STORAGE = families("as_strided_copy as_strided_scatter")
 TOUCHES_FILES = families("from_file _print save")
 
 # Random operators whose elements are all drawn alike, with the position of the output that holds the draw.
-DRAWN_OUTPUT = {"native_dropout": 1} | dict.fromkeys(
+DRAWN_OUTPUT = {"native_dropout": 1, "npu::_npu_dropout": 1} | dict.fromkeys(
     families("bernoulli uniform normal rand rand_like randn randn_like"), 0
 )
 
@@ -82,20 +92,32 @@ def is_exact(op: str, arguments: dict[str, Any]) -> bool:
 
 def is_pointwise(op: str) -> bool:
     found = find(op)
-    return family(op) in ARITHMETIC or (found is not None and torch.Tag.pointwise in found.tags)
+    return family(op) in _POINTWISE or (found is not None and torch.Tag.pointwise in found.tags)
 
 
 def is_random(op: str, arguments: dict[str, Any]) -> bool:
-    return (found := find(op)) is not None and may_draw(found, arguments)
+    """`arguments` must include the defaults: the tag is on whatever *can* draw, such as attention without dropout."""
+    if "keep_prob" in arguments:
+        return bool(arguments["keep_prob"] < 1)
+    if (found := find(op)) is not None:
+        can_draw = torch.Tag.nondeterministic_seeded in found.tags
+    else:
+        # torch_npu's tags cannot be trusted in either direction, and the server does not have them.
+        can_draw = "dropout" in op and not family(op).endswith(("_backward", "_grad"))
+    switches = [arguments[switch] for switch in _OFF_SWITCHES if arguments.get(switch) is not None]
+    return can_draw and all([*switches, arguments.get("p", 1) if "dropout" in op else 1])
 
 
 def may_draw(op: Overload, arguments: dict[str, Any]) -> bool:
-    """`arguments` must include the defaults: the tag is on whatever *can* draw, such as attention without dropout."""
-    name = family(str(op))
-    if "keep_prob" in arguments:  # torch_npu's tags cannot be trusted, in either direction
-        return bool(arguments["keep_prob"] < 1)
-    untagged = op.namespace != "aten" and ("dropout" in name or "seed" in arguments)
-    if torch.Tag.nondeterministic_seeded not in op.tags and not untagged:
-        return False
-    switches = [arguments[switch] for switch in _OFF_SWITCHES if arguments.get(switch) is not None]
-    return all([*switches, arguments.get("p", 1) if "dropout" in name else 1])
+    """For the client, which errs on the side of yes."""
+    foreign = op.namespace != "aten" and "keep_prob" not in arguments
+    suspicious = torch.Tag.nondeterministic_seeded in op.tags or "seed" in arguments
+    return is_random(str(op), arguments) or (foreign and suspicious)
+
+
+def is_heavy(op: str) -> bool:
+    """Whether a run in which it was never judged has a hole that its user must hear of first."""
+    name = family(op)
+    if name in PRODUCTS | CONVOLUTIONS | OPTIMIZERS or any(word in name for word in ("attention", "norm", "matmul")):
+        return True
+    return namespace(op) != "aten" and not is_collective(op) and namespace(op) != "fsdp"

@@ -25,6 +25,24 @@ _NO_ARITHMETIC = families("""
 """)
 _BOOKKEEPING_NAMESPACES = families("prim profiler streams debug_mode_ops")
 _COLLECTIVE_NAMESPACES = families("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor symm_mem")
+_DTYPE_CODES = dict(
+    enumerate(
+        [
+            torch.uint8,
+            torch.int8,
+            torch.int16,
+            torch.int32,
+            torch.int64,
+            torch.float16,
+            torch.float32,
+            torch.float64,
+            torch.complex32,
+            torch.complex64,
+            torch.complex128,
+            torch.bool,
+        ]
+    )
+) | {15: torch.bfloat16}
 _COMMUNICATOR_ARGUMENTS = ("hcom", "group")
 
 
@@ -38,6 +56,11 @@ def find(op: str) -> Overload | None:
     return found if isinstance(found, torch._ops.OpOverload) else None
 
 
+def dtype_named_by(value: Any) -> torch.dtype | None:
+    """torch_npu passes some dtypes as their ScalarType code."""
+    return value if isinstance(value, torch.dtype) else _DTYPE_CODES.get(value)
+
+
 def why_nothing_to_check(op: Overload) -> str:
     """Empty for an operator that computes something."""
     name = family(str(op))
@@ -48,8 +71,12 @@ def why_nothing_to_check(op: Overload) -> str:
     return ""
 
 
+def is_collective(op: str) -> bool:
+    return namespace(op) in _COLLECTIVE_NAMESPACES
+
+
 def communicates(op: Overload) -> bool:
-    return namespace(str(op)) in _COLLECTIVE_NAMESPACES or any(
+    return is_collective(str(op)) or any(
         argument.name.startswith(_COMMUNICATOR_ARGUMENTS) and "str" in str(argument.type)
         for argument in op._schema.arguments
     )

@@ -17,6 +17,10 @@ def _weight_of_unreduced_loss(arguments: Arguments) -> tuple[int, ...]:
     return (1,) if arguments["reduction"] == _NO_REDUCTION else ()
 
 
+def _tables_without_gradient(arguments: Arguments) -> tuple[int, ...]:
+    return () if arguments["r1"].requires_grad or arguments["r2"].requires_grad else (1, 2)
+
+
 def _unless_asked(*flags: str) -> Callable[[Arguments], tuple[int, ...]]:
     return lambda arguments: tuple(position for position, flag in enumerate(flags, 1) if not arguments.get(flag))
 
@@ -32,6 +36,7 @@ _POSITIONS: dict[str, tuple[int, ...] | Callable[[Arguments], tuple[int, ...]]] 
     "log_sigmoid_forward": (1,),
     "multilabel_margin_loss_forward": (1,),
     "_ctc_loss": (1,),
+    "npu::npu_rotary_mul_backward": _tables_without_gradient,
     "_linalg_solve_ex": (1, 2),
     "_linalg_det": (1, 2),
     "_linalg_slogdet": (2, 3),

@@ -53,6 +53,8 @@ class Result(msgspec.Struct, frozen=True):
     # An error that the config file accepts as a known issue; its status is Warning.
     accepted: bool = False
     rerun: Rerun | None = None
+    # Set on a SKIP of an operator that does much of a model's work.
+    heavy: bool = False
 
     @classmethod
     def skipped(cls, op: str, origin: Origin, reason: str) -> "Result":

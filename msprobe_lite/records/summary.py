@@ -61,6 +61,8 @@ class Summary(msgspec.Struct, frozen=True):
     files: tuple[str, ...] = ()
     # Why the end of the run was not seen, if it was not.
     incomplete: str = ""
+    # Operators that do much of a model's work, and were only ever SKIP.
+    never_judged: tuple[str, ...] = ()
 
     @property
     def not_sampled(self) -> int:

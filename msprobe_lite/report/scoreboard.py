@@ -28,12 +28,16 @@ class Scoreboard:
     def __init__(self) -> None:
         self._counts: Counter[Status] = Counter()
         self._findings: dict[tuple[str, str], Finding] = {}
+        self._judged: set[str] = set()
+        self._heavy: set[str] = set()
         self.ranks: set[int] = set()
 
     def add(self, name: str, result: Result) -> None:
         self._counts[result.status] += 1
         self.ranks.add(result.origin.rank)
         operator, origin = api_name(result.op), result.origin
+        if result.heavy or result.status is not Status.SKIP:
+            (self._heavy if result.heavy else self._judged).add(operator)
         if result.status is not Status.PASS:
             key = ("accepted" if result.accepted else result.status.word, operator)
             place = (origin.rank, origin.step, origin.module, origin.source)
@@ -60,4 +64,5 @@ class Scoreboard:
             tally=tally,
             files=tuple(files),
             incomplete=incomplete,
+            never_judged=tuple(sorted(self._heavy - self._judged)),
         )

@@ -36,6 +36,7 @@ class _Details(msgspec.Struct):
     outputs: tuple[OutputResult, ...]
     accepted: bool
     rerun: Rerun | None
+    heavy: bool = False
 
 
 class Row(NamedTuple):
@@ -110,7 +111,7 @@ class Store:
     def add(self, row: Row) -> None:
         result = row.result
         origin = msgspec.structs.astuple(result.origin)
-        details = msgspec.msgpack.encode(_Details(result.outputs, result.accepted, result.rerun))
+        details = msgspec.msgpack.encode(_Details(result.outputs, result.accepted, result.rerun, result.heavy))
         values = (row.client, row.sequence, row.name, result.op, *origin, result.status.word, result.message, details)
         self._database.execute(f"INSERT INTO calls VALUES (NULL{', ?' * len(values)})", values)
 

@@ -32,8 +32,9 @@ def headline(summary: Summary) -> str:
         line = "nothing was checked"
     else:
         line = "no wrong operator" + ("" if summary.ok else " so far, but the check is incomplete")
-    unseen = summary.tally.unseen
-    return f"{line} (not seen: {', '.join(unseen)})" if unseen else line
+    holes = {"not seen": summary.tally.unseen, "never judged": summary.never_judged}
+    listed = "; ".join(f"{hole}: {', '.join(names)}" for hole, names in holes.items() if names)
+    return f"{line} ({listed})" if listed else line
 
 
 def counts_line(summary: Summary) -> str:
