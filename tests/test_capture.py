@@ -247,3 +247,11 @@ def test_tensors_without_data_are_passed_over():
     assert calls == []
     assert calls.tally.passed_over["no data"] == 4
     assert calls.tally.capture_faults == 0
+
+
+def test_a_tensor_whose_memory_was_freed_is_not_read():
+    shard = torch.ones(1 << 20)
+    shard.untyped_storage().resize_(0)
+    with capturing() as calls:
+        assert not torch.zeros_like(shard).any()
+    assert "has been freed" in calls.one("zeros_like").unrecorded

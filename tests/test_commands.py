@@ -170,3 +170,16 @@ def test_the_alias_hands_over_to_upstreams_package_wherever_it_is_on_the_path(tm
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
     script = "import msprobe.pytorch; print(msprobe.pytorch.OWNER)"
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "upstream\n"
+
+
+def test_run_is_complete_when_a_pool_ends_its_workers(server):
+    script = "import multiprocessing, torch\nwith multiprocessing.Pool(1) as pool: pool.map(torch.ones, [1, 2])"
+    done = launched(server, "python", "-c", script)
+    assert (done.returncode, "2 checked" in done.stderr) == (0, True), done.stderr
+
+
+def test_run_counts_the_calls_that_a_mistyped_pattern_left_out(server):
+    done = launched(server, "python", TRAIN, options=("--include", "adddmm"))
+    assert done.returncode == 2
+    assert "3 of 3 steps watched" in done.stderr
+    assert " 0 not sampled" not in done.stderr

@@ -1,5 +1,7 @@
 """`attach`, against a real server over TLS."""
 
+import shutil
+import signal
 import socket
 import threading
 
@@ -216,3 +218,26 @@ def test_what_is_not_a_model_or_a_folder(tmp_path):
     (tmp_path / "file").touch()
     assert "model is a str" in refusal(model="gpu-host:8000")
     assert "cannot write to" in refusal(out=tmp_path / "file" / "reports")
+
+
+def test_a_signal_handler_may_close_while_we_are_sending(tmp_path, monkeypatch):
+    session = msprobe.attach(record=tmp_path)
+    outlet = session._sink.outlet
+    deliver = outlet._deliver
+    monkeypatch.setattr(outlet, "_deliver", lambda *frame: (signal.raise_signal(signal.SIGUSR1), deliver(*frame)))
+    previous = signal.signal(signal.SIGUSR1, lambda *_: session.close())
+    try:
+        torch.ones(2).exp()
+        session.close()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    nn.Identity()(None)
+    assert (session.summary.tally.sent, len(session.summary.files)) == (1, 1)
+
+
+def test_the_output_folder_may_be_deleted_between_runs(tmp_path):
+    with ServerProcess(tmp_path, tls=False) as server:
+        shutil.rmtree(server.out)
+        with msprobe.attach(**server.options) as session:
+            torch.ones(2)
+    assert len(read_csv(session.summary.files[0])) == 1

@@ -149,3 +149,39 @@ def test_include_exclude_and_ranks(model, selection, expected):
     with capturing(model, **selection) as calls:
         learn(model)
     assert {(call.op.split(".")[1], call.origin.module) for call in calls} == expected
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_step_is_watched_until_its_backward_however_many_forwards_come_first(model, monkeypatch, validates):
+    monkeypatch.setattr(sampling, "REPEAT_BYTES", 0)
+    monkeypatch.setattr(sampling, "STEP_CALLS", 40)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with capturing(model, everything=False) as calls:
+        with torch.no_grad():
+            for _ in range(30 * validates):
+                model(torch.ones(2, 3))
+        (model(torch.ones(2, 3)) - model(torch.zeros(2, 3))).sum().backward()
+        optimizer.step()
+    assert steps_of(calls, "tanh_backward") == [0]
+
+
+def test_optimizers_with_closures(model):
+    optimizers = [torch.optim.SGD(model[position].parameters(), lr=0.1) for position in (0, 2)]
+    with capturing(model) as calls:
+        for optimizer in optimizers * 2:
+            optimizer.step(lambda: learn(model))
+    assert steps_of(calls, "tanh") == [0, 1, 2, 3]
+    assert {call.origin.phase for call in calls.named("ones")} == {"forward"}
+    assert {call.origin.phase for call in calls.named("add_")} >= {"optimizer"}
+
+
+def test_ctrl_c_in_a_forward_leaves_no_module_running(model):
+    class Interrupted(nn.Module):
+        def forward(self, x):
+            raise KeyboardInterrupt
+
+    with capturing() as calls:
+        with pytest.raises(KeyboardInterrupt):
+            nn.Sequential(model, Interrupted())(torch.ones(2, 3))
+        torch.ones(2).exp()
+    assert calls.one("exp").origin.module == ""

@@ -355,3 +355,86 @@ def test_a_known_issue_is_accepted_only_where_it_is_known():
 )
 def test_what_cannot_be_replayed_is_a_skip_with_the_reason(call, reason):
     assert_verdict(call, Status.SKIP, reason)
+
+
+@pytest.mark.parametrize(
+    ("work", "spoil", "which"),
+    [
+        (lambda: torch.arange(9) / torch.full((9,), 2), torch.Tensor.long, 0),
+        (lambda: torch.full((3,), 2**30, dtype=torch.int32).sum(), torch.Tensor.int, 0),
+        (lambda: torch.ones(3) == torch.ones(3), torch.Tensor.float, 0),
+        (lambda: torch.randn(9).topk(2), torch.Tensor.int, 1),
+        (lambda: torch.var_mean(torch.randn(4, 9), 1), torch.Tensor.bfloat16, 1),
+        (lambda: torch.rand(9), torch.Tensor.half, 0),
+    ],
+)
+def test_a_wrong_dtype_cannot_hide_wrong_values(work, spoil, which):
+    assert_verdict(tampered(call_of(work), spoil, which), Status.ERROR, "got dtype")
+
+
+def test_a_mask_must_stay_minus_infinity_but_an_overflow_may_become_nan():
+    masked = call_of(torch.tensor([[1.0, -math.inf, 2.0]]).log_softmax, 1)
+    for value in (math.nan, math.inf):
+        assert_verdict(tampered(masked, lambda values, value=value: values.nan_to_num(neginf=value)), Status.ERROR)
+    overflowed = call_of(torch.tensor([1.0, math.inf]).mean)
+    assert_verdict(tampered(overflowed, lambda values: values * 0), Status.PASS)
+    assert_verdict(tampered(overflowed, torch.neg), Status.ERROR)
+
+
+def test_a_sloppy_peer_does_not_excuse_a_different_sloppiness():
+    arguments = (torch.ones(2048, 4).bfloat16(), torch.zeros(2048, dtype=torch.long), 2, -1, False)
+    assert_verdict(
+        tampered(call_of(torch.ops.aten.embedding_dense_backward, *arguments), torch.zeros_like), Status.ERROR
+    )
+
+
+@pytest.mark.parametrize("function", [torch.exp, torch.sinh, torch.square])
+def test_a_large_neighbour_does_not_hide_a_small_element(function):
+    assert_verdict(tampered(call_of(function, torch.tensor([0.5, 40.0])), nudged(0, 0.01)), Status.ERROR)
+
+
+def test_weight_decay_that_is_skipped_shows():
+    weight = torch.randn(100)
+    assert_verdict(tampered(call_of(weight.clone().mul_, 1 - 1e-6), lambda _: weight), Status.ERROR, "old values")
+
+
+@pytest.mark.parametrize("work", [torch.relu, torch.Tensor.bfloat16, torch.sqrt, lambda x: x * 1e30])
+def test_a_device_may_flush_subnormals(work):
+    x = torch.tensor([1.0, 1e-39])
+    assert_verdict(tampered(call_of(work, x), lambda _: work(x * torch.tensor([1.0, 0.0]))), Status.PASS)
+
+
+def test_equal_terms_may_round_one_way():
+    x, total = torch.full((8192,), 0.1), torch.zeros(())
+    for term in x:
+        total += term
+    assert_verdict(tampered(call_of(x.sum), lambda _: total), Status.PASS)
+
+
+@pytest.mark.parametrize(
+    ("work", "spoil", "words"),
+    [
+        (lambda: torch.randn(4096), lambda values: values * 1.12, "times as widely"),
+        (lambda: torch.randn(4096), lambda values: values.clamp(-2.5, 2.5), "all lie within"),
+        (lambda: torch.randn(4096), nudged(7, -30), "standard deviations"),
+        (lambda: torch.randperm(500), lambda _: torch.arange(500).roll(7), "not shuffled"),
+        (lambda: torch.randn(500, 40).mul(3).softmax(1).multinomial(1), lambda x: torch.randint_like(x, 40), "it"),
+        (lambda: torch.poisson(torch.full((4096,), 4.0)), lambda values: values + 2, "it"),
+    ],
+)
+def test_subtler_faults_of_a_generator(work, spoil, words):
+    call = call_of(work)
+    assert_verdict(call, Status.PASS)
+    assert_verdict(tampered(call, spoil), Status.ERROR, words)
+
+
+def test_a_narrow_range_in_16_bits_is_no_false_alarm():
+    assert_verdict(call_of(torch.empty(4096, dtype=torch.bfloat16).uniform_, 0.99, 1.01), Status.PASS)
+
+
+def test_a_short_draw_that_comes_twice_is_wrong():
+    with capturing() as calls:
+        first = torch.randint(10, (60,))
+        torch.randint(10, (60,))
+    assert_verdict(calls[1], Status.PASS)
+    assert_verdict(tampered(calls[1], lambda _: first), Status.ERROR, "advances too little")

@@ -99,7 +99,8 @@ def attention_backward(
     return [*grads, grad_scores] if grad_input_mask and grad_input_mask[3] else grads
 
 
-for _backend in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
+_BACKENDS = "flash_attention flash_attention_for_cpu efficient_attention cudnn_attention fused_attention_overrideable"
+for _backend in _BACKENDS.split():
     _from_end = _backend == "flash_attention"
     bench(f"aten::_scaled_dot_product_{_backend}")(partial(attention, causal_from_end=_from_end))
     bench(f"aten::_scaled_dot_product_{_backend}_backward")(partial(attention_backward, causal_from_end=_from_end))

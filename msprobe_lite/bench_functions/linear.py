@@ -47,6 +47,23 @@ def product_with_wider_output(input: Tensor, mat2: Tensor, out_dtype: torch.dtyp
     return input @ mat2
 
 
+@bench("aten::_scaled_mm.default")
+def scaled_mm(
+    input: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """An fp8 product, scaled by tensor or by row and column; not by block."""
+    if scale_a.numel() not in (1, len(input)) or scale_b.numel() not in (1, mat2.shape[1]):
+        raise NotModelled("the reference does not model `scale_a` or `scale_b` by block")
+    product = (input * scale_a.reshape(-1, 1)) @ (mat2 * scale_b.reshape(1, -1))
+    return product if bias is None else product + bias
+
+
 @bench("aten::_grouped_mm")
 def grouped_mm(
     input: Tensor, mat2: Tensor, offs: Tensor | None = None, out_dtype: torch.dtype | None = None

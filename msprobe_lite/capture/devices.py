@@ -75,7 +75,12 @@ def describe(device: torch.device) -> Device:
 
 def accelerator_may_be_present() -> bool:
     """Initialises nothing, so the process can still fork."""
-    return hasattr(torch, "npu") or (torch.version.cuda is not None and torch.cuda.device_count() > 0)
+    return "torch_npu" in sys.modules or "npu" in vars(torch) or _has_gpu()
+
+
+@cache
+def _has_gpu() -> bool:
+    return torch.version.cuda is not None and torch.cuda.device_count() > 0
 
 
 def is_capturing_graph(device: torch.device) -> bool:

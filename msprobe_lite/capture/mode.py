@@ -27,7 +27,7 @@ class Mode(TorchDispatchMode):
         with contextlib.suppress(Exception):
             importlib.import_module("torch._dynamo")
         self._handler = handler
-        self._thread = threading.get_ident()
+        self.thread: int | None = threading.get_ident()
         self._beneath = _get_current_dispatch_mode_stack()
         self._joined_in_inference = False
         self.on_stack = False
@@ -64,7 +64,7 @@ class Mode(TorchDispatchMode):
 
     def _at_top_level(self) -> bool:
         return (
-            threading.get_ident() == self._thread
+            threading.get_ident() == self.thread
             and not in_backward()
             and not torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.PythonTLSSnapshot)  # inside some handler
             and torch._C._functorch.peek_interpreter_stack() is None

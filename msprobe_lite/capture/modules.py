@@ -3,10 +3,13 @@
 import threading
 import weakref
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import nn
+
+from msprobe_lite.capture.frames import frames
 
 Value = TypeVar("Value")
 
@@ -39,6 +42,7 @@ class Running(NamedTuple):
     in_model: bool
     # The backward pass that it was called from, or -1.
     graph_task: int
+    frame: FrameType
 
 
 class _Stack(threading.local):
@@ -58,9 +62,13 @@ class Modules:
 
     @property
     def current(self) -> Running | None:
-        return self._stack.entries[-1] if self._stack.entries else None
+        entries = self._stack.entries
+        # No hook tells us of a forward that Ctrl-C has ended.
+        while entries and entries[-1].frame not in frames():
+            entries.pop()
+        return entries[-1] if entries else None
 
-    def enter(self, module: nn.Module) -> bool:
+    def enter(self, module: nn.Module, frame: FrameType) -> bool:
         """Returns whether this is an outermost forward of a model."""
         parent, name = self.current, self._names.get(module)
         if name is None and parent is None:
@@ -68,7 +76,7 @@ class Modules:
         path = name.path if name else parent.path if parent else ""
         was_in_model, is_model = bool(parent and parent.in_model), bool(name and name.is_model)
         graph_task = torch._C._current_graph_task_id()
-        self._stack.entries.append(Running(id(module), path, was_in_model or is_model, graph_task))
+        self._stack.entries.append(Running(id(module), path, was_in_model or is_model, graph_task, frame))
         return is_model and not was_in_model and graph_task == -1
 
     def leave(self, module: nn.Module) -> None:

@@ -1,17 +1,15 @@
 """The phase, module and source line of a call. A backward call gets those of its forward."""
 
 import os
-import sys
 import sysconfig
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator
 from functools import cache
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
+from msprobe_lite.capture.frames import frames
 from msprobe_lite.capture.modules import Modules
 from msprobe_lite.records.call import leaves
 from msprobe_lite.records.origin import Phase
@@ -25,13 +23,6 @@ _next_sequence_number = torch._C._autograd._get_sequence_nr
 class Place(NamedTuple):
     module: str = ""
     source: str = ""
-
-
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 @cache

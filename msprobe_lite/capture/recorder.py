@@ -72,9 +72,8 @@ class Recorder:
         self._selection, self._modules, self._steps, self._sink = selection, modules, steps, sink
         self.sampler, self.places = Sampler(selection), Places(modules)
         self.uses_accelerator = False
-        # Where there is an accelerator, a process builds its model on the CPU first. That is not the run to check.
-        self._trains_on_cpu = not devices.accelerator_may_be_present()
-        self._lock = threading.Lock()  # backward has threads of its own
+        self._trains_on_cpu = False
+        self._lock = threading.RLock()  # backward has threads of its own, and a signal handler may interrupt us
         self._counts: Counter[str] = Counter()
         self._passed_over: Counter[str] = Counter()
         self._unseen: set[str] = set()
@@ -135,7 +134,8 @@ class Recorder:
         rank = current_rank()
         if (self._selection.ranks is not None and rank not in self._selection.ranks) or _is_helping_process():
             return None
-        profile, phase = _profile(op), self.places.phase(bool(self._steps.optimizer_name))
+        profile, phase = _profile(op), self.places.phase(self._steps.is_updating)
+        self.sampler.saw_backward |= phase == "backward"
         self.places.note(phase)
         arguments = dict(zip(profile.argument_names, args, strict=False)) | kwargs
         tensors = [value for _, value in leaves(arguments) if isinstance(value, torch.Tensor)]
@@ -170,7 +170,9 @@ class Recorder:
                 return "graph capture"
             return ""
         self._trains_on_cpu |= phase != "forward" or self._modules.current is not None
-        return "" if self._trains_on_cpu and not self.uses_accelerator else "on the host"
+        # Where there is an accelerator, a process builds its model on the CPU first. That is not the run to check.
+        watched = not self.uses_accelerator and (self._trains_on_cpu or not devices.accelerator_may_be_present())
+        return "" if watched else "on the host"
 
     def _is_suspect(self, key: int) -> bool:
         return key in self._sink.suspects and key not in self._rerun
@@ -178,11 +180,11 @@ class Recorder:
     def _prepare(self, pending: _Pending, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         call, arguments = pending.call, pending.arguments
         try:
+            pending.copier = Copier(arguments, _profile(op).written)
             if self._is_suspect(call.signature):
                 self._rerun.add(call.signature)
                 if may_rerun(op, arguments):
                     pending.call = replace(call, rerun=rerun(op, args, kwargs, self._sink.suspects[call.signature]))
-            pending.copier = Copier(arguments, _profile(op).written)
             with unobserved():
                 pending.generator_state = generator_state(call.op, pending.device, arguments)
         except Exception as error:

@@ -9,7 +9,7 @@ from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.snapshots import snapshot_of, unobserved
 from msprobe_lite.operators.kinds import may_draw
 from msprobe_lite.operators.schemas import Overload, communicates, with_defaults
-from msprobe_lite.records.call import leaves, map_leaves, stored_shape
+from msprobe_lite.records.call import leaves, map_leaves, span_of, stored_shape
 from msprobe_lite.records.origin import Rerun
 
 # In elements. A copy keeps its offset up to this, since alignment can select the kernel.
@@ -47,8 +47,7 @@ def _outcome(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], label:
 
     with unobserved():
         own_args, own_kwargs = map_leaves(copied, [args, kwargs])
-    with torch.no_grad():
-        result = forward(op, tuple(own_args), own_kwargs)
+    result = forward(op, tuple(own_args), own_kwargs)
     names = (argument.name for argument in op._schema.arguments)
     outputs = dict(leaves(dict(zip(names, own_args, strict=False)) | own_kwargs))
     outputs |= {f"output {position}": value for position, (_, value) in enumerate(leaves(result))}
@@ -58,8 +57,7 @@ def _outcome(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], label:
 
 def _copy_with_layout(tensor: Tensor) -> Tensor:
     shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset()) % _ALIGNMENT
-    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = torch.zeros(offset + span, dtype=tensor.dtype, device=tensor.device)
+    memory = torch.zeros(offset + span_of(shape, strides), dtype=tensor.dtype, device=tensor.device)
     stored = stored_shape(shape, strides)
     memory.as_strided(stored, strides, offset).copy_(tensor.detach().as_strided(stored, strides))
     return memory.as_strided(shape, strides, offset)

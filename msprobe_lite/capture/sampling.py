@@ -51,6 +51,7 @@ class Sampler:
         self._seen: set[int] = set()
         self._budget = REPEAT_BYTES
         self._calls = 0
+        self.saw_backward = False
 
     def watches(self, step: int, steps_before: int, has_suspects: bool) -> bool:
         if self._selection.steps is not None:
@@ -58,7 +59,7 @@ class Sampler:
         return self._selection.everything or has_suspects or steps_before.bit_count() <= 1  # 0, 1, 2, 4, 8, ...
 
     def begin_step(self) -> None:
-        self._budget, self._calls = REPEAT_BYTES, 0
+        self._budget, self._calls, self.saw_backward = REPEAT_BYTES, 0, False
 
     @property
     def spent(self) -> bool:
@@ -84,5 +85,5 @@ class Sampler:
         return fits
 
     def renew(self) -> None:
-        """The optimizer's calls are watched even when the rest of the step has used up its share."""
+        """A new part of the step is watched even when the rest has used up its share."""
         self._calls = 0

@@ -9,7 +9,16 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from msprobe_lite.capture.surroundings import Surroundings
-from msprobe_lite.records.call import DTYPES, DeviceName, Snapshot, leaves, map_leaves, short_name, stored_shape
+from msprobe_lite.records.call import (
+    DTYPES,
+    DeviceName,
+    Snapshot,
+    leaves,
+    map_leaves,
+    short_name,
+    span_of,
+    stored_shape,
+)
 from msprobe_lite.records.call_codec import is_plain_value
 
 MAX_CALL_BYTES = 2 << 30
@@ -89,10 +98,20 @@ class Copier:
             raise Unrecordable(f"a record cannot carry its {kind} tensor")
         if short_name(tensor.dtype) not in DTYPES:
             raise Unrecordable(f"a record cannot carry its {short_name(tensor.dtype)} tensor")
+        if _is_freed(tensor):
+            raise Unrecordable("the memory of one of its tensors has been freed")
         memory = id(tensor) if tensor._is_zerotensor() else torch._C._storage_id(tensor)  # type: ignore[attr-defined]
         storage = self._storages.setdefault(memory, len(self._storages))
         layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
         return storage, *layout, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """Sharding and offloading shrink a storage under its tensors, which `zeros_like` and its like do not mind."""
+    if not tensor.numel() or tensor._is_zerotensor():
+        return False
+    needed = (tensor.storage_offset() + span_of(tensor.shape, tensor.stride())) * tensor.element_size()
+    return tensor.untyped_storage().nbytes() < needed
 
 
 def snapshot_of(tensor: torch.Tensor) -> Snapshot:
@@ -129,7 +148,7 @@ def _bytes_of(values: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """No mode of the user's sees our copies, and no autograd graph holds them."""
+    """No mode of the user's sees our copies."""
     modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
-    with modes, torch._C.DisableTorchFunction(), torch.no_grad():
+    with modes, torch._C.DisableTorchFunction():
         yield

@@ -3,11 +3,12 @@
 import gc
 from types import FrameType
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from msprobe_lite.capture.frames import frames
 from msprobe_lite.capture.mode import in_backward
-from msprobe_lite.capture.places import frames
 
 
 class Steps:
@@ -21,7 +22,13 @@ class Steps:
         self._optimizer_frame: FrameType | None = None
         self._models_run: set[int] = set()
         self._optimizers_stepped: set[int] = set()
-        self._ends_at_forward = False
+        self._ends_at_forward = self._reopened = self._has_closure = False
+
+    @property
+    def is_updating(self) -> bool:
+        """Inside an optimizer's step, but not inside its closure."""
+        self._forget_failed_optimizer()
+        return bool(self.optimizer_name) and not (self._has_closure and torch.is_grad_enabled())
 
     def mark(self, number: int | None, started: bool) -> None:
         """Ends this step by hand. With a number, that is the step which begins."""
@@ -37,6 +44,8 @@ class Steps:
         """Returns whether the model has run before in this step, as it does under gradient accumulation."""
         self._forget_failed_optimizer()
         self._optimizers_stepped.clear()
+        if self._reopened:
+            self._advance()  # an optimizer whose closure runs the model was not chained after all
         again = id(model) in self._models_run
         if not self._by_hand and (self._ends_at_forward or (again and not self._is_optimized(model))):
             self._advance()
@@ -44,18 +53,20 @@ class Steps:
         self._models_run.add(id(model))
         return again
 
-    def optimizer_starts(self, optimizer: Optimizer, frame: FrameType) -> None:
+    def optimizer_starts(self, optimizer: Optimizer, frame: FrameType, has_closure: bool) -> None:
         self._forget_failed_optimizer()
         self._has_optimizer = True
         if self._optimizer_frame is not None:
             return  # a wrapper steps the optimizer inside it
         self._optimizer_frame, self.optimizer_name = frame, type(optimizer).__name__
+        self._has_closure = has_closure
         if id(optimizer) in self._optimizers_stepped:
             self._optimizers_stepped.clear()
         elif self._optimizers_stepped and not self._by_hand:
             # Chained optimizers share the step that the first of them ended.
             self.number -= 1
             self.completed -= 1
+            self._reopened = True
 
     def optimizer_ends(self, optimizer: Optimizer, frame: FrameType) -> None:
         if frame is not self._optimizer_frame:
@@ -71,7 +82,7 @@ class Steps:
         self.number += 1
         self.completed += 1
         self._models_run.clear()
-        self._ends_at_forward = False
+        self._ends_at_forward = self._reopened = False
 
     def _forget_failed_optimizer(self) -> None:
         """An optimizer that raises never reports its end."""

@@ -4,14 +4,11 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.capture.ranks import has_peers
+from msprobe_lite.records.call import span_of
 
 # A kernel that overruns does so by a vector or a tile.
 _MARGIN = 256
 _MAX_SPAN_BYTES = 64 << 20
-
-
-def _span(tensor: Tensor) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 class Surroundings:
@@ -24,7 +21,10 @@ class Surroundings:
         # Beyond its ends lie other tensors, which a collective may be filling just now.
         margin = _MARGIN if tensor._base is not None and not has_peers() else 0
         offset, room = int(tensor.storage_offset()), tensor.untyped_storage().nbytes() // tensor.element_size()
-        self._start, self._end = max(offset - margin, 0), min(offset + _span(tensor) + margin, room)
+        self._start, self._end = (
+            max(offset - margin, 0),
+            min(offset + span_of(tensor.shape, tensor.stride()) + margin, room),
+        )
         length = self._end - self._start
         if length <= tensor.numel() or length * tensor.element_size() > _MAX_SPAN_BYTES:
             return

@@ -2,8 +2,10 @@
 
 import importlib
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -39,7 +41,10 @@ class Watcher:
         self._has_new_suspects = False
         self._watching = self._paused = self._stopped = False
 
-    def start(self) -> None:
+    def start(self, *, on_main_thread: bool = False) -> None:
+        """Watches this thread, or the main one from its next boundary on."""
+        if on_main_thread:
+            self._mode.thread = threading.main_thread().ident
         # Hooks on the modules themselves would be copied and pickled with them, and would turn off fast paths.
         warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
         self._hooks = [
@@ -82,43 +87,53 @@ class Watcher:
 
     def _before_module(self, module: nn.Module, _args: Any) -> None:
         if not _is_compiling():
-            self._shielded(self._module_starts, module)
+            self._shielded(self._module_starts, module, sys._getframe(1))
 
     def _after_module(self, module: nn.Module, _args: Any, _output: Any) -> None:
         if not _is_compiling():
             self._shielded(self._modules.leave, module)
 
-    def _before_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not _is_compiling():
-            self._shielded(self._optimizer_starts, optimizer, sys._getframe(1))
+            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            self._shielded(self._optimizer_starts, optimizer, sys._getframe(1), has_closure)
 
     def _after_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
         if not _is_compiling():
             self._shielded(self._optimizer_ends, optimizer, sys._getframe(1))
 
-    @torch._disable_dynamo  # a hook that runs between two compiled graphs must not be compiled itself
+    # A hook that runs between two compiled graphs must not be compiled itself.
+    @torch._disable_dynamo  # type: ignore[untyped-decorator,unused-ignore]
     def _shielded(self, action: Callable[..., None], *arguments: Any) -> None:
         try:
             action(*arguments)
         except Exception as error:
             self._recorder.note_fault("following modules and steps", error)
 
-    def _module_starts(self, module: nn.Module) -> None:
+    def _module_starts(self, module: nn.Module, frame: FrameType) -> None:
         outermost = self._modules.current is None
-        if self._modules.enter(module):
-            sampler = self._recorder.sampler
-            self._paused |= self._steps.model_starts(module) and (sampler.spent or sampler.overdue)
-            self._settle()
+        if self._modules.enter(module, frame):
+            self._model_starts(module)
         elif outermost:
             self._settle()
 
-    def _optimizer_starts(self, optimizer: Any, frame: Any) -> None:
-        self._steps.optimizer_starts(optimizer, frame)
+    def _model_starts(self, model: nn.Module) -> None:
+        """A step that goes on and on stops being watched, but not before it has shown a backward pass."""
+        sampler, again = self._recorder.sampler, self._steps.model_starts(model)
+        if sampler.saw_backward:
+            self._paused |= again and (sampler.spent or sampler.overdue)
+        elif self._paused or sampler.overdue:
+            self._paused = not torch.is_grad_enabled()
+            sampler.renew()
+        self._settle()
+
+    def _optimizer_starts(self, optimizer: Any, frame: FrameType, has_closure: bool) -> None:
+        self._steps.optimizer_starts(optimizer, frame, has_closure)
         self._paused = False
         self._recorder.sampler.renew()
         self._settle(may_unhook=False)
 
-    def _optimizer_ends(self, optimizer: Any, frame: Any) -> None:
+    def _optimizer_ends(self, optimizer: Any, frame: FrameType) -> None:
         self._steps.optimizer_ends(optimizer, frame)
         self._settle(may_unhook=False)
 

@@ -19,6 +19,7 @@ from msprobe_lite.records.call import Snapshot, leaves
 
 OUTPUT_ULPS = 2
 WORKING_ROUNDINGS = 32
+BASIC_ROUNDINGS = 4
 NARROW_ROUNDINGS = 4
 PEER_FACTOR = 4
 # How many times the working term a peer's error may add, before it counts as sloppiness of its own.
@@ -35,7 +36,10 @@ class Bound:
         self.ulp = ulp(magnitude, self._dtype)
         # Devices may flush what is subnormal in their working precision.
         self._rounding = OUTPUT_ULPS * self.ulp + torch.finfo(self._working_dtype).tiny
-        self._size = magnitude if self.update is None else self.update.abs()
+        if self._family in kinds.OPTIMIZERS and self.update is not None:
+            # The weight may be stored after its decay, and again after its step.
+            self._rounding += ulp((self._reference - self.update).abs(), self._dtype)
+        self.size = magnitude if self.update is None else self.update.abs()
 
     @cached_property
     def update(self) -> Tensor | None:
@@ -48,8 +52,8 @@ class Bound:
     def allowed(self, draws: int, *, reduced: bool = False) -> Tensor:
         """With no draws, this is the part of the bound that costs no further run of the operator."""
         if not draws:
-            return self._rounding + self._working_term(self._size)
-        scale = torch.maximum(self._sensitivity(self._sensitivities.to_all, draws), self._size)
+            return self._rounding + self._working_term(self.size)
+        scale = torch.maximum(self._sensitivity(self._sensitivities.to_all, draws), self.size)
         own, working = self._rounding + self._narrow_term(draws, scale), self._working_term(scale)
         if reduced:
             own += NARROW_ROUNDINGS * REDUCED_ROUNDOFF * self._envelope(scale)
@@ -63,12 +67,12 @@ class Bound:
             # A rounded statistic, such as a mean, moves a whole row by amounts of the row's usual size.
             sensitivity = torch.maximum(sensitivity, self._unmasked(sensitivity).mean(-1, keepdim=True))
         roundings = NARROW_ROUNDINGS * sensitivity
-        roundings += 2 * math.sqrt(self._lengths.narrow_totals) * torch.maximum(sensitivity, self._size)
+        roundings += 2 * math.sqrt(self._lengths.narrow_totals) * torch.maximum(sensitivity, self.size)
         if is_narrow(self._dtype):
             roundings += self._roundings_in_output * scale
-        else:
+        elif self._output.overwrote is None:
             # A wide output may have been a narrow one first, if it owes anything to a narrow input.
-            roundings += 2 * self._size * (sensitivity > 0)
+            roundings += 2 * self.size * (sensitivity > 0)
         if "attention" in self._family:
             # Its weights and their gradients are intermediates, and in fp16 often subnormal ones.
             roundings += 2 * math.sqrt(self._lengths.longest) * torch.finfo(dtype).tiny
@@ -76,11 +80,11 @@ class Bound:
 
     @cached_property
     def narrow_dtype(self) -> torch.dtype | None:
-        """The 16-bit dtype in which the kernel may keep intermediates. Plain arithmetic must promote instead,
+        """The 16-bit dtype in which the kernel may keep intermediates. A pointwise call must promote instead,
         and so must a call that names the wide dtype it wants."""
         dtypes = [self._dtype]
         asks = any(self._replay.call.arguments.get(name) for name in ("half_to_float", "dtype", "out_dtype"))
-        if self._family not in kinds.ARITHMETIC and not asks:
+        if not kinds.is_pointwise(self._replay.call.op) and not asks:
             dtypes += [snapshot.dtype for snapshot in self._replay.tensors.values()]
         return next((dtype for dtype in dtypes if is_narrow(dtype) and real_dtype(dtype).itemsize == 2), None)
 
@@ -113,9 +117,16 @@ class Bound:
         # An optimizer's 1 - beta loses as many digits as beta has nines, and differently in each place that it is used.
         betas = [call.arguments.get(name, 0) for name in ("beta1", "beta2")] if self._family in kinds.OPTIMIZERS else []
         cancellation = sum(1 / (1 - beta) for beta in betas if 0 < beta < 1)
-        return (WORKING_ROUNDINGS + 2 * math.sqrt(self._lengths.longest - 1) + cancellation) * unit_roundoff(
-            self._working_dtype
-        )
+        terms = self._lengths.longest - 1
+        summing = terms / 2 if terms > 16 and self._adds_equal_terms() else 2 * math.sqrt(terms)
+        own = BASIC_ROUNDINGS if self._family in kinds.CORRECTLY_ROUNDED else WORKING_ROUNDINGS
+        return (own + summing + cancellation) * unit_roundoff(self._working_dtype)
+
+    def _adds_equal_terms(self) -> bool:
+        """Their rounding errors all lean one way, unless they are whole numbers and there are none."""
+        inputs = [each.values.flatten() for each in self._replay.tensors.values() if each.dtype.is_floating_point]
+        samples = [values[:: len(values) // 256 + 1].double() for values in inputs]
+        return all(len(sample.unique()) <= 2 for sample in samples) and any(sample.frac().any() for sample in samples)
 
     @cached_property
     def _lengths(self) -> Lengths:
@@ -144,8 +155,8 @@ class Bound:
 
     def _sensitivity(self, sensitivity: Sensitivity, draws: int) -> Tensor:
         measured = sensitivity.of(self._output.label, draws)
-        if measured is None or measured.shape != self._size.shape:
-            return torch.zeros_like(self._size)
+        if measured is None or measured.shape != self.size.shape:
+            return torch.zeros_like(self.size)
         return measured if self._output.free is None else measured.masked_fill(self._output.free, 0)
 
     def _working_term(self, scale: Tensor) -> Tensor:
@@ -153,10 +164,24 @@ class Bound:
 
     def _envelope(self, values: Tensor) -> Tensor:
         """The row's maximum, and at least the tensor's mean. A masked element does not widen it for the others."""
-        if self._family in kinds.ARITHMETIC or values.dim() == 0:
+        if self._family in kinds.KEEP_RELATIVE_ACCURACY or values.dim() == 0:
             return values
         unmasked = self._unmasked(values)
-        return torch.maximum(values, torch.maximum(unmasked.amax(-1, keepdim=True), unmasked.mean()))
+        neighbours = torch.maximum(unmasked.amax(-1, keepdim=True), unmasked.mean())
+        return torch.maximum(values, neighbours if self._operands is None else neighbours.minimum(self._operands))
+
+    @cached_property
+    def _operands(self) -> Tensor | None:
+        """What cancels inside a pointwise formula is no larger than its constants and the element's own operands."""
+        if not kinds.is_pointwise(self._replay.call.op):
+            return None
+        largest = self.size.new_ones(())
+        for snapshot in self._replay.tensors.values():
+            if snapshot.shape == self.size.shape:
+                largest = largest.maximum(widen(snapshot.tensor().to(largest.device)).abs().nan_to_num(0))
+            elif snapshot.nbytes:
+                largest = largest.maximum(widen(snapshot.values).abs().nan_to_num(0).max().to(largest))
+        return largest
 
     def _unmasked(self, values: Tensor) -> Tensor:
         return values.masked_fill(self._reference.real <= MASK_LEVEL, 0)

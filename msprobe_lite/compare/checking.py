@@ -14,7 +14,7 @@ from msprobe_lite.compare.exact import judge_exact, judge_unchanged
 from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
 from msprobe_lite.compare.floating import judge_floating
 from msprobe_lite.compare.habits import habit_in
-from msprobe_lite.compare.numbers import is_inexact
+from msprobe_lite.compare.numbers import is_inexact, real_dtype
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
 from msprobe_lite.compare.overflow import overflow_in
 from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
@@ -110,7 +110,7 @@ def _verdicts(replay: Replay, policy: Policy) -> Iterator[OutputResult]:
 
 def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivities, policy: Policy) -> OutputResult:
     expected = replay.value(replay.peer if exact else replay.wide, output.label)
-    if mismatch := layout_mismatch(output, expected, _due_dtype(replay, output)):
+    if mismatch := layout_mismatch(output, expected, _due_dtype(replay, output, expected)):
         return output.verdict(Status.ERROR, "layout", mismatch)
     if not isinstance(output.got, Tensor):
         right = output.got in (expected, replay.value(replay.peer, output.label))
@@ -134,16 +134,24 @@ def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivi
     return with_standard(verdict, policy, replay, output, exact)
 
 
-def _due_dtype(replay: Replay, output: Output) -> torch.dtype | None:
-    """Of the first output alone: backends keep saved statistics in dtypes of their own."""
-    if output.label != output_label(0) or not isinstance(output.got, Tensor):
+def _due_dtype(replay: Replay, output: Output, expected: object) -> torch.dtype | None:
+    """None where the dtype is the device's own choice, as it is for saved statistics."""
+    got = output.got
+    if not isinstance(got, Tensor) or not isinstance(expected, Tensor):
         return None
     if family(replay.call.op) in kinds.NPU_CASTS:
         return dtype_named_by(replay.arguments["dtype"])
+    if not is_inexact(expected.dtype):
+        # Our own references do not say how wide an integer is.
+        return None if replay.has_reference and not is_inexact(got.dtype) else expected.dtype
+    inputs = {snapshot.dtype for snapshot in replay.tensors.values() if is_inexact(snapshot.dtype)}
+    narrowest = min(inputs, key=lambda dtype: real_dtype(dtype).itemsize, default=got.dtype)
+    if is_inexact(got.dtype) and output.label != output_label(0):
+        return narrowest if real_dtype(got.dtype).itemsize < real_dtype(narrowest).itemsize else None
     # Where all is of one dtype there is no promotion to get wrong, and the native run can be saved.
-    if {snapshot.dtype for snapshot in replay.tensors.values()} == {output.got.dtype} and not replay.arguments.get(
-        "dtype"
-    ):
+    if inputs == {got.dtype} and got.is_complex() == expected.is_complex() and not replay.arguments.get("dtype"):
         return None
     native = replay.native and replay.native.get(output.label)
-    return native.dtype if isinstance(native, Tensor) else None
+    if isinstance(native, Tensor):
+        return native.dtype
+    return None if is_inexact(got.dtype) else narrowest

@@ -19,11 +19,12 @@ RULE = "exact"
 
 def judge_exact(replay: Replay, output: Output) -> OutputResult:
     got = output.got
-    expected = replay.value(replay.peer, output.label).to(got.dtype)
+    expected = replay.value(replay.peer, output.label)
+    expected = expected.to(got.dtype) if is_inexact(got.dtype) else expected
     wrong = ~same(got, expected)
     if output.free is not None:
         wrong &= ~output.free
-    for allowance in (_other_reading, _undefined_cast, lost_contest):
+    for allowance in (_other_reading, _flushed, _undefined_cast, lost_contest):
         if wrong.any() and (allowed := allowance(replay, output)) is not None:
             wrong &= ~allowed
     if not wrong.any():
@@ -54,7 +55,15 @@ def _other_reading(replay: Replay, output: Output) -> Tensor | None:
     if family(replay.call.op) in ("nextafter", "nan_to_num"):  # their meaning depends on the dtype
         return None
     wide = replay.value(replay.wide, output.label)
-    return same(output.got, wide.to(output.got.dtype)) if wide.shape == output.got.shape else None
+    return _same_in_its_dtype(output.got, wide)
+
+
+def _flushed(replay: Replay, output: Output) -> Tensor | None:
+    return _same_in_its_dtype(output.got, replay.value(replay.flushed, output.label)) if replay.flushed else None
+
+
+def _same_in_its_dtype(got: Tensor, wide: Tensor) -> Tensor | None:
+    return same(got, wide.to(got.dtype) if is_inexact(got.dtype) else wide) if wide.shape == got.shape else None
 
 
 def _undefined_cast(replay: Replay, output: Output) -> Tensor | None:

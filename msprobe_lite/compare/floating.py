@@ -15,7 +15,8 @@ from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.pooled import Pool, judge_pooled
 from msprobe_lite.compare.replay import Replay
 from msprobe_lite.compare.sensitivity import Sensitivities
-from msprobe_lite.operators.kinds import is_pointwise
+from msprobe_lite.operators.kinds import CONVOLUTIONS, is_pointwise
+from msprobe_lite.operators.names import family
 from msprobe_lite.operators.releases import takes_either_side
 from msprobe_lite.records.policy import Tolerance
 from msprobe_lite.records.result import OutputResult, Status
@@ -37,6 +38,10 @@ def judge_floating(
         reference = _nearer_side(replay, output.label, got, reference)
     bound = Bound(replay, output, reference, sensitivities)
     error = _error(replay, output, got, reference)
+    if not (error <= bound.allowed(0)).all() and replay.flushed:
+        error = torch.minimum(
+            error, _error(replay, output, got, replay.value(replay.flushed, output.label).to(got.dtype))
+        )
     if tolerance is None:
         allowed, granted = _sharpened(bound, error), False
     else:
@@ -52,7 +57,7 @@ def judge_floating(
         status, message = judge_pooled(Pool(replay, output, got, reference, allowed, bound))
         if status is Status.PASS and figures["bound_used"] > NEARLY_USED_UP:
             worst = describe(used > NEARLY_USED_UP, worst_index(used), got, reference, allowed)
-            status, message = Status.WARNING, f"within its bound, but only just: {worst}"
+            status, message = Status.WARNING, f"within its bound, but only just: {worst.replace(' off,', ' near it,')}"
         return output.verdict(status, RULE, message, **figures)
 
     due = torch.where((nearest := rounded(reference, output.got.dtype)).isinf(), nearest, reference)
@@ -86,11 +91,27 @@ def _error(replay: Replay, output: Output, got: Tensor, reference: Tensor) -> Te
             error = torch.where(got.isinf(), (got.sign() * largest(dtype) - reference).abs(), error)
         due = rounded(reference, dtype)
         error = error.nan_to_num(math.inf, math.inf).masked_fill(same(got, due), 0)
-        if got.is_complex() or not is_pointwise(replay.call.op):
-            # Whether infinities add up to one or to NaN depends on the formula, as a running mean shows.
-            poisoned = not all(all_finite(snapshot.values) for snapshot in replay.tensors.values())
-            error = error.masked_fill(~got.isfinite() & ~due.isfinite() & (poisoned or got.is_complex()), 0)
+        error = error.masked_fill(_either_will_do(replay, got, due), 0)
     return error if output.free is None else error.masked_fill(output.free, 0)
+
+
+def _either_will_do(replay: Replay, got: Tensor, due: Tensor) -> Tensor:
+    """Whether an overflow that has come in adds up to infinity or to NaN depends on the formula."""
+    if got.is_complex():
+        return ~got.isfinite() & ~due.isfinite()
+    inputs = _poisoned_inputs(replay)
+    if not inputs or is_pointwise(replay.call.op):
+        return got.new_zeros((), dtype=torch.bool)
+    has_nan = any(tensor.isnan().any() for tensor in inputs)
+    return (got.isnan() & due.isinf()) | (got.isinf() & due.isnan() & (not has_nan))
+
+
+def _poisoned_inputs(replay: Replay) -> list[Tensor]:
+    """In a forward call, minus infinity alone is a mask and not an overflow."""
+    inputs = [widen(snapshot.values) for snapshot in replay.tensors.values() if not all_finite(snapshot.values)]
+    if replay.call.origin.phase == "backward":
+        return inputs
+    return [tensor for tensor in inputs if tensor.is_complex() or not (tensor < math.inf).all()]
 
 
 def _sharpened(bound: Bound, error: Tensor, *, reduced: bool = False) -> Tensor:
@@ -113,12 +134,19 @@ def _excuse(replay: Replay, output: Output, bound: Bound, reference: Tensor, err
         error <= _sharpened(bound, error, reduced=True)
     ).all():
         return f"explained by {switch}"
-    got = widen(output.got)
+    got, right = widen(output.got), error <= allowed
+    works_in_tiles = family(replay.call.op) in CONVOLUTIONS or "attention" in replay.call.op
+    if works_in_tiles and (right | got.isnan()).all() and _poisoned_inputs(replay):
+        return "its inputs are not finite, and a kernel that works in tiles may spread that further"
     for device_type, peer in bound.stock_results():
-        like_peer = same(got, peer) | (((got - peer).abs() <= allowed) & ((peer - reference).abs() > allowed / 2))
-        if device_type == replay.call.device.type:
-            # The very same kernel, though another number of threads may make it round elsewhere.
+        peers_error = (peer - reference).abs()
+        # The bound grows with the value, so it shrinks beside a peer that has lost most of that.
+        near = allowed * (peer.abs() / reference.abs()).nan_to_num(1).clamp(max=1)
+        like_peer = same(got, peer) | (((got - peer).abs() <= near) & (peers_error > allowed / 2))
+        # The very same kernel rounds elsewhere with another number of threads, but by as much.
+        as_sloppy = error.norm() / 3 <= peers_error.nan_to_num(0, 0).norm() <= bound.size.norm() / 10
+        if device_type == replay.call.device.type and as_sloppy:
             like_peer |= error <= allowed + bound.term_of(peer)
-        if (like_peer | (error <= allowed)).all():
+        if (like_peer | right).all():
             return f"torch's own {device_type} kernel is as far from the fp64 result"
     return ""

@@ -7,6 +7,7 @@ from msprobe_lite.records.call import short_name
 
 # Attention masks are written as -1e4 (which bfloat16 rounds to this) or lower.
 MASK_LEVEL = -9984.0
+SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -59,6 +60,13 @@ def same(one: Tensor, other: Tensor) -> Tensor:
         one, other = widen(one), widen(other)
     equal = one == other
     return equal | (one.isnan() & other.isnan()) if is_inexact(one.dtype) else equal
+
+
+def is_subnormal(tensor: Tensor) -> Tensor:
+    """In the fp32 in which kernels compute; many devices take such a value for zero."""
+    if tensor.dtype not in (torch.float32, torch.bfloat16):
+        return tensor.new_zeros((), dtype=torch.bool)
+    return (tensor.abs() < SMALLEST_NORMAL) & (tensor != 0)
 
 
 def all_finite(tensor: Tensor) -> bool:

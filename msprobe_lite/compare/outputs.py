@@ -11,7 +11,7 @@ from msprobe_lite.bench_functions import Partly, Unspecified
 from msprobe_lite.compare.numbers import same
 from msprobe_lite.compare.replay import Outcome, Replay, output_label
 from msprobe_lite.operators.unspecified import SCRATCH_ARGUMENTS, unspecified_outputs
-from msprobe_lite.records.call import Snapshot, leaves, short_name
+from msprobe_lite.records.call import Snapshot, leaves, short_name, span_of
 from msprobe_lite.records.result import OutputResult, Status
 
 
@@ -79,7 +79,7 @@ def _may_overlap(one: Snapshot, other: Snapshot) -> bool:
 
 
 def _byte_range(snapshot: Snapshot) -> tuple[int, int]:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(snapshot.shape, snapshot.strides, strict=True))
+    span = span_of(snapshot.shape, snapshot.strides)
     return snapshot.offset * snapshot.dtype.itemsize, (snapshot.offset + span) * snapshot.dtype.itemsize
 
 

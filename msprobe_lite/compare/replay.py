@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions import NotModelled, Partly, Unspecified, reference_for
-from msprobe_lite.compare.numbers import is_inexact, real_dtype
+from msprobe_lite.compare.numbers import SMALLEST_NORMAL, is_inexact, is_subnormal, real_dtype
 from msprobe_lite.operators import kinds, schemas
 from msprobe_lite.operators.names import family
 from msprobe_lite.records.call import DTYPES, Call, DeviceName, Snapshot, leaves, map_leaves
@@ -49,6 +49,24 @@ class Replay:
             _require_replayable(call, self._overload)
         self.arguments = schemas.with_defaults(self._overload, call.arguments) if self._overload else call.arguments
         self.tensors = {label: value for label, value in leaves(call.arguments) if isinstance(value, Snapshot)}
+
+    @property
+    def has_reference(self) -> bool:
+        return self._reference is not None
+
+    @cached_property
+    def flushed(self) -> Outcome | None:
+        """In fp64, as a device computes that reads subnormal inputs as zero. None if there are none."""
+        holders = {snapshot for snapshot in self.tensors.values() if is_subnormal(snapshot.values).any()}
+        if not holders:
+            return None
+        return self.altered(
+            lambda recorded, value: (
+                value * (value.abs() >= SMALLEST_NORMAL)
+                if isinstance(recorded, Snapshot) and recorded in holders
+                else value
+            )
+        )
 
     @cached_property
     def written(self) -> set[str]:

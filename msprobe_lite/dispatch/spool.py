@@ -55,6 +55,7 @@ class Spool:
 
     def begin(self) -> Entry:
         self._entries += 1
+        self._directory.mkdir(parents=True, exist_ok=True)  # users clear the output folder between runs
         return Entry(self._directory / f"{self._entries}.body")
 
     def keep(self, entry: Entry) -> Ticket:

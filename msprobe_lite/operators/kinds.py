@@ -44,6 +44,9 @@ ARITHMETIC = UPDATES | families("""
     rsub mul div true_divide reciprocal sqrt rsqrt lerp abs native_dropout_backward leaky_relu leaky_relu_backward
     _amp_foreach_non_finite_check_and_unscale npu::npu_dropout_backward
 """)
+CORRECTLY_ROUNDED = families("add sub rsub mul")
+# Nothing cancels inside these, and their small results are the ones that matter.
+KEEP_RELATIVE_ACCURACY = ARITHMETIC | families("exp exp2 expm1 log1p pow square")
 # Stock operators have a tag for this.
 _POINTWISE = ARITHMETIC | families("""
     npu::fast_gelu npu::npu_fast_gelu npu::fast_gelu_backward npu::npu_fast_gelu_backward npu::npu_gelu
@@ -64,7 +67,7 @@ ACCUMULATES_IN_OUTPUT = MOVES_UNLESS_REDUCING | families("""
 
 PRODUCTS = families("""
     mm bmm addmm baddbmm addbmm mv addmv matmul matmul_backward linear _addmm_activation einsum tensordot _trilinear
-    _grouped_mm npu::npu_linear npu::npu_linear_backward npu::npu_grouped_matmul
+    _grouped_mm _scaled_mm npu::npu_linear npu::npu_linear_backward npu::npu_grouped_matmul
 """)
 CONVOLUTIONS = families("""
     convolution _convolution convolution_backward conv1d conv2d conv3d conv_transpose1d conv_transpose2d
@@ -78,7 +81,7 @@ TOUCHES_FILES = families("from_file _print save")
 
 # Random operators whose elements are all drawn alike, with the position of the output that holds the draw.
 DRAWN_OUTPUT = {"native_dropout": 1, "npu::_npu_dropout": 1} | dict.fromkeys(
-    families("bernoulli uniform normal rand rand_like randn randn_like"), 0
+    families("bernoulli uniform normal rand rand_like randn randn_like randint randint_like randperm exponential"), 0
 )
 
 _OFF_SWITCHES = ("train", "training", "dropout_p", "dropout")

@@ -81,6 +81,11 @@ def stored_shape(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int,
     return tuple(min(size, 1) if stride == 0 else size for size, stride in zip(shape, strides, strict=True))
 
 
+def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements of memory lie between a tensor's first and its last, both included."""
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def leaves(value: Any, label: str = "") -> Iterator[tuple[str, Any]]:
     """Everything in nested lists and dicts, with a label such as `tensors[2]`."""
     if isinstance(value, dict):

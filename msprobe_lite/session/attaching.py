@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from msprobe_lite.capture.places import frames
+from msprobe_lite.capture.frames import frames
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import attach_options
 from msprobe_lite.session.announcing import spare_the_traceback, speak_on_stderr

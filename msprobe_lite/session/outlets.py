@@ -96,6 +96,7 @@ class LiveOutlet(Outlet):
     def __init__(self, options: AttachOptions, hello: Hello, announces: bool) -> None:
         self._patience, self._announces = PATIENCE_SECONDS[options.sample], announces
         self._final, self._progress_at = threading.Event(), time.monotonic()
+        self._offered_ctrl_c = False
         self._embedded = None if options.server else EmbeddedServer(options.out, options.config)
         self._keeps_in_step, self._told, self._news = options.sample == "all", 0, threading.Condition()
         try:
@@ -126,6 +127,10 @@ class LiveOutlet(Outlet):
         try:
             self.tell(Goodbye(tally))
             problem = self._wait_for_verdicts()
+        except KeyboardInterrupt:
+            if not self._offered_ctrl_c:
+                raise
+            problem = "Ctrl-C ended the wait for the last verdicts"
         finally:
             self._link.close()
             if self._embedded:
@@ -138,15 +143,15 @@ class LiveOutlet(Outlet):
             self._embedded.abandon()
 
     def _wait_for_verdicts(self) -> str:
-        started, told = time.monotonic(), False
+        started = time.monotonic()
         while not self._final.wait(0.25):
             now, down_since = time.monotonic(), self._link.down_since
             if down_since is not None and now - down_since > GONE_SECONDS:
                 return f"the server at {self.address} is gone"
             if min(now - self._progress_at, self._link.idle_seconds) > STALLED_SECONDS:
                 return f"the server at {self.address} gave no verdict for {STALLED_SECONDS:.0f} s"
-            if not told and now - started > 10:
-                told = True
+            if not self._offered_ctrl_c and now - started > 10:
+                self._offered_ctrl_c = True
                 log.warning("waiting for the last verdicts from %s; Ctrl-C stops waiting", self.address)
         return ""
 

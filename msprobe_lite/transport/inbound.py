@@ -46,8 +46,9 @@ class Inbound:
                     self._finish(event)
                 else:
                     self._receiver.write(event)
-        except Refused as error:
-            self.refusal = str(error)
+        except (Refused, OSError) as error:
+            # A frame that could not be stored was not answered, so the client still has it and will send it again.
+            self.refusal = str(error) if isinstance(error, Refused) else f"cannot store a frame: {error}"
             self._send(encode_note(Word.DENY, self.refusal.encode()))
 
     def close(self) -> None:

@@ -150,7 +150,6 @@ class _Connection(Protocol):
         try:
             self._inbound.feed(data)
         except Exception as error:
-            # The frame was not answered, so the client still has it and will send it again.
             self._inbound.refusal = f"cannot take a frame: {error}"
         self._server.reactor.callFromThread(self._digested, len(data), self._inbound.refusal)
 

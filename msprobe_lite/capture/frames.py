@@ -1,0 +1,13 @@
+"""The Python stack of this thread."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+
+def frames() -> Iterator[FrameType]:
+    """Innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
