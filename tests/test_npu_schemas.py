@@ -21,11 +21,6 @@ BUILD = ["--platform", "manylinux_2_28_x86_64", "--python-version", "3.11", "--o
 LIBRARY = "torch_npu/lib/libtorch_npu.so"
 SCHEMA = re.compile(rb"\0(\w+(?:\.\w+)?\([ -~]*\) -> [ -~]+)(?=\0)")
 
-# Operators that this release lacks.
-ABSENT = {"npu::fast_gelu_backward"}
-# By operator, the parameters that only an older release passes.
-OLDER_NAMES = {}
-
 
 @pytest.fixture(scope="module")
 def schemas():
@@ -76,22 +71,13 @@ def _plain(default):
 
 @pytest.mark.parametrize("name", sorted(name for name in REFERENCES if name.startswith("npu::")))
 def test_a_reference_fits_its_schemas(name, schemas):
-    exists, function = name in schemas, REFERENCES[name].function
-    assert exists != (name in ABSENT)
-    if not exists:
-        return
+    function = REFERENCES[name].function
     # An overload with a reference of its own never reaches this one.
     own = [s for s in schemas[name] if "." in name or f"{name}.{s.overload_name or 'default'}" not in REFERENCES]
     # A function that serves several operators takes the arguments of them all.
     served = [s for other, entry in REFERENCES.items() if entry.function is function for s in schemas.get(other, [])]
     shared = [argument.name for schema in served for argument in schema.arguments]
-    assert not set(disagreements(function, own, [*shared, *OLDER_NAMES.get(name, ())]))
-
-
-def test_the_exceptions_are_still_needed():
-    assert ABSENT | set(OLDER_NAMES) <= set(REFERENCES)
-    for name, older in OLDER_NAMES.items():
-        assert set(older) <= set(inspect.signature(REFERENCES[name].function).parameters)
+    assert not set(disagreements(function, own, shared))
 
 
 @pytest.mark.parametrize(

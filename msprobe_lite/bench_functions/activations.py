@@ -15,7 +15,7 @@ def fast_gelu(input: Tensor) -> Tensor:
     return input * (_GELU_SLOPE * input).sigmoid()
 
 
-@bench("npu::npu_fast_gelu_backward", "npu::fast_gelu_backward")
+@bench("npu::npu_fast_gelu_backward")
 def fast_gelu_backward(grad: Tensor, input: Tensor) -> Tensor:
     """The slope of `fast_gelu`, times the gradient."""
     gate = (_GELU_SLOPE * input).sigmoid()

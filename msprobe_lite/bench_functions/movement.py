@@ -44,10 +44,14 @@ def dtype_cast_backward(grad: Tensor, dtype: torch.dtype) -> Tensor:
 
 @bench("npu::npu_format_cast", "npu::_npu_format_cast", "npu::npu_format_cast_.acl_format")
 def format_cast(
-    input: Tensor, acl_format: int | None = None, dst: Tensor | None = None, customize_dtype: int | None = None
+    input: Tensor,
+    acl_format: int | None = None,
+    dst: Tensor | None = None,
+    customize_dtype: int | None = None,
+    input_dtype: int | None = None,
 ) -> Tensor:
     """The values must not change."""
-    only_defaults(customize_dtype=(customize_dtype, -1))
+    only_defaults(customize_dtype=(customize_dtype, -1), input_dtype=(input_dtype, -1))
     return input
 
 

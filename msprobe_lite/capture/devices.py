@@ -63,7 +63,11 @@ _MODES: dict[str, list[tuple[str, str, Callable[[], bool]]]] = {
             "the NPU's gelu, which is always the tanh form unless TORCH_NPU_USE_COMPATIBLE_IMPL=1",
             _has_only_tanh_gelu,
         ),
-        ("saturation", "saturation (INF_NAN_MODE_ENABLE)", lambda: not _npu().utils.is_support_inf_nan()),
+        (
+            "saturation",
+            "saturation (INF_NAN_MODE_FORCE_DISABLE=1, or a first-generation chip)",
+            lambda: not _npu().utils.is_support_inf_nan(),
+        ),
     ],
 }
 
@@ -99,7 +103,7 @@ def _ask(question: Callable[[], Any]) -> Any:
     """Backends and their releases differ in what they can answer."""
     try:
         return question()
-    except (AttributeError, RuntimeError, TypeError):
+    except (AssertionError, AttributeError, RuntimeError, TypeError):
         return None
 
 

@@ -27,7 +27,9 @@ EXACT = CASTS | families("""
     topk kthvalue median nanmedian mode max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     adaptive_max_pool3d max_unpool2d max_unpool3d nan_to_num nextafter complex conj_physical _conj_physical _unique
     _unique2 unique_dim unique_consecutive npu::npu_confusion_transpose npu::npu_confusion_transpose_backward
-    npu::npu_sort_v2 npu::npu_format_cast npu::_npu_format_cast
+    npu::npu_sort_v2 npu::npu_format_cast npu::_npu_format_cast npu::npu_scatter_nd_update npu::scatter_update
+    npu::npu_scatter_pa_kv_cache npu::npu_scatter_pa_kv_cache_functional atb::_npu_reshape_and_cache
+    npu::npu_moe_init_routing npu::npu_moe_token_permute
 """)
 
 # They move data, unless one of these arguments makes them add it up.
@@ -42,14 +44,14 @@ UPDATES = OPTIMIZERS | families("add sub addcmul addcdiv")
 # Each element comes from a few correctly rounded operations, so its error owes nothing to its neighbours.
 ARITHMETIC = UPDATES | families("""
     rsub mul div true_divide reciprocal sqrt rsqrt lerp abs native_dropout_backward leaky_relu leaky_relu_backward
-    _amp_foreach_non_finite_check_and_unscale npu::npu_dropout_backward
+    _amp_foreach_non_finite_check_and_unscale npu::npu_dropout_backward npu::npu_dynamic_quant
 """)
 CORRECTLY_ROUNDED = families("add sub rsub mul")
 # Nothing cancels inside these, and their small results are the ones that matter.
 KEEP_RELATIVE_ACCURACY = ARITHMETIC | families("exp exp2 expm1 log1p pow square")
 # Stock operators have a tag for this.
 _POINTWISE = ARITHMETIC | families("""
-    npu::fast_gelu npu::npu_fast_gelu npu::fast_gelu_backward npu::npu_fast_gelu_backward npu::npu_gelu
+    npu::fast_gelu npu::npu_fast_gelu npu::npu_fast_gelu_backward npu::npu_gelu
     npu::npu_gelu_backward npu::npu_mish npu::npu_mish_backward npu::npu_swiglu npu::npu_swiglu_backward
     npu::npu_rotary_mul
 """)
