@@ -8,13 +8,20 @@ from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.records.summary import Finding, Summary
 
 if TYPE_CHECKING:
+    from msprobe_lite.bench_functions import bench
     from msprobe_lite.session.attaching import attach
+    from msprobe_lite.session.ports import watch
     from msprobe_lite.session.session import Session
 
-__all__ = ["Finding", "MsprobeError", "Session", "Summary", "__version__", "attach"]
+__all__ = ["Finding", "MsprobeError", "Session", "Summary", "__version__", "attach", "bench", "watch"]
 
 # These need torch, which the server and the commands should not have to wait for.
-_LAZY = {"attach": "msprobe_lite.session.attaching", "Session": "msprobe_lite.session.session"}
+_LAZY = {
+    "attach": "msprobe_lite.session.attaching",
+    "bench": "msprobe_lite.bench_functions",
+    "Session": "msprobe_lite.session.session",
+    "watch": "msprobe_lite.session.ports",
+}
 
 
 def __getattr__(name: str) -> Any:

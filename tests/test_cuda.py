@@ -1,10 +1,11 @@
 """What only a second device can show. These run where there is a GPU."""
 
 import copy
+import sys
 
 import pytest
 import torch
-from support import ServerProcess, capturing, read_csv
+from support import ROOT, ServerProcess, capturing, read_csv, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -97,3 +98,12 @@ def test_tf32_is_a_warning_that_names_its_switch(monkeypatch):
     result = check(calls.one("mm"))
     assert result.status is Status.WARNING
     assert "torch.backends.cuda.matmul.allow_tf32" in result.message
+
+
+def test_a_triton_kernel_is_judged_through_watch(tmp_path):
+    script = ROOT / "examples" / "own_kernels" / "triton_kernel.py"
+    healthy, faulty = (run(sys.executable, script, *flags, cwd=tmp_path) for flags in ([], ["--faulty"]))
+    print(healthy.stderr, faulty.stderr)
+    assert (healthy.returncode, faulty.returncode) == (0, 1)
+    assert "1 wrong operator, in 1 call" in faulty.stderr
+    assert "the gradient of `x`" in faulty.stderr

@@ -70,7 +70,7 @@ def test_a_call_that_kills_its_worker_gets_a_reason_and_the_others_their_results
 
 
 def test_a_worker_that_cannot_start_is_named():
-    with pytest.raises(WorkerError, match=r"worker for broken cannot start \(no such device\)"):
+    with pytest.raises(WorkerError, match=r"worker for broken cannot start: no such device"):
         Pool(["first", "broken"], scripted_judge)
 
 

@@ -87,6 +87,17 @@ def _has_gpu() -> bool:
     return torch.version.cuda is not None and torch.cuda.device_count() > 0
 
 
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    if device_type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    if device_type == "cuda":
+        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    backend: Any = getattr(torch, device_type)
+    return backend.get_autocast_dtype() if backend.is_autocast_enabled() else None
+
+
 def is_capturing_graph(device: torch.device) -> bool:
     backend: Any = getattr(torch, device.type, None)
     return device.type != "cpu" and bool(_ask(lambda: backend.is_current_stream_capturing()))

@@ -14,6 +14,18 @@ from msprobe_lite.capture.frames import frames
 Value = TypeVar("Value")
 
 
+_thread = threading.local()
+
+
+def looking_away() -> None:
+    """The modules that this thread runs from now on are no part of the training."""
+    _thread.away = True
+
+
+def is_looking_away() -> bool:
+    return hasattr(_thread, "away")
+
+
 class _ByIdentity(Generic[Value]):
     """Keeps nothing alive, and never calls a key's `__eq__` or `__hash__`."""
 

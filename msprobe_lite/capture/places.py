@@ -5,6 +5,7 @@ import sysconfig
 import threading
 from bisect import bisect_right
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,10 @@ from msprobe_lite.records.call import leaves
 from msprobe_lite.records.origin import Phase
 
 _TRAIL_LENGTH = 200_000
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = tuple(
+    f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, _PACKAGE / "capture", _PACKAGE / "session")
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _next_sequence_number = torch._C._autograd._get_sequence_nr
 

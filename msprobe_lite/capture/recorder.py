@@ -20,7 +20,7 @@ from msprobe_lite.capture.modules import Modules
 from msprobe_lite.capture.places import Places
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.reruns import may_rerun, rerun
-from msprobe_lite.capture.sampling import Sampler, Selection, signature
+from msprobe_lite.capture.sampling import REPEAT_BYTES, Sampler, Selection, signature
 from msprobe_lite.capture.snapshots import MAX_CALL_BYTES, Copier, Unrecordable, stored_bytes, unobserved
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.operators.schemas import Overload, communicates, why_nothing_to_check, written_arguments
@@ -130,6 +130,29 @@ class Recorder:
         self._send(pending, result)
         return result
 
+    def admit_port(self, name: str, tensors: dict[str, torch.Tensor], settings: list[Any]) -> Call | None:
+        """Whether to check this call of a user's function, which is counted like an operator's."""
+        phase, device = self.places.phase(self._steps.is_updating), _device_of(list(tensors.values()), None)
+        if _is_helping_process() or self._why_not_watched(list(tensors.values()), device, phase):
+            return None
+        self._count_step()
+        place = self.places.locate(phase, tensors, self._steps.optimizer_name)
+        key = signature(name, phase, {**tensors, "": [*settings, torch.is_grad_enabled()]})
+        with self._lock:
+            taken = self._selection.admits(name, place.module) and self.sampler.takes(key, REPEAT_BYTES)
+        if not taken or not self._sink.has_room(0):
+            self._count("dropped" if taken else "not sampled")
+            return None
+        return Call(
+            name, Origin(current_rank(), self._steps.number, phase, *place), devices.describe(device), signature=key
+        )
+
+    def send_unrecorded(self, call: Call | None, error: Exception) -> None:
+        if call is None:
+            self.note_fault("a watched function", error)
+        else:
+            self.send(self._without_tensors(replace(call, arguments={}), error))
+
     def _choose(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Pending | None:
         rank = current_rank()
         if (self._selection.ranks is not None and rank not in self._selection.ranks) or _is_helping_process():
@@ -206,6 +229,9 @@ class Recorder:
             call = self._completed(pending, pending.copier, result) if pending.copier else pending.call
         except Exception as error:
             call = self._without_tensors(pending.call, error)
+        self.send(call)
+
+    def send(self, call: Call) -> None:
         try:
             self._sink.send(call)
         except Exception as error:

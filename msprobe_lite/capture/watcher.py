@@ -15,14 +15,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.mode import Mode
-from msprobe_lite.capture.modules import Modules
+from msprobe_lite.capture.modules import Modules, is_looking_away
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.recorder import Recorder, Sink
 from msprobe_lite.capture.sampling import Selection
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.records.summary import Tally
 
-_is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
+is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
 
 
 class Watcher:
@@ -68,6 +68,11 @@ class Watcher:
         self._steps.mark(number, started=self._recorder.has_seen_calls)
         self._settle()
 
+    def active_recorder(self) -> Recorder | None:
+        """For calls that the mode does not see whole."""
+        transformed = torch._C._functorch.peek_interpreter_stack() is not None
+        return self._recorder if self._watching and not is_looking_away() and not transformed else None
+
     def tally(self) -> Tally:
         dynamo = sys.modules.get("torch._dynamo.utils")
         if dynamo and getattr(dynamo, "counters", {}).get("stats", {}).get("unique_graphs"):
@@ -86,27 +91,28 @@ class Watcher:
         return self._recorder.handle(op, args, kwargs)
 
     def _before_module(self, module: nn.Module, _args: Any) -> None:
-        if not _is_compiling():
+        if not is_compiling():
             self._shielded(self._module_starts, module, sys._getframe(1))
 
     def _after_module(self, module: nn.Module, _args: Any, _output: Any) -> None:
-        if not _is_compiling():
+        if not is_compiling():
             self._shielded(self._modules.leave, module)
 
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not _is_compiling():
+        if not is_compiling():
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             self._shielded(self._optimizer_starts, optimizer, sys._getframe(1), has_closure)
 
     def _after_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
-        if not _is_compiling():
+        if not is_compiling():
             self._shielded(self._optimizer_ends, optimizer, sys._getframe(1))
 
     # A hook that runs between two compiled graphs must not be compiled itself.
-    @torch._disable_dynamo  # type: ignore[untyped-decorator,unused-ignore]
+    @torch._disable_dynamo  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
     def _shielded(self, action: Callable[..., None], *arguments: Any) -> None:
         try:
-            action(*arguments)
+            if not is_looking_away():
+                action(*arguments)
         except Exception as error:
             self._recorder.note_fault("following modules and steps", error)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from msprobe_lite.cli.running import COULD_NOT_DO_THE_JOB, new_app
-from msprobe_lite.cli.server import CertNames, Config, Devices, Out, Standard, Version
+from msprobe_lite.cli.server import BenchModules, CertNames, Config, Devices, Out, Standard, Version
 from msprobe_lite.config.errors import require_writable
 from msprobe_lite.config.options import ServerOptions, server_options
 
@@ -69,6 +69,7 @@ def check(
     out: Out = None,
     devices: Devices = None,
     standard: Standard = None,
+    bench_modules: BenchModules = None,
     config: Config = None,
 ) -> None:
     """Judge the calls that record= wrote."""
@@ -77,7 +78,8 @@ def check(
     from msprobe_lite.service.display import Display
     from msprobe_lite.service.offline import judge_recordings, recordings_in
 
-    options = server_options({"out": out, "devices": devices, "standard": standard}, config)
+    given = {"out": out, "devices": devices, "standard": standard, "bench_modules": bench_modules or None}
+    options = server_options(given, config)
     files = recordings_in(path)
     require_writable(options.out, "--out")
     desk = Desk(options.out, worker_devices(options.devices), options.policy, holds_runs=True)

@@ -22,6 +22,10 @@ CertNames = Annotated[
     list[str] | None,
     Option("--cert-name", metavar="NAME", help="A further name or address for the certificate. May be repeated."),
 ]
+BenchModules = Annotated[
+    list[str] | None,
+    Option("--bench-module", metavar="NAME", help="A module or .py file with your own references. May be repeated."),
+]
 Version = Annotated[bool, Option("--version", callback=show_version, is_eager=True, help="Show the version and exit.")]
 
 
@@ -35,6 +39,7 @@ def serve(
     ] = None,
     devices: Devices = None,
     standard: Standard = None,
+    bench_modules: BenchModules = None,
     cert_names: CertNames = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
     config: Config = None,
@@ -42,7 +47,8 @@ def serve(
 ) -> None:
     """Recompute and judge the operator calls that training jobs send. SIGTERM and Ctrl-C finish the queue first."""
     given = {"port": port, "tls": tls, "out": out, "host": host, "devices": devices, "standard": standard}
-    _serve(server_options(given | {"cert_names": cert_names or None, "insecure": insecure or None}, config))
+    optional = {"bench_modules": bench_modules, "cert_names": cert_names, "insecure": insecure}
+    _serve(server_options(given | {key: value or None for key, value in optional.items()}, config))
 
 
 def _serve(options: ServerOptions) -> None:

@@ -57,7 +57,8 @@ class Bound:
         own, working = self._rounding + self._narrow_term(draws, scale), self._working_term(scale)
         if reduced:
             own += NARROW_ROUNDINGS * REDUCED_ROUNDOFF * self._envelope(scale)
-        return own + working + torch.minimum(self.term_of(self.peer), own + PEER_CAP * working)
+        peers = self.term_of(self.peer)
+        return own + working + (peers.minimum(own + PEER_CAP * working) if self._replay.is_one_kernel else peers)
 
     def _narrow_term(self, draws: int, scale: Tensor) -> Tensor | float:
         if (dtype := self.narrow_dtype) is None:
@@ -66,6 +67,8 @@ class Bound:
         if not kinds.is_pointwise(self._replay.call.op) and sensitivity.dim():
             # A rounded statistic, such as a mean, moves a whole row by amounts of the row's usual size.
             sensitivity = torch.maximum(sensitivity, self._unmasked(sensitivity).mean(-1, keepdim=True))
+        if not self._replay.is_one_kernel:
+            sensitivity = torch.maximum(sensitivity, self._unmasked(sensitivity).mean())
         roundings = NARROW_ROUNDINGS * sensitivity
         roundings += 2 * math.sqrt(self._lengths.narrow_totals) * torch.maximum(sensitivity, self.size)
         if is_narrow(self._dtype):
@@ -85,7 +88,7 @@ class Bound:
         dtypes = [self._dtype]
         asks = any(self._replay.call.arguments.get(name) for name in ("half_to_float", "dtype", "out_dtype"))
         if not kinds.is_pointwise(self._replay.call.op) and not asks:
-            dtypes += [snapshot.dtype for snapshot in self._replay.tensors.values()]
+            dtypes += self._replay.dtypes
         return next((dtype for dtype in dtypes if is_narrow(dtype) and real_dtype(dtype).itemsize == 2), None)
 
     @cached_property
@@ -167,6 +170,8 @@ class Bound:
         if self._family in kinds.KEEP_RELATIVE_ACCURACY or values.dim() == 0:
             return values
         unmasked = self._unmasked(values)
+        if not self._replay.is_one_kernel:
+            return torch.maximum(values, unmasked.max())  # a port may cancel where its original gives an exact zero
         neighbours = torch.maximum(unmasked.amax(-1, keepdim=True), unmasked.mean())
         return torch.maximum(values, neighbours if self._operands is None else neighbours.minimum(self._operands))
 

@@ -1,6 +1,6 @@
 """Chooses the rule for each output of a call, and rolls the verdicts up."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import msgspec
@@ -15,6 +15,7 @@ from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
 from msprobe_lite.compare.floating import judge_floating
 from msprobe_lite.compare.habits import habit_in
 from msprobe_lite.compare.numbers import is_inexact, real_dtype
+from msprobe_lite.compare.originals import Original, OriginalReplay
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
 from msprobe_lite.compare.overflow import overflow_in
 from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
@@ -34,15 +35,36 @@ _DEFAULT_POLICY = Policy()
 
 def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFAULT_POLICY) -> Result:
     """Never raises: a call that cannot be judged is a SKIP with the reason."""
-    try:
-        result = _best_fit(call, torch.device(device), policy)
-    except (CannotJudge, NotModelled) as reason:
-        result = Result.skipped(call.op, call.origin, str(reason))
-    except Exception as error:
-        result = Result.skipped(call.op, call.origin, f"the check failed ({type(error).__name__}: {first_line(error)})")
+    result = call.verdict or _or_skipped(call, lambda: _best_fit(call, torch.device(device), policy))
     if result.status is Status.SKIP:
         return msgspec.structs.replace(result, heavy=kinds.is_heavy(call.op))
     return accepting_known_issues(result, policy)
+
+
+def check_port(
+    call: Call, original: Original, autocast: torch.dtype | None, policy: Policy, names: list[str]
+) -> Result:
+    """A user's function against its original, with `names` for its results. Never raises."""
+
+    def judged() -> Result:
+        replay = OriginalReplay(call, original, autocast)
+        if (due := sum(label.startswith("output ") for label in replay.wide)) != len(names):
+            wrong = OutputResult("", Status.ERROR, "layout", f"it returns {len(names)} values, and its reference {due}")
+            return _rolled_up(call, [wrong])
+        labels = {output_label(position): name for position, name in enumerate(names)}
+        verdicts = _deterministic_verdicts(replay, policy)
+        return _rolled_up(call, [msgspec.structs.replace(v, label=labels.get(v.label, v.label)) for v in verdicts])
+
+    return _or_skipped(call, judged)
+
+
+def _or_skipped(call: Call, judged: Callable[[], Result]) -> Result:
+    try:
+        return judged()
+    except (CannotJudge, NotModelled) as reason:
+        return Result.skipped(call.op, call.origin, str(reason))
+    except Exception as error:
+        return Result.skipped(call.op, call.origin, f"the check failed ({type(error).__name__}: {first_line(error)})")
 
 
 def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
@@ -77,10 +99,15 @@ def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) ->
     for label, count in call.trampled.items():
         message = f"it changed {count:,} elements of the memory beside `{label}`, which are not its to write"
         verdicts.append(OutputResult(label, Status.ERROR, "unchanged", message, outside=count))
+    return _rolled_up(call, verdicts, reading)
+
+
+def _rolled_up(call: Call, verdicts: list[OutputResult], reading: str = "") -> Result:
     if not verdicts:
         raise CannotJudge("it has no output with a specified value")
     worst = max(verdicts, key=lambda verdict: verdict.status)
-    message = f"{worst.label}: {worst.message}" if worst.message and len(verdicts) > 1 else worst.message
+    named = len(verdicts) > 1 or worst.label.startswith("the gradient")
+    message = f"{worst.label}: {worst.message}" if worst.message and named else worst.message
     if worst.message and (others := sum(verdict.status is worst.status for verdict in verdicts) - 1):
         message += f" (and {others} more output{'s' * (others > 1)})"
     if reading and worst.status is not Status.ERROR:
@@ -94,8 +121,12 @@ def _verdicts(replay: Replay, policy: Policy) -> Iterator[OutputResult]:
         verdicts, rest = judge_random(replay)
         yield from _verdicts(Replay(rest, replay.device), policy) if rest else ()
         yield from verdicts
-        return
-    exact = kinds.is_exact(call.op, replay.arguments)
+    else:
+        yield from _deterministic_verdicts(replay, policy)
+
+
+def _deterministic_verdicts(replay: Replay, policy: Policy) -> Iterator[OutputResult]:
+    exact = kinds.is_exact(replay.call.op, replay.arguments)
     expected = replay.peer if exact else replay.wide
     outputs = list(outputs_of(replay, expected))
     sensitivities = Sensitivities(replay, [output.label for output in outputs])
@@ -144,6 +175,8 @@ def _due_dtype(replay: Replay, output: Output, expected: object) -> torch.dtype 
     if not is_inexact(expected.dtype):
         # Our own references do not say how wide an integer is.
         return None if replay.has_reference and not is_inexact(got.dtype) else expected.dtype
+    if not replay.is_one_kernel and is_inexact(got.dtype):
+        return None  # autocast has other lists on each device
     inputs = {snapshot.dtype for snapshot in replay.tensors.values() if is_inexact(snapshot.dtype)}
     narrowest = min(inputs, key=lambda dtype: real_dtype(dtype).itemsize, default=got.dtype)
     if is_inexact(got.dtype) and output.label != output_label(0):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from msprobe_lite.compare.numbers import largest, widen
 from msprobe_lite.operators.kinds import CONVOLUTIONS, PRODUCTS
-from msprobe_lite.operators.names import family
+from msprobe_lite.operators.names import family, namespace
 from msprobe_lite.records.call import Call
 
 # TF32 and HF32 keep 10 fraction bits of each operand, and may truncate the rest.
@@ -17,7 +17,10 @@ def reducing_switch(call: Call, dtype: torch.dtype) -> str:
     """The switch that lets this call round its fp32 operands, if one is on."""
     if dtype not in (torch.float32, torch.complex64):
         return ""
-    switches = (call.device.modes.get(mode) for mode, ops in reversed(_REDUCING.items()) if family(call.op) in ops)
+    # Anything may be inside a user's function or operator.
+    foreign = namespace(call.op) not in ("aten", "npu")
+    modes = (mode for mode, ops in reversed(_REDUCING.items()) if family(call.op) in ops or foreign)
+    switches = map(call.device.modes.get, modes)
     return next(filter(None, switches), "")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions import NotModelled, Partly, Unspecified, reference_for
+from msprobe_lite.bench_functions import NotModelled, Partly, Reference, Unspecified, reference_for
 from msprobe_lite.compare.numbers import SMALLEST_NORMAL, is_inexact, is_subnormal, real_dtype
 from msprobe_lite.operators import kinds, schemas
 from msprobe_lite.operators.names import family
@@ -40,10 +40,13 @@ def first_line(error: BaseException) -> str:
 
 
 class Replay:
-    def __init__(self, call: Call, device: torch.device, reading: str = "") -> None:
+    # One kernel, as against a user's function of many, each of which rounds.
+    is_one_kernel = True
+
+    def __init__(self, call: Call, device: torch.device, reading: str = "", reference: Reference | None = None) -> None:
         self.call, self.device, self._reading = call, device, reading
         self._place = self.native_place = device
-        self._reference = reference_for(call.op)
+        self._reference = reference or reference_for(call.op)
         self._overload = schemas.find(call.op)
         if self._reference is None:
             _require_replayable(call, self._overload)
@@ -53,6 +56,11 @@ class Replay:
     @property
     def has_reference(self) -> bool:
         return self._reference is not None
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """Those that the call was given to compute in."""
+        return [snapshot.dtype for snapshot in self.tensors.values()]
 
     @cached_property
     def flushed(self) -> Outcome | None:
@@ -81,7 +89,8 @@ class Replay:
         except NotModelled as error:
             raise CannotJudge(str(error)) from None
         except Exception as error:
-            raise CannotJudge(f"torch {torch.__version__} cannot replay it in fp64: {first_line(error)}") from None
+            runner = "its reference" if self._reference else f"torch {torch.__version__}"
+            raise CannotJudge(f"{runner} cannot replay it in fp64: {first_line(error)}") from None
 
     @cached_property
     def native(self) -> Outcome | None:
@@ -138,8 +147,7 @@ class Replay:
             result = (
                 reference(arguments, self._reading) if reference else schemas.call_by_name(self._overload, arguments)
             )
-        outcome: Outcome = {label: value for label, value in leaves(arguments) if isinstance(value, Tensor)}
-        outcome |= {output_label(position): value for position, (_, value) in enumerate(leaves(result))}
+        outcome = outcome_of(arguments, result)
         if reference:
             for position, _ in enumerate(leaves(self.call.result)):
                 outcome.setdefault(output_label(position), Unspecified())
@@ -154,14 +162,14 @@ class Replay:
                     # Lengths and scalars that the caller kept on the host beside a device's tensors stay there.
                     on_host = recorded.device != self.call.device.type
                     values = recorded.values.to(CPU if on_host else place, copy=True)
-                    values = alteration(recorded, values.to(_in_precision(recorded.dtype, precision)))
+                    values = alteration(recorded, values.to(in_precision(recorded.dtype, precision)))
                     values = values if precision else _in_recorded_layout(values, recorded)
                     built[recorded] = values if values.shape == recorded.shape else values.expand(recorded.shape)
                 return built[recorded]
             if isinstance(recorded, DeviceName):
                 return place
             if isinstance(recorded, torch.dtype):
-                return _in_precision(recorded, precision)
+                return in_precision(recorded, precision)
             return alteration(recorded, recorded)
 
         arguments: dict[str, Any] = map_leaves(build, self.call.arguments)
@@ -181,9 +189,14 @@ class Replay:
         return value.to(self.device).resolve_conj().resolve_neg() if isinstance(value, Tensor) else value
 
 
+def outcome_of(arguments: dict[str, Any], result: Any) -> Outcome:
+    outcome: Outcome = {label: value for label, value in leaves(arguments) if isinstance(value, Tensor)}
+    return outcome | {output_label(position): value for position, (_, value) in enumerate(leaves(result))}
+
+
 def _require_replayable(call: Call, overload: schemas.Overload | None) -> None:
     if not call.op.startswith("aten."):
-        raise CannotJudge("there is no reference for this operator")
+        raise CannotJudge("there is no reference for this operator; @msprobe.bench registers one")
     if overload is None:
         raise CannotJudge(f"the server's torch {torch.__version__} has no such operator")
     computes = torch._C._dispatch_has_kernel(overload.name()) and not schemas.why_nothing_to_check(overload)
@@ -201,7 +214,7 @@ def _in_recorded_layout(values: Tensor, recorded: Snapshot) -> Tensor:
     return values.permute(order).contiguous().permute([order.index(axis) for axis in range(values.dim())])
 
 
-def _in_precision(dtype: torch.dtype, precision: torch.dtype | None) -> torch.dtype:
+def in_precision(dtype: torch.dtype, precision: torch.dtype | None) -> torch.dtype:
     if precision is None or not is_inexact(dtype):
         return dtype
     return precision.to_complex() if dtype.is_complex else precision

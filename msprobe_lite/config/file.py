@@ -41,6 +41,7 @@ SECTIONS: dict[str, Readers] = {
         "insecure": values.flag,
         "cert_names": values.words,
         "standard": values.one_of("bound", "msprobe"),
+        "bench_modules": values.modules,
     },
     "tolerance": {
         "operator": values.patterns,
@@ -85,8 +86,14 @@ def read_settings(
             setting = readers[key](value)
         except ValueError as expected:
             raise MsprobeError(f"{name_of(key)} is {value!r}; it must be {expected}") from None
-        settings[key] = base / setting if isinstance(setting, Path) else setting
+        settings[key] = _from(base, setting)
     return settings
+
+
+def _from(base: Path, setting: Any) -> Any:
+    if isinstance(setting, tuple):
+        return tuple(_from(base, item) for item in setting)
+    return base / setting if isinstance(setting, Path) else setting
 
 
 def load(path: Path) -> Config:

@@ -31,6 +31,8 @@ class AttachOptions:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     config: Path | None = None
+    # For the verdicts that this process reaches itself.
+    policy: Policy = field(default_factory=Policy)
     # About arguments that have no effect beside the others.
     notes: tuple[str, ...] = ()
 
@@ -52,7 +54,7 @@ def variable(key: str) -> str:
 
 
 def as_flag(key: str) -> str:
-    return f"--{key.removesuffix('s') if key == 'cert_names' else key}".replace("_", "-")
+    return f"--{key.removesuffix('s') if key in ('cert_names', 'bench_modules') else key}".replace("_", "-")
 
 
 def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] = "{}=".format) -> AttachOptions:
@@ -78,12 +80,13 @@ def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] =
         notes.append(f"the tolerances and known issues in {config} count only if the server is given them too")
     if "tls" in given and "server" not in settings:
         notes.append(f"{name_of('tls')} has no effect without {name_of('server')}")
-    return AttachOptions(**settings, notes=tuple(notes))
+    return AttachOptions(**settings, policy=Policy(tolerances=loaded.tolerances), notes=tuple(notes))
 
 
 def server_options(arguments: Mapping[str, Any], config: Path | None) -> ServerOptions:
     given = file.read_settings(arguments, file.SECTIONS["server"], as_flag, Path.cwd())
     loaded = file.load(config) if config else file.Config()
     settings = loaded.server | given
-    policy = Policy(settings.pop("standard", "bound"), loaded.tolerances, loaded.known_issues)
+    modules = tuple(map(str, settings.pop("bench_modules", ())))
+    policy = Policy(settings.pop("standard", "bound"), loaded.tolerances, loaded.known_issues, modules)
     return ServerOptions(**settings, policy=policy)

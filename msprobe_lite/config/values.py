@@ -118,3 +118,10 @@ def one_of(*choices: str) -> Callable[[Any], str]:
         return str(value)
 
     return read
+
+
+def modules(value: Any) -> tuple[str | Path, ...]:
+    names = words(value)
+    if not all(name.endswith(".py") or all(map(str.isidentifier, name.split("."))) for name in names):
+        raise ValueError("a module's name, or the path of a .py file, or a list of them")
+    return tuple(path(name) if name.endswith(".py") else name for name in names)

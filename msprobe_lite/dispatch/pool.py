@@ -59,7 +59,7 @@ class _Worker:
         if not isinstance(started, Started) or started.failure:
             ending = self.bury()
             failure = started.failure if isinstance(started, Started) else ending
-            raise WorkerError(f"the worker for {self.device} cannot start ({failure}); check --devices")
+            raise WorkerError(f"the worker for {self.device} cannot start: {failure}")
 
     def bury(self) -> str:
         self.process.join(5)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from msprobe_lite.records.origin import Device, Origin, Rerun
+from msprobe_lite.records.result import Result
 
 _DTYPE_NAMES = """
     bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex32 complex64
@@ -74,6 +75,8 @@ class Call:
     # The start of the generator's previous draw, if this random call went straight on from it.
     earlier_draw: Snapshot | None = None
     rerun: Rerun | None = None
+    # In place of tensors, where the training process has judged the call itself.
+    verdict: Result | None = None
 
 
 def stored_shape(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:

@@ -21,6 +21,7 @@ from msprobe_lite.records.body import (
 )
 from msprobe_lite.records.call import DTYPES, Call, DeviceName, Snapshot, map_leaves, short_name, stored_shape
 from msprobe_lite.records.origin import Device, Heading, Rerun
+from msprobe_lite.records.result import Result
 
 _TENSOR, _CONSTANT, _DEVICE, _COMPLEX = 1, 2, 3, 4
 _INDEX, _PAIR = struct.Struct(">I"), struct.Struct(">dd")
@@ -51,11 +52,12 @@ class _CallHeader(Heading, frozen=True, kw_only=True):
     trampled: dict[str, int] = msgspec.field(default_factory=dict)
     earlier_draw: Any = None
     rerun: Rerun | None = None
+    verdict: Result | None = None
 
 
 # The fields of a call in which tensors may lie, and those that go into the header as they are.
 _NESTED = ("arguments", "result", "changed", "earlier_draw")
-_PLAIN = ("op", "origin", "signature", "device", "unrecorded", "trampled", "rerun")
+_PLAIN = ("op", "origin", "signature", "device", "unrecorded", "trampled", "rerun", "verdict")
 
 
 def is_plain_value(value: object) -> bool:

@@ -25,3 +25,5 @@ class Policy(msgspec.Struct, frozen=True):
     standard: str = "bound"
     tolerances: tuple[Tolerance, ...] = ()
     known_issues: tuple[KnownIssue, ...] = ()
+    # The modules that hold the user's own references.
+    bench_modules: tuple[str, ...] = ()

@@ -6,14 +6,17 @@ import sys
 import threading
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import server_options
 from msprobe_lite.service.serving import Server
 from msprobe_lite.transport.server import bind
 
 
-def main(out: str, config: str) -> None:
+def main(out: str, config: str, *bench_modules: str) -> None:
     policy = server_options({}, Path(config) if config else None).policy
+    policy = replace(policy, bench_modules=(*policy.bench_modules, *bench_modules))
     server = Server(bind("127.0.0.1", 0), None, Path(out), ["cpu"], policy)
     Path("port").unlink(missing_ok=True)
     with open("port", "x") as port:

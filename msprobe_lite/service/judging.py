@@ -1,6 +1,7 @@
 """The function that the workers run."""
 
 import os
+import sys
 import warnings
 
 from msprobe_lite.dispatch.worker import Judge
@@ -17,13 +18,17 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
     warnings.simplefilter("ignore")  # the user has had them already, from the call itself
     import torch
 
+    from msprobe_lite.bench_functions.loading import load_references
     from msprobe_lite.compare import check
     from msprobe_lite.records.call_codec import decode_call
 
+    if any(not module.endswith(".py") for module in policy.bench_modules):  # as `python -m` would find it
+        sys.path.append(os.getcwd())
+    load_references(policy.bench_modules)
     device = torch.device(device_name)
     if device.type == "cuda":
         if (device.index or 0) >= torch.cuda.device_count():
-            raise ValueError(f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs here")
+            raise ValueError(f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs here; check --devices")
         torch.cuda.set_device(device.index or 0)
         torch.zeros(1, device=device)
     # The peer stands for a good device with every shortcut off.

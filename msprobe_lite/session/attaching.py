@@ -73,6 +73,10 @@ def attach(
     return _current
 
 
+def current_session() -> Session | None:
+    return _current
+
+
 def attach_launched() -> None:
     """Called as soon as a process under `msprobe-lite run` has imported torch."""
     global _current

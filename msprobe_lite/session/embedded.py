@@ -23,13 +23,14 @@ _THREADS = 4
 class EmbeddedServer:
     def __init__(self, out: Path, config: Path | None) -> None:
         require_writable(out, "out")
-        self._folder = _meeting_place(out, config)
+        settings = [str(out.resolve()), str(config or ""), *_own_references()]
+        self._folder = _meeting_place(settings)
         with (self._folder / "starting").open("a") as starting:
             fcntl.flock(starting, fcntl.LOCK_EX)
             self._users = (self._folder / "users").open("a")
             try:
                 fcntl.flock(self._users, fcntl.LOCK_SH)
-                self.address = Address("127.0.0.1", self._running_port() or self._start(out, config))
+                self.address = Address("127.0.0.1", self._running_port() or self._start(settings))
             except BaseException:
                 self._users.close()
                 raise
@@ -57,9 +58,9 @@ class EmbeddedServer:
                 return int(port.read())
         return None
 
-    def _start(self, out: Path, config: Path | None) -> int:
+    def _start(self, settings: list[str]) -> int:
         # A subprocess, because multiprocessing would run the user's script again.
-        command = [sys.executable, "-m", "msprobe_lite.service.embedded", str(out), str(config or "")]
+        command = [sys.executable, "-m", "msprobe_lite.service.embedded", *settings]
         log = self._folder / "log"
         with log.open("w") as errors:
             server = subprocess.Popen(
@@ -83,8 +84,16 @@ class EmbeddedServer:
         return int(port)
 
 
-def _meeting_place(out: Path, config: Path | None) -> Path:
-    key = hashlib.sha256(os.fsencode(f"{out.resolve()}\0{config}")).hexdigest()[:16]
+def _own_references() -> tuple[str, ...]:
+    if "msprobe_lite.bench_functions" not in sys.modules:
+        return ()
+    from msprobe_lite.bench_functions.loading import users_modules
+
+    return users_modules()
+
+
+def _meeting_place(settings: list[str]) -> Path:
+    key = hashlib.sha256(os.fsencode("\0".join(settings))).hexdigest()[:16]
     home = Path(tempfile.gettempdir()) / f"msprobe-lite-{os.getuid()}"
     home.mkdir(mode=0o700, exist_ok=True)
     if home.lstat().st_uid != os.getuid():
@@ -96,7 +105,7 @@ def _meeting_place(out: Path, config: Path | None) -> Path:
 def _server_environment() -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MSPROBE_")}
     return environment | {
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path[1:] + _own_entry()),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, _search_path())),
         # The device under test is no reference, and its driver may not load twice.
         "CUDA_VISIBLE_DEVICES": "",
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
@@ -104,6 +113,7 @@ def _server_environment() -> dict[str, str]:
     }
 
 
-def _own_entry() -> list[str]:
-    """The script's own folder is left off the path, since it may shadow a library, unless we are found there."""
-    return [str(Path(__file__).parents[2])]
+def _search_path() -> list[str]:
+    """The script's own folder is left off, since it may shadow a library, unless a reference is found there."""
+    own = sys.path[:1] if _own_references() else []
+    return [*sys.path[1:], str(Path(__file__).parents[2]), *own]

@@ -4,6 +4,7 @@ import contextlib
 import operator
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from torch import nn
@@ -14,6 +15,8 @@ from msprobe_lite.capture.watcher import Watcher
 from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.session.announcing import announce_end
+from msprobe_lite.session.port_binding import Port
+from msprobe_lite.session.port_calls import PortCall
 from msprobe_lite.session.sink import OutletSink
 
 
@@ -72,6 +75,10 @@ class Session:
     def __exit__(self, *_exception: object) -> None:
         self._watcher.stop(same_block_as_start=True)
         self.close()
+
+    def _begin_port_call(self, port: Port, module: nn.Module | None, args: Any, kwargs: Any) -> PortCall | None:
+        recorder = self._watcher.active_recorder()
+        return PortCall.begin(recorder, self._options.policy, port, module, args, kwargs) if recorder else None
 
     def _abandon(self) -> None:
         """In a forked child, which must neither capture nor speak on its parent's connection."""
