@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from msprobe_lite.capture import sampling
-from msprobe_lite.capture.sampling import Selection
+from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.watcher import Watcher
 from msprobe_lite.compare import check
 from msprobe_lite.compare.outputs import outputs_of
@@ -29,16 +29,17 @@ class Calls(list):
 
 
 @contextlib.contextmanager
-def capturing(*models, everything=False):
+def capturing(*models, everything=False, step_bytes=2**40):
     """Without `everything`, the first call of each signature."""
-    sampling.REPEAT_BYTES = 0
+    sampling.REPEAT_SHARE = 0
     calls = Calls()
-    watcher = Watcher(models, Selection(everything, steps=range(10**6)), calls, lambda: None)
+    watcher = Watcher(models, Selection(everything, steps=range(10**6), step_bytes=step_bytes), calls, lambda: None)
     watcher.start()
     try:
         yield calls
     finally:
         watcher.stop(same_block_as_start=True)
+        watcher.finish()
 
 
 def start_worker(threads=1):

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
-from msprobe_lite.capture.sampling import Selection
+from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.snapshots import unobserved
 from msprobe_lite.capture.watcher import Watcher
 from msprobe_lite.compare import check
@@ -61,6 +61,7 @@ def capturing(*models, everything=True, **selection):
         yield calls
     finally:
         calls.watcher.stop(same_block_as_start=True)
+        calls.watcher.finish()
         calls.tally = calls.watcher.tally()
 
 

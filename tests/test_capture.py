@@ -204,7 +204,7 @@ def test_a_kernel_without_a_derivative_keeps_its_gradient_and_its_autocast(libra
     expected = outcome()
     with capturing() as calls:
         assert outcome() == expected == (torch.bfloat16, [[4, 4], [4, 4]])
-    assert check(calls.one("product")).message == "there is no reference for this operator"
+    assert check(calls.one("product")).message.startswith("there is no reference for this operator")
 
 
 def test_the_users_exception_passes_untouched_and_watching_goes_on():
@@ -217,7 +217,7 @@ def test_the_users_exception_passes_untouched_and_watching_goes_on():
     assert calls.tally.capture_faults == 0
 
 
-@pytest.mark.parametrize("broken", ["Copier", "stored_bytes", "Call"])
+@pytest.mark.parametrize("broken", ["Take", "stored_bytes", "signature"])
 def test_a_fault_of_ours_is_logged_once_and_counted(monkeypatch, caplog, broken):
     monkeypatch.setattr(recorder, broken, lambda *args: 1 / 0)
     x = torch.ones(2)

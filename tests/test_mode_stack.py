@@ -114,7 +114,7 @@ def test_on_unwatched_steps_the_mode_is_off_the_stack():
         for _ in range(10):
             model(torch.ones(2))
             depths.append(depth())
-    assert depths == [1, 1, 1, 0, 1, 0, 0, 0, 1, 0]
+    assert depths == [1, 0, 1, 0, 0, 0, 0, 0, 0, 0]
 
 
 def test_compile_still_compiles_and_the_summary_says_what_went_unseen():

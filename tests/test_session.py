@@ -58,11 +58,11 @@ def test_a_device_that_does_not_repeat_itself_is_told_from_one_that_does(server)
 
     x = torch.ones(5)
     with _FaultyDevice({"mul_": flaky}), msprobe.attach(**server.options) as session:
-        for _ in range(4):
+        for _ in range(2):
             session.step()
         x.mul_(1.0)
         wait_until(lambda: session.summary.errors)
-        session.step()  # `auto` would not watch step 5, but for the suspect
+        session.step()  # `auto` would not watch step 3, but for the suspect
         x.mul_(1.0)
     (finding,) = session.summary.findings
     assert finding.repeats is False
@@ -174,17 +174,19 @@ def test_the_embedded_server_obeys_the_config_and_leaves_nothing_behind(tmp_path
     assert {path.suffix for path in (tmp_path / "out").iterdir()} == {".csv", ".sqlite", ".lock"}
 
 
-def test_training_goes_on_when_the_server_dies_and_the_summary_says_so(tmp_path, monkeypatch):
+@pytest.mark.parametrize("sample", ["auto", "all"])
+def test_training_goes_on_when_the_server_dies_and_the_summary_says_so(tmp_path, monkeypatch, capsys, sample):
     monkeypatch.setattr(outlets, "GONE_SECONDS", 0.5)
-    monkeypatch.setitem(outlets.PATIENCE_SECONDS, "auto", 0.2)
+    monkeypatch.setattr(outlets, "PATIENCE_SECONDS", 0.2 if sample == "all" else 1000)
     monkeypatch.setattr(client, "BUFFER_BYTES", 200_000)
     model, dying = StripeNet(), ServerProcess(tmp_path, tls=False)
-    with msprobe.attach(model, **dying.options) as session:
+    with msprobe.attach(model, **dying.options, sample=sample) as session:
         dying.stop(9)
         losses = train(model, 3)
     assert losses == train(StripeNet(), 3)
     assert session.summary.exit_status == 2
-    assert session.summary.dropped and session.summary.unanswered
+    assert bool(session.summary.dropped) == (sample == "all")
+    assert ("less was sampled because the server was slow or gone" in capsys.readouterr().err) == (sample == "auto")
     assert "is gone" in session.summary.incomplete
 
 
@@ -221,7 +223,7 @@ def test_what_is_not_a_model_or_a_folder(tmp_path):
 
 
 def test_a_signal_handler_may_close_while_we_are_sending(tmp_path, monkeypatch):
-    session = msprobe.attach(record=tmp_path)
+    session = msprobe.attach(record=tmp_path, sample="all")
     outlet = session._sink.outlet
     deliver = outlet._deliver
     monkeypatch.setattr(outlet, "_deliver", lambda *frame: (signal.raise_signal(signal.SIGUSR1), deliver(*frame)))

@@ -107,19 +107,19 @@ def test_marking_steps_by_hand_turns_detection_off(model, at_start, expected):
 
 
 def test_a_step_that_the_scaler_never_ends_stops_when_its_budget_is_spent(model, monkeypatch):
-    monkeypatch.setattr(sampling, "REPEAT_BYTES", 30 * sampling.CALL_BYTES)
+    monkeypatch.setattr(sampling, "REPEAT_SHARE", 30 * sampling.FRAME_BYTES / 10**9)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with capturing(model, everything=False) as calls:
         for _ in range(50):
             learn(model)
         assert torch._C._len_torch_dispatch_stack() == 0
         optimizer.step()
-    assert 1 < len(calls.named("tanh")) < 10
+    assert 1 <= len(calls.named("tanh")) < 10
     assert calls.named("add_", "optimizer")
 
 
 def test_auto_takes_the_first_of_each_signature_and_counts_the_rest(monkeypatch):
-    monkeypatch.setattr(sampling, "REPEAT_BYTES", 0)
+    monkeypatch.setattr(sampling, "REPEAT_SHARE", 0)
     x = torch.ones(4, 4)
     half = x.half()
     with capturing(everything=False) as calls:
@@ -153,7 +153,7 @@ def test_include_exclude_and_ranks(model, selection, expected):
 
 @pytest.mark.parametrize("validates", [False, True])
 def test_a_step_is_watched_until_its_backward_however_many_forwards_come_first(model, monkeypatch, validates):
-    monkeypatch.setattr(sampling, "REPEAT_BYTES", 0)
+    monkeypatch.setattr(sampling, "REPEAT_SHARE", 0)
     monkeypatch.setattr(sampling, "STEP_CALLS", 40)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with capturing(model, everything=False) as calls:

@@ -99,8 +99,34 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def is_capturing_graph(device: torch.device) -> bool:
-    backend: Any = getattr(torch, device.type, None)
-    return device.type != "cpu" and bool(_ask(lambda: backend.is_current_stream_capturing()))
+    question = capture_question(device)
+    return question is not None and question()
+
+
+@cache
+def capture_question(device: torch.device) -> Callable[[], bool] | None:
+    """Tells whether this thread's stream is capturing a graph. None for a device that has no graphs."""
+    question = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return question if device.type != "cpu" and question and _ask(question) is not None else None
+
+
+@cache
+def has_events(device: torch.device) -> bool:
+    backend = getattr(torch, device.type, None)
+    return device.type != "cpu" and hasattr(backend, "Event") and hasattr(backend, "current_stream")
+
+
+def event_on(device: torch.device) -> Any:
+    """Its `query` says whether all that this thread has so far asked of the device is done."""
+    backend: Any = getattr(torch, device.type)
+    event = backend.Event()
+    event.record(backend.current_stream(device))
+    return event
+
+
+def is_earlier_failure(error: Exception) -> bool:
+    """A kernel's failure surfaces in whichever call comes next, which may be ours. CUDA and torch_npu both say so."""
+    return isinstance(error, RuntimeError) and "asynchronously" in str(error)
 
 
 def wait_for(device: torch.device) -> None:

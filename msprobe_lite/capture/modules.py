@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from msprobe_lite.capture.frames import frames
+from msprobe_lite.capture.frames import is_running
 
 Value = TypeVar("Value")
 
@@ -76,9 +76,14 @@ class Modules:
     def current(self) -> Running | None:
         entries = self._stack.entries
         # No hook tells us of a forward that Ctrl-C has ended.
-        while entries and entries[-1].frame not in frames():
+        while entries and not is_running(entries[-1].frame):
             entries.pop()
         return entries[-1] if entries else None
+
+    def is_inner(self, module: nn.Module) -> bool:
+        """Whether it is called by another, as far as can be told at no cost."""
+        entries = self._stack.entries
+        return bool(entries) and entries[0].identity != id(module)
 
     def enter(self, module: nn.Module, frame: FrameType) -> bool:
         """Returns whether this is an outermost forward of a model."""

@@ -1,11 +1,13 @@
 """The phase, module and source line of a call. A backward call gets those of its forward."""
 
 import os
+import sys
 import sysconfig
 import threading
 from bisect import bisect_right
 from functools import cache
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from msprobe_lite.records.call import leaves
 from msprobe_lite.records.origin import Phase
 
 _TRAIL_LENGTH = 200_000
+_KEPT_BETWEEN_STEPS = 10_000
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = tuple(
     f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, _PACKAGE / "capture", _PACKAGE / "session")
@@ -36,7 +39,9 @@ def _is_users(filename: str) -> bool:
 
 
 def _users_line() -> str:
-    frame = next((frame for frame in frames() if _is_users(frame.f_code.co_filename)), None)
+    frame: FrameType | None = sys._getframe(3)
+    while frame is not None and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
@@ -77,13 +82,16 @@ class Places:
         self._recomputed: dict[int, _Trail] = {}
 
     def resume(self) -> None:
-        """The nodes made while nobody watched belong to no known place."""
+        """The nodes made while nobody watched belong to no known place, and those before them are long gone."""
+        if len(self._forward.ends) > _KEPT_BETWEEN_STEPS:
+            self._forward = _Trail()
         self._forward.extend(_next_sequence_number(), None)
 
     def phase(self, in_optimizer: bool) -> Phase:
-        running, graph_task = self._modules.current, torch._C._current_graph_task_id()
+        graph_task = torch._C._current_graph_task_id()
         if graph_task == -1:
-            return "optimizer" if in_optimizer and running is None else "forward"
+            return "optimizer" if in_optimizer and self._modules.current is None else "forward"
+        running = self._modules.current
         if (running and running.graph_task == graph_task) or (torch.is_grad_enabled() and _called_by_checkpoint()):
             return "recompute"
         return "backward"
@@ -103,11 +111,13 @@ class Places:
         if number > trail.ends[-1]:
             trail.extend(number, self._here())
 
-    def locate(self, phase: Phase, arguments: dict[str, Any], optimizer: str) -> Place:
+    def locate(self, phase: Phase, arguments: tuple[Any, ...], optimizer: str) -> Place:
         if phase == "backward":
             return self._of_node(torch._C._current_autograd_node())
         if phase == "optimizer":
-            tensors = (value for _, value in leaves(arguments) if isinstance(value, torch.Tensor))
+            # Two members of a list tell whether it belongs to one module.
+            ends = (value[:: max(1, len(value) - 1)] if isinstance(value, list) else value for value in arguments)
+            tensors = (value for _, value in leaves(list(ends)) if isinstance(value, torch.Tensor))
             owners = set(filter(None, map(self._modules.owner_of, tensors)))
             return Place(owners.pop() if len(owners) == 1 else optimizer, _users_line())
         return self._here()
@@ -119,10 +129,11 @@ class Places:
     def _of_node(self, node: Any) -> Place:
         if node is None:
             return self._here()
-        if node.name().endswith("AccumulateGrad"):
+        name = node.name()
+        if name.endswith("AccumulateGrad"):
             return Place(self._modules.owner_of(node.variable), _users_line())
         # An in-place call on a view gets its node when the call has returned, not before it starts.
-        made_after_call = node.name().endswith("CopySlices")
-        trails = (self._recomputed.get(threading.get_ident()), self._forward)
-        found = (trail.find(node._sequence_nr(), made_after_call) for trail in trails if trail)
-        return next(filter(None, found), None) or Place("", _users_line())
+        number, made_after_call = node._sequence_nr(), name.endswith("CopySlices")
+        recomputed = self._recomputed.get(threading.get_ident())
+        found = (recomputed and recomputed.find(number, made_after_call)) or self._forward.find(number, made_after_call)
+        return found or Place("", _users_line())

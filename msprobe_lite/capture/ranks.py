@@ -15,3 +15,7 @@ def current_rank() -> int:
         return distributed.get_rank()
     named = os.environ.get("RANK", "")
     return int(named) if named.isdecimal() else 0
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if has_peers() else 1

@@ -1,276 +1,297 @@
-"""What the dispatch mode does with each call of a watched step: count it, and perhaps copy and send it."""
+"""What the dispatch mode does with each call of a watched step: count it, screen it, and perhaps take it.
 
-import logging
+`handle` runs for every call, so it and what it calls are written for speed.
+"""
+
 import multiprocessing
-import threading
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.data import get_worker_info
 
 from msprobe_lite.capture import devices
-from msprobe_lite.capture.draws import Draws, generator_state
+from msprobe_lite.capture.births import Births, Sighting
+from msprobe_lite.capture.courier import Courier
+from msprobe_lite.capture.draws import Draws
 from msprobe_lite.capture.forwarding import forward
+from msprobe_lite.capture.gradient_check import GradientCheck
+from msprobe_lite.capture.ledger import Ledger, Sink
 from msprobe_lite.capture.modules import Modules
-from msprobe_lite.capture.places import Places
+from msprobe_lite.capture.places import Place, Places
+from msprobe_lite.capture.profiles import Profile, Traits
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.reruns import may_rerun, rerun
-from msprobe_lite.capture.sampling import REPEAT_BYTES, Sampler, Selection, signature
-from msprobe_lite.capture.snapshots import MAX_CALL_BYTES, Copier, Unrecordable, stored_bytes, unobserved
+from msprobe_lite.capture.sampling import Sampler, Signature
+from msprobe_lite.capture.schedule import Schedule
+from msprobe_lite.capture.selection import Selection
+from msprobe_lite.capture.signatures import bucket, signature
+from msprobe_lite.capture.snapshots import MAX_CALL_BYTES, TooLarge, stored_bytes
+from msprobe_lite.capture.staging import Unrecordable
 from msprobe_lite.capture.steps import Steps
-from msprobe_lite.operators.schemas import Overload, communicates, why_nothing_to_check, written_arguments
+from msprobe_lite.capture.taking import Take
+from msprobe_lite.operators.factors import factors_of
+from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.records.call import Call, leaves
 from msprobe_lite.records.origin import Origin, Phase
+from msprobe_lite.records.result import api_name
 from msprobe_lite.records.summary import Tally
 
-log = logging.getLogger(__name__)
+_REMEMBERED_SIGNATURES = 50_000
+_FAKE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
 
-_CPU = torch.device("cpu")
-
-
-class Sink(Protocol):
-    @property
-    def suspects(self) -> Mapping[int, str]:
-        """The signatures of calls that were wrong, each with the label of a wrong output."""
-
-    def has_room(self, nbytes: int) -> bool:
-        """May wait. If it says no, the call is dropped."""
-
-    def send(self, call: Call) -> None: ...
-
-
-class _Profile(NamedTuple):
-    name: str
-    argument_names: tuple[str, ...]
-    nothing_to_check: str
-    communicates: bool
-    written: set[str]
-
-
-@cache
-def _profile(op: Overload) -> _Profile:
-    names = tuple(argument.name for argument in op._schema.arguments)
-    return _Profile(str(op), names, why_nothing_to_check(op), communicates(op), written_arguments(op))
-
-
-@dataclass
-class _Pending:
-    call: Call
-    arguments: dict[str, Any]
-    device: torch.device
-    copier: Copier | None = None
-    generator_state: bytes | None = None
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 class Recorder:
-    def __init__(self, selection: Selection, modules: Modules, steps: Steps, sink: Sink) -> None:
+    """`on_doubt` asks for the next step to be checked."""
+
+    def __init__(
+        self, selection: Selection, modules: Modules, steps: Steps, sink: Sink, on_doubt: Callable[[], None]
+    ) -> None:
         self._selection, self._modules, self._steps, self._sink = selection, modules, steps, sink
-        self.sampler, self.places = Sampler(selection), Places(modules)
+        self.sampler, self.places, self.ledger = Sampler(selection), Places(modules), Ledger(sink)
+        self.schedule = Schedule(selection.overhead)
+        self.courier = Courier(lambda error: self.ledger.fault("reading a copy", error))
+        self.births = Births(self.ledger, self.courier, on_doubt)
+        self.gradients = GradientCheck(self.ledger, self.courier, modules, on_doubt)
         self.uses_accelerator = False
+        self.last_watched: int | None = None
         self._trains_on_cpu = False
-        self._lock = threading.RLock()  # backward has threads of its own, and a signal handler may interrupt us
-        self._counts: Counter[str] = Counter()
-        self._passed_over: Counter[str] = Counter()
-        self._unseen: set[str] = set()
-        self._last_watched: int | None = None
+        self._filters = bool(selection.include or selection.exclude)
+        self._profiles: dict[int, Profile] = {}
+        self._traits: dict[int, Traits] = {}
         self._draws = Draws()
         self._rerun: set[int] = set()
 
-    @property
-    def has_seen_calls(self) -> bool:
-        return self._last_watched is not None
-
     def tally(self) -> Tally:
-        with self._lock:
-            counts = self._counts
-            return Tally(
-                sent=counts["sent"],
-                not_sampled=counts["not sampled"],
-                dropped=counts["dropped"],
-                passed_over=dict(self._passed_over),
-                capture_faults=counts["faults"],
-                steps=max(self._steps.completed, counts["steps reached"]),
-                watched_steps=counts["watched steps"],
-                unseen=tuple(sorted(self._unseen)),
-            )
+        ledger, counts = self.ledger, self.ledger.counts.copy()
+        return Tally(
+            sent=counts["sent"],
+            not_sampled=counts["not sampled"],
+            dropped=counts["dropped"],
+            passed_over=dict(ledger.passed_over),
+            capture_faults=counts["faults"],
+            steps=max(self._steps.completed, counts["steps reached"]),
+            watched_steps=counts["watched steps"],
+            unseen=tuple(sorted(ledger.unseen.copy())),
+            held_back=counts["held back"],
+            too_large=dict(ledger.too_large),
+            coverage=self.sampler.coverage(),
+        )
 
-    def note_unseen(self, what: str) -> None:
-        with self._lock:
-            self._unseen.add(what)
-
-    def note_fault(self, where: str, error: Exception) -> None:
-        if self._count("faults") == 1:
-            log.warning(
-                "a fault in msprobe_lite (%s); training goes on, and further ones are only counted",
-                where,
-                exc_info=error,
-            )
-
-    def handle(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Only the operator and the waits for its device can raise from here: those errors are the user's."""
-        pending = None
+    def handle(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
+        """Only the operator and its device can raise from here: those errors are the user's."""
+        sighting, is_plain = None, False
         try:
-            pending = self._choose(op, args, kwargs)
+            if (profile := self._profiles.get(id(op))) is None:
+                profile = self._profiles[id(op)] = Profile(op)
+            if not self._is_left_out():
+                phase = self.places.phase(self._steps.is_updating)
+                self.places.note(phase)
+                if profile.nothing_to_check:
+                    self.ledger.passed_over[profile.nothing_to_check] += 1
+                    is_plain = profile.is_stock
+                else:
+                    sighting, is_plain = self._sight(profile, phase, args, kwargs)
         except Exception as error:
-            self.note_fault(str(op), error)
-            self._count("dropped")
-        if pending is None:
-            return forward(op, args, kwargs)
-        if not pending.call.unrecorded:
-            devices.wait_for(pending.device)
-            self._prepare(pending, op, args, kwargs)
-        result = forward(op, args, kwargs)
-        if not pending.call.unrecorded:
-            devices.wait_for(pending.device)
-        self._send(pending, result)
+            self.ledger.fault(str(op), error)
+            self.ledger.counts["dropped"] += 1
+        if sighting is None:
+            return op(*args, **kwargs) if is_plain else forward(op, args, kwargs)
+        if sighting.taken:
+            result, sighting = self._take(sighting, args, kwargs)
+        else:
+            result = op(*args, **kwargs) if is_plain else forward(op, args, kwargs)
+        if sighting.traits.unscreened is not None and not self._selection.everything:
+            try:
+                self.births.screen(sighting, args, kwargs, result)
+            except Exception as error:
+                sighting.traits.unscreened = None
+                self.ledger.fault(str(op), error)
         return result
 
     def admit_port(self, name: str, tensors: dict[str, torch.Tensor], settings: list[Any]) -> Call | None:
         """Whether to check this call of a user's function, which is counted like an operator's."""
-        phase, device = self.places.phase(self._steps.is_updating), _device_of(list(tensors.values()), None)
-        if _is_helping_process() or self._why_not_watched(list(tensors.values()), device, phase):
+        phase = self.places.phase(self._steps.is_updating)
+        values = (*tensors.values(), *settings, torch.is_grad_enabled())
+        key = signature(name, phase, values)
+        traits = self._traits.get(key) or self._new_traits(key, name, phase, values, tensors, None)
+        if self._is_left_out() or not self._is_watched(traits, phase):
             return None
-        self._count_step()
-        place = self.places.locate(phase, tensors, self._steps.optimizer_name)
-        key = signature(name, phase, {**tensors, "": [*settings, torch.is_grad_enabled()]})
-        with self._lock:
-            taken = self._selection.admits(name, place.module) and self.sampler.takes(key, REPEAT_BYTES)
-        if not taken or not self._sink.has_room(0):
-            self._count("dropped" if taken else "not sampled")
+        place, site = self.places.locate(phase, (), self._steps.optimizer_name), traits.signature.calls
+        if not self._is_admitted(name, place) or not self._is_taken(traits.signature, False, 0):
             return None
-        return Call(
-            name, Origin(current_rank(), self._steps.number, phase, *place), devices.describe(device), signature=key
-        )
+        self.sampler.charge(traits.signature, site, 0.0, 0)
+        return self._heading(name, traits, phase, place)
 
     def send_unrecorded(self, call: Call | None, error: Exception) -> None:
         if call is None:
-            self.note_fault("a watched function", error)
+            self.ledger.fault("a watched function", error)
         else:
-            self.send(self._without_tensors(replace(call, arguments={}), error))
+            self.ledger.send(self._without_tensors(replace(call, arguments={}), error))
 
-    def _choose(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Pending | None:
-        rank = current_rank()
-        if (self._selection.ranks is not None and rank not in self._selection.ranks) or _is_helping_process():
-            return None
-        profile, phase = _profile(op), self.places.phase(self._steps.is_updating)
-        self.sampler.saw_backward |= phase == "backward"
-        self.places.note(phase)
-        arguments = dict(zip(profile.argument_names, args, strict=False)) | kwargs
-        tensors = [value for _, value in leaves(arguments) if isinstance(value, torch.Tensor)]
-        device = _device_of(tensors, arguments.get("device"))
-        if reason := profile.nothing_to_check or self._why_not_watched(tensors, device, phase):
-            with self._lock:
-                self._passed_over[reason] += 1
-            return None
-        self._count_step()
-        place = self.places.locate(phase, arguments, self._steps.optimizer_name)
-        nbytes = sum(map(stored_bytes, tensors))
-        key = signature(profile.name, phase, arguments)
-        with self._lock:
-            admitted = self._selection.admits(profile.name, place.module)
-            taken = admitted and (self.sampler.takes(key, nbytes) or self._is_suspect(key))
-        if not taken or not self._sink.has_room(nbytes if nbytes <= MAX_CALL_BYTES else 0):
-            self._count("dropped" if taken else "not sampled")
-            return None
-        origin = Origin(rank, self._steps.number, phase, *place)
-        call = Call(profile.name, origin, devices.describe(device), signature=key)
-        if profile.communicates:
-            call = replace(call, unrecorded="it communicates with other ranks, so one rank's record cannot replay it")
-        return _Pending(call, arguments, device)
+    def _is_left_out(self) -> bool:
+        ranks = self._selection.ranks
+        return (ranks is not None and current_rank() not in ranks) or is_helping_process()
 
-    def _why_not_watched(self, tensors: list[torch.Tensor], device: torch.device, phase: Phase) -> str:
-        if device.type == "meta" or _is_faking() or any(isinstance(tensor, FakeTensor) for tensor in tensors):
+    def _sight(self, profile: Profile, phase: Phase, args: Args, kwargs: Kwargs) -> tuple[Sighting | None, bool]:
+        values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+        key = signature(profile.name, phase, values)
+        if (traits := self._traits.get(key)) is None:
+            traits = self._new_traits(key, profile.name, phase, values, profile.named(args, kwargs), profile)
+        if not self._is_watched(traits, phase):
+            return None, traits.is_plain
+        if profile.updates_loss_scale:
+            self.births.has_loss_scaler = True
+            self.gradients.follow_loss_scale(args[0])
+        place, known = self.places.locate(phase, args, self._steps.optimizer_name), traits.signature
+        if self._filters and not self._is_admitted(profile.name, place):
+            return None, traits.is_plain
+        site = known.calls
+        nbytes = _bytes_in([args, kwargs]) if self._selection.everything else self._selection.call_bytes
+        taken = self._is_taken(known, self._awaits_rerun(known), nbytes if nbytes <= MAX_CALL_BYTES else 0)
+        return Sighting(profile, traits, site, self._steps.number, phase, place, taken, False), traits.is_plain
+
+    def _new_traits(
+        self, key: int, name: str, phase: Phase, values: Args, arguments: Kwargs, profile: Profile | None
+    ) -> Traits:
+        def new() -> Signature:
+            work = sum(factors.work for factors in factors_of(name, arguments)[:1])
+            early = phase == "optimizer" and not self._steps.completed
+            rotates = profile is not None and not profile.communicates
+            return Signature(key, name, work, rotates, early_visits=int(early))
+
+        if len(self._traits) >= _REMEMBERED_SIGNATURES:
+            self._traits.clear()
+        known = self.sampler.signature_in(bucket(name, phase, values), key, new)
+        return self._traits.setdefault(key, Traits.of(known, arguments, profile))
+
+    def _is_watched(self, traits: Traits, phase: Phase) -> bool:
+        if reason := self._why_not_watched(traits, phase):
+            self.ledger.passed_over[reason] += 1
+            return False
+        step, sampler = self._steps.completed, self.sampler
+        if self.last_watched is None or step > self.last_watched:
+            self.last_watched = step
+            self.ledger.counts["watched steps"] += 1
+            self.ledger.counts["steps reached"] = step + 1
+            sampler.begin_step(self.schedule.allowance, self._sink.suspects)
+        sampler.calls += 1
+        if phase == "backward":
+            sampler.saw_backward = True
+        return True
+
+    def _why_not_watched(self, traits: Traits, phase: Phase) -> str:
+        if not traits.has_data or (_FAKE is not None and torch._C._get_dispatch_mode(_FAKE) is not None):
             return "no data"
-        if device.type != "cpu":
+        if not traits.on_host:
             self.uses_accelerator = True
-            if devices.is_capturing_graph(device):
-                self.note_unseen("graph replays")
+            if traits.is_capturing is not None and traits.is_capturing():
+                self.ledger.unseen.add("graph replays")
                 return "graph capture"
             return ""
-        self._trains_on_cpu |= phase != "forward" or self._modules.current is not None
+        self._trains_on_cpu = self._trains_on_cpu or phase != "forward" or self._modules.current is not None
         # Where there is an accelerator, a process builds its model on the CPU first. That is not the run to check.
         watched = not self.uses_accelerator and (self._trains_on_cpu or not devices.accelerator_may_be_present())
         return "" if watched else "on the host"
 
-    def _is_suspect(self, key: int) -> bool:
-        return key in self._sink.suspects and key not in self._rerun
+    def _is_admitted(self, name: str, place: Place) -> bool:
+        admitted = self._selection.admits(name, place.module)
+        self.ledger.counts["not sampled"] += not admitted
+        return admitted
 
-    def _prepare(self, pending: _Pending, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call, arguments = pending.call, pending.arguments
+    def _awaits_rerun(self, known: Signature) -> bool:
+        return known.key in self._sink.suspects and known.key not in self._rerun
+
+    def _is_taken(self, known: Signature, is_suspect: bool, nbytes: int) -> bool:
+        known.calls += 1
+        if self.sampler.takes(known, known.calls - 1, is_suspect):
+            if self._sink.has_room(nbytes + self.courier.backlog):
+                return True
+            if self._selection.everything:
+                self.ledger.counts["dropped"] += 1
+                return False
+            self.ledger.hold_back()
+        elif known.too_large:
+            self.ledger.too_large[api_name(known.op)] += 1
+        self.ledger.counts["not sampled"] += 1
+        return False
+
+    def _heading(self, name: str, traits: Traits, phase: Phase, place: Place) -> Call:
+        origin = Origin(current_rank(), self._steps.number, phase, *place)
+        return Call(name, origin, devices.describe(traits.device), signature=traits.signature.key)
+
+    def _take(self, sighting: Sighting, args: Args, kwargs: Kwargs) -> tuple[Any, Sighting]:
+        profile, traits, known = sighting.profile, sighting.traits, sighting.traits.signature
+        waits = self._selection.everything and not profile.communicates
+        if waits:
+            devices.wait_for(traits.device)
+        began, take = perf_counter(), None
+        call = Call(profile.name, Origin(0, sighting.step, sighting.phase, *sighting.place))
         try:
-            pending.copier = Copier(arguments, _profile(op).written)
-            if self._is_suspect(call.signature):
-                self._rerun.add(call.signature)
-                if may_rerun(op, arguments):
-                    pending.call = replace(call, rerun=rerun(op, args, kwargs, self._sink.suspects[call.signature]))
-            with unobserved():
-                pending.generator_state = generator_state(call.op, pending.device, arguments)
+            call = self._heading(profile.name, traits, sighting.phase, sighting.place)
+            if profile.communicates:
+                raise Unrecordable("it communicates with other ranks, so one rank's record cannot replay it")
+            arguments = profile.named(args, kwargs)
+            if self._awaits_rerun(known):
+                self._rerun.add(known.key)
+                if may_rerun(profile.op, arguments, self._selection.everything):
+                    call = replace(call, rerun=rerun(profile.op, args, kwargs, self._sink.suspects[known.key]))
+            take = Take(call, profile, traits, arguments, self._selection, self.sampler.room())
         except Exception as error:
-            pending.call, pending.copier = self._without_tensors(call, error), None
-
-    def _completed(self, pending: _Pending, copier: Copier, result: Any) -> Call:
-        copied, changed = copier.after(result)
-        call = replace(
-            pending.call, arguments=copier.arguments, result=copied, changed=changed, trampled=copier.trampled()
-        )
-        if pending.generator_state is None:
-            return call
-        with unobserved():
-            state_after = generator_state(call.op, pending.device, pending.arguments) or b""
-            return replace(call, earlier_draw=self._draws.follow(call, pending.generator_state, state_after))
-
-    def _send(self, pending: _Pending, result: Any) -> None:
+            call = self._without_tensors(call, error, known)
+        seconds = perf_counter() - began
+        result = forward(profile.op, args, kwargs)
+        if waits:
+            devices.wait_for(traits.device)
+        began = perf_counter()
         try:
-            call = self._completed(pending, pending.copier, result) if pending.copier else pending.call
+            if take is not None:
+                take.queue_after(result, is_doubted=known.tripped or known.key in self._sink.suspects)
         except Exception as error:
-            call = self._without_tensors(pending.call, error)
-        self.send(call)
+            call, take = self._without_tensors(call, error, known), None
+        self._deliver(call, take)
+        self.sampler.charge(known, sighting.site, seconds + perf_counter() - began, take.nbytes if take else 0)
+        return result, sighting._replace(shown=take is not None and take.shows_any_nan)
 
-    def send(self, call: Call) -> None:
+    def _deliver(self, call: Call, take: Take | None) -> None:
+        def deliver() -> None:
+            try:
+                finished = take.finished(self._draws) if take else call
+            except Exception as error:
+                finished = self._without_tensors(call, error)
+            self.ledger.send(finished)
+
+        if self._selection.everything:
+            deliver()
+            return
         try:
-            self._sink.send(call)
+            self.courier.when_copied(take.devices if take else (), deliver, 1 + (take.nbytes if take else 0))
         except Exception as error:
-            self.note_fault(call.op, error)
-            self._count("dropped")
-        else:
-            self._count("sent")
+            self.ledger.counts["dropped"] += 1
+            self.ledger.fault(call.op, error)
 
-    def _without_tensors(self, call: Call, error: Exception) -> Call:
+    def _without_tensors(self, call: Call, error: Exception, known: Signature | None = None) -> Call:
+        if isinstance(error, TooLarge) and known is not None:
+            self.ledger.too_large[api_name(call.op)] += 1
+            # Unless it was only this step's last bytes that were too few.
+            if not self._selection.everything and self.sampler.room() >= self._selection.call_bytes:
+                known.too_large, known.rotates = True, False
+            return replace(call, unrecorded=f"{error}, and it cannot be cut into smaller ones")
         if isinstance(error, Unrecordable):
             return replace(call, unrecorded=str(error))
-        self.note_fault(call.op, error)
+        self.ledger.fault(call.op, error)
         return replace(call, unrecorded=f"its tensors could not be copied: {error!r}"[:300])
 
-    def _count(self, what: str) -> int:
-        with self._lock:
-            self._counts[what] += 1
-            return self._counts[what]
 
-    def _count_step(self) -> None:
-        with self._lock:
-            step = self._steps.completed
-            if self._last_watched is None or step > self._last_watched:
-                self._last_watched = step
-                self._counts["watched steps"] += 1
-                self._counts["steps reached"] = step + 1
+def _bytes_in(values: Any) -> int:
+    return sum(stored_bytes(value) for _, value in leaves(values) if isinstance(value, torch.Tensor))
 
 
-def _device_of(tensors: list[torch.Tensor], named: Any) -> torch.device:
-    """The accelerator, if the call touches one."""
-    found = (device for device in (*(tensor.device for tensor in tensors), named) if isinstance(device, torch.device))
-    return next((device for device in found if device.type != "cpu"), _CPU)
-
-
-def _is_helping_process() -> bool:
+def is_helping_process() -> bool:
     """A spawned DataLoader worker, or a spawned process that is still importing its parent's script."""
     return get_worker_info() is not None or getattr(multiprocessing.current_process(), "_inheriting", False)
-
-
-def _is_faking() -> bool:
-    keys = getattr(torch._C, "_TorchDispatchModeKey", None)
-    return keys is not None and torch._C._get_dispatch_mode(keys.FAKE) is not None

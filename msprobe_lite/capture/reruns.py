@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.capture.forwarding import forward
-from msprobe_lite.capture.snapshots import snapshot_of, unobserved
+from msprobe_lite.capture.snapshots import snapshot_of, stored_bytes, unobserved
 from msprobe_lite.operators.kinds import may_draw
 from msprobe_lite.operators.schemas import Overload, communicates, with_defaults
 from msprobe_lite.records.call import leaves, map_leaves, span_of, stored_shape
@@ -14,11 +14,16 @@ from msprobe_lite.records.origin import Rerun
 
 # In elements. A copy keeps its offset up to this, since alignment can select the kernel.
 _ALIGNMENT = 256
+_MOST_COPIED_BYTES = 256 << 20
+# A larger output is compared by the sums of its rows, this many elements at a time.
+_MOST_ELEMENTS = 1 << 24
 
 
-def may_rerun(op: Overload, arguments: dict[str, Any]) -> bool:
+def may_rerun(op: Overload, arguments: dict[str, Any], at_any_size: bool) -> bool:
     """A further draw would change the user's random numbers, and a further collective would hang the job."""
-    return not communicates(op) and not may_draw(op, with_defaults(op, arguments))
+    tensors = {id(value): value for _, value in leaves(arguments) if isinstance(value, Tensor)}
+    fits = at_any_size or sum(map(stored_bytes, tensors.values())) <= _MOST_COPIED_BYTES
+    return fits and not communicates(op) and not may_draw(op, with_defaults(op, arguments))
 
 
 def rerun(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], label: str) -> Rerun | None:
@@ -52,7 +57,11 @@ def _outcome(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], label:
     outputs = dict(leaves(dict(zip(names, own_args, strict=False)) | own_kwargs))
     outputs |= {f"output {position}": value for position, (_, value) in enumerate(leaves(result))}
     with unobserved():
-        return snapshot_of(torch.as_tensor(outputs[label])).values
+        output = torch.as_tensor(outputs[label])
+        if output.numel() > _MOST_ELEMENTS and output.dim() > 1 and output.is_floating_point():
+            parts = output.split(max(1, _MOST_ELEMENTS * output.shape[-2] // output.numel()), -2)
+            output = torch.cat([part.sum(-1, dtype=torch.float32) for part in parts], -1)
+        return snapshot_of(output).values
 
 
 def _copy_with_layout(tensor: Tensor) -> Tensor:

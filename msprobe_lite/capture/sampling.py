@@ -1,89 +1,167 @@
-"""Which steps are watched, and which of their calls are checked."""
+"""Which calls of a checked step are taken. A call site is the n-th call of a signature in its step."""
 
-from collections.abc import Container, Hashable
-from dataclasses import dataclass
-from typing import Any
+import heapq
+import math
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 
-import torch
+from msprobe_lite.capture.ranks import current_rank, world_size
+from msprobe_lite.capture.selection import Selection
 
-from msprobe_lite.operators.patterns import any_match, module_and_holders, operator_spellings
-from msprobe_lite.records.call import leaves
-
-# What a watched step may spend on calls whose signature was checked before. A call costs its bytes and a fixed part.
-REPEAT_BYTES = 64 << 20
-CALL_BYTES = 32 << 10
+# The share of a step's bytes that may go to signatures which have been checked before.
+REPEAT_SHARE = 0.25
 # Ends the watch in a program where nothing else does.
 STEP_CALLS = 200_000
-_REMEMBERED_SIGNATURES = 100_000
+# What a call costs that is only counted and screened, and what a frame costs beside its tensors.
+PASSING_SECONDS = 30e-6
+FRAME_BYTES = 1 << 10
+# Further shapes in one bucket count as call sites of the last of these.
+_SHAPES_IN_A_BUCKET = 4
+_MOST_BUCKETS = 20_000
+_MOST_SITES = 1 << 12
+_SITES_OF_A_SUSPECT = 4
 
 
-@dataclass(frozen=True)
-class Selection:
-    everything: bool = False
-    steps: Container[int] | None = None
-    ranks: Container[int] | None = None
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-
-    def admits(self, op: str, module: str) -> bool:
-        if not self.include and not self.exclude:
-            return True
-        names = [*operator_spellings(op), *module_and_holders(module)]
-        return (not self.include or any_match(names, self.include)) and not any_match(names, self.exclude)
-
-
-def signature(op: str, phase: str, arguments: dict[str, Any]) -> int:
-    """Stands for what may select a kernel. Floats are left out: a learning rate changes with every step."""
-    return hash((op, phase, *(_selecting_part(value) for _, value in leaves(arguments))))
-
-
-def _selecting_part(value: Any) -> Hashable:
-    if isinstance(value, torch.Tensor):
-        dense = value.layout == torch.strided and not value.is_nested
-        return (value.dtype, value.device.type, value.shape, value.stride()) if dense else value.layout
-    plain = isinstance(value, int | str | torch.dtype | torch.memory_format)
-    return value if plain else type(value).__name__
+@dataclass(eq=False, slots=True)
+class Signature:
+    key: int
+    op: str
+    # The multiplications of a matrix product.
+    work: int = 0
+    # False for what is checked once alone, being slow or too large.
+    rotates: bool = True
+    too_large: bool = False
+    # Whether the whole call is known to need no cutting.
+    small: bool = False
+    # Whether a screen has found a NaN or an infinity in it.
+    tripped: bool = False
+    # Its calls in this step, and the most in any.
+    calls: int = 0
+    sites: int = 0
+    visits: int = 0
+    # Visits that count for little, as those before an optimizer had any state.
+    early_visits: int = 0
+    # A bit for each site that has been checked.
+    covered: int = 0
+    wanted: set[int] = field(default_factory=set)
+    # The site to take in the next checked step, whatever it costs.
+    urgent: int | None = None
+    # What the last visit cost.
+    seconds: float = 0.0
+    nbytes: int = 0
 
 
 class Sampler:
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        self._seen: set[int] = set()
-        self._budget = REPEAT_BYTES
-        self._calls = 0
+        self._buckets: dict[int, list[Signature]] = {}
+        self._signatures: list[Signature] = []
+        self._steps_begun = 0
+        self._allowance = self._on_repeats = 0.0
+        self._bytes = self._bytes_on_repeats = self._calls_before = 0
+        self.calls, self.seconds = 0, 0.0
         self.saw_backward = False
 
-    def watches(self, step: int, steps_before: int, has_suspects: bool) -> bool:
-        if self._selection.steps is not None:
-            return step in self._selection.steps
-        return self._selection.everything or has_suspects or steps_before.bit_count() <= 1  # 0, 1, 2, 4, 8, ...
+    def signature_in(self, bucket: int, key: int, new: Callable[[], Signature]) -> Signature:
+        shapes = self._buckets.setdefault(bucket if len(self._buckets) < _MOST_BUCKETS else self._nearest(bucket), [])
+        known = next((signature for signature in shapes if signature.key == key), None)
+        if known is None and len(shapes) < _SHAPES_IN_A_BUCKET:
+            shapes.append(new())
+            self._signatures.append(shapes[-1])
+        return known or shapes[-1]
 
-    def begin_step(self) -> None:
-        self._budget, self._calls, self.saw_backward = REPEAT_BYTES, 0, False
+    def _nearest(self, bucket: int) -> int:
+        return bucket if bucket in self._buckets else 0
+
+    def begin_step(self, allowance: float, suspects: Container[int]) -> None:
+        """`allowance` is the time that this step may spend on signatures which have been checked before."""
+        self._steps_begun += 1
+        self._allowance, self._on_repeats = allowance, 0.0
+        self._bytes = self._bytes_on_repeats = self.calls = self._calls_before = 0
+        self.seconds, self.saw_backward = 0.0, False
+        present = [signature for signature in self._signatures if signature.calls]
+        for signature in self._signatures:
+            signature.sites, signature.calls = max(signature.sites, min(signature.calls, _MOST_SITES)), 0
+            signature.wanted.clear()
+        self._plan([signature for signature in present if signature.rotates and signature.visits], suspects)
+
+    def _plan(self, signatures: list[Signature], suspects: Container[int]) -> None:
+        seconds, room = self._allowance, REPEAT_SHARE * self._selection.step_bytes
+        heaviest = max((signature.work for signature in signatures), default=0)
+        rank, ranks = current_rank(), world_size()
+
+        def turn(signature: Signature) -> float:
+            """Lowest first. A signature with many sites comes more often, but not so often as to crowd out the rest."""
+            planned = len(signature.wanted)
+            if signature.key in suspects and planned < _SITES_OF_A_SUSPECT:
+                return -2 + planned / _SITES_OF_A_SUSPECT
+            if signature.work > heaviest / 2 and not planned:
+                return -1
+            return (signature.visits - signature.early_visits + planned) / math.sqrt(signature.sites)
+
+        waiting = [(turn(signature), number) for number, signature in enumerate(signatures)]
+        heapq.heapify(waiting)
+        while waiting and (seconds > 0 or waiting[0][0] < 0):
+            signature = signatures[number := heapq.heappop(waiting)[1]]
+            if signature.nbytes > room:
+                continue
+            seconds, room = seconds - signature.seconds, room - signature.nbytes
+            start = rank * max(1, signature.sites // ranks)
+            signature.wanted.add((start + signature.visits + len(signature.wanted)) % signature.sites)
+            if len(signature.wanted) < signature.sites:
+                heapq.heappush(waiting, (turn(signature), number))
+
+    def takes(self, signature: Signature, site: int, is_suspect: bool) -> bool:
+        if self._selection.everything:
+            return True
+        if self._bytes + self._selection.piece_bytes > self._selection.step_bytes:
+            return False
+        if site == signature.urgent or (is_suspect and signature.rotates):
+            return True
+        if not signature.visits:
+            return self._steps_begun == 1 or self.seconds < 2 * self._allowance
+        if self._steps_begun > 1:
+            return site in signature.wanted
+        return signature.rotates and not self._repeats_are_spent(signature.nbytes)
+
+    def room(self) -> int:
+        return self._selection.step_bytes - self._bytes
+
+    def charge(self, signature: Signature, site: int, seconds: float, nbytes: int) -> None:
+        nbytes += FRAME_BYTES
+        if signature.visits:
+            self._on_repeats += seconds
+            self._bytes_on_repeats += nbytes
+        self.seconds += seconds
+        self._bytes += nbytes
+        # A first visit also loads kernels and fills caches, which no later one has to.
+        signature.seconds = min(seconds, signature.seconds or self._allowance / 16)
+        signature.nbytes = nbytes
+        signature.visits += 1
+        signature.covered |= 1 << site % _MOST_SITES
+        if site == signature.urgent:
+            signature.urgent = None
+
+    def _repeats_are_spent(self, more: int = 0) -> bool:
+        room = REPEAT_SHARE * self._selection.step_bytes - self._bytes_on_repeats
+        return self._on_repeats >= self._allowance or more >= room
 
     @property
     def spent(self) -> bool:
-        """No repeat fits any more."""
-        return self._budget < CALL_BYTES
+        over_time = self.seconds + self.calls * PASSING_SECONDS >= self._allowance
+        return not self._selection.everything and (over_time or self._repeats_are_spent())
 
     @property
     def overdue(self) -> bool:
-        return self._calls >= STEP_CALLS
-
-    def takes(self, key: int, nbytes: int) -> bool:
-        if self._selection.everything:
-            return True
-        self._calls += 1
-        if key not in self._seen:
-            if len(self._seen) >= _REMEMBERED_SIGNATURES:
-                self._seen.clear()
-            self._seen.add(key)
-            return True
-        # A repeat that is passed by costs the fixed part too, so that a step of large calls does run out.
-        fits = nbytes + CALL_BYTES <= self._budget
-        self._budget -= CALL_BYTES + (nbytes if fits else 0)
-        return fits
+        return self.calls - self._calls_before >= STEP_CALLS and not self._selection.everything
 
     def renew(self) -> None:
         """A new part of the step is watched even when the rest has used up its share."""
-        self._calls = 0
+        self._calls_before = self.calls
+
+    def coverage(self) -> tuple[int, int, int, int]:
+        """Signatures checked and seen, then call sites checked and seen."""
+        seen = [signature for signature in self._signatures if signature.sites or signature.calls]
+        checked = [signature for signature in seen if signature.visits and not signature.too_large]
+        sites = sum(max(signature.sites, min(signature.calls, _MOST_SITES)) for signature in seen)
+        return len(checked), len(seen), sum(signature.covered.bit_count() for signature in checked), sites

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from msprobe_lite.capture.staging import Staged, Unrecordable
 from msprobe_lite.capture.surroundings import Surroundings
 from msprobe_lite.records.call import (
     DTYPES,
@@ -22,83 +24,106 @@ from msprobe_lite.records.call import (
 from msprobe_lite.records.call_codec import is_plain_value
 
 MAX_CALL_BYTES = 2 << 30
+_CARRIED = frozenset(DTYPES.values())
 
 
-class Unrecordable(Exception):
-    """The call holds something that a record cannot carry."""
+class TooLarge(Unrecordable):
+    def __init__(self, limit: int) -> None:
+        size = f"{limit / 2**30:g} GiB" if limit % 2**30 == 0 else f"{limit / 1e6:.3g} MB"
+        super().__init__(f"its tensors exceed the limit of {size} for one call")
 
 
-def stored_bytes(tensor: torch.Tensor) -> int:
+def stored_bytes(tensor: Tensor) -> int:
     if tensor.layout != torch.strided or tensor.is_nested:
         return 0
-    return torch.Size(stored_shape(tensor.shape, tensor.stride())).numel() * tensor.element_size()
+    strides = tensor.stride()
+    count = torch.Size(stored_shape(tensor.shape, strides)).numel() if 0 in strides else tensor.numel()
+    return count * tensor.element_size()
 
 
 class Copier:
-    """Made before the call. Tensors that are the same view of the same memory share one snapshot."""
+    """Made before the call. Tensors that are the same view of the same memory share one snapshot.
 
-    def __init__(self, arguments: dict[str, Any], written: Iterable[str] = ()) -> None:
-        self._live = arguments
+    Unless it `waits`, its copies are only queued, and nothing may be read from it until the device has made them.
+    """
+
+    def __init__(
+        self, arguments: dict[str, Any], written: Iterable[str] = (), *, limit: int | None = None, waits: bool = True
+    ) -> None:
+        self._live, self._waits = arguments, waits
+        self._limit = MAX_CALL_BYTES if limit is None else limit
         self._storages: dict[int, int] = {}
-        self._copies: dict[tuple[Any, ...], Snapshot] = {}
-        self._room = MAX_CALL_BYTES
+        self._written = set(written)
+        self.nbytes = 0
         with unobserved():
-            self.arguments: dict[str, Any] = self._copy_all(arguments)
+            self._before = self._staged(arguments, {})
             targets = {
                 label: value
-                for label, value in leaves({name: arguments.get(name) for name in written})
-                if isinstance(value, torch.Tensor)
+                for label, value in leaves({name: arguments.get(name) for name in self._written})
+                if isinstance(value, Tensor)
             }
-            self._surroundings = {label: Surroundings(view, [*targets.values()]) for label, view in targets.items()}
+            reach = self._limit // 16
+            self._surroundings = {
+                label: Surroundings(view, [*targets.values()], reach, waits) for label, view in targets.items()
+            }
+
+    def queue_after(self, result: Any, arguments: dict[str, Any] | None = None) -> None:
+        """Schemas understate writes, so every argument is read again: these, if they were gathered anew."""
+        copies: dict[Any, Staged] = {}
+        live, self._live = self._live if arguments is None else arguments, {}
+        with unobserved():
+            # Those that have not changed will not be sent twice.
+            spent, self.nbytes = self.nbytes, 0
+            self._now = self._staged(live, copies)
+            written = {value for _, value in leaves({name: self._now.get(name) for name in self._written})}
+            self.nbytes = spent + sum(value.nbytes for value in written if isinstance(value, Staged))
+            self._result = self._staged(result, copies)
+            for around in self._surroundings.values():
+                around.queue_after()
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        with unobserved():
+            arguments: dict[str, Any] = map_leaves(_snapshot, self._before)
+        return arguments
+
+    def outcome(self) -> tuple[Any, dict[str, Snapshot]]:
+        """The result, and the arguments that changed."""
+        changed, kept = {}, {}
+        with unobserved():
+            for (label, before), (_, now) in zip(leaves(self._before), leaves(self._now), strict=True):
+                if isinstance(now, Staged):
+                    if now in kept or now.has_same_bits(before):
+                        kept[now] = before
+                    else:
+                        changed[label] = now.snapshot
+            return map_leaves(lambda value: _snapshot(kept.get(value, value)), self._result), changed
+
+    def after(self, result: Any) -> tuple[Any, dict[str, Snapshot]]:
+        self.queue_after(result)
+        return self.outcome()
 
     def trampled(self) -> dict[str, int]:
         with unobserved():
             return {label: count for label, around in self._surroundings.items() if (count := around.trampled())}
 
-    def after(self, result: Any) -> tuple[Any, dict[str, Snapshot]]:
-        """The result, and the arguments that changed. Schemas understate writes, so every one is read again."""
-        changed = {}
-        self._copies.clear()
-        with unobserved():
-            for (label, live), (_, before) in zip(leaves(self._live), leaves(self.arguments), strict=True):
-                if not isinstance(live, torch.Tensor):
-                    continue
-                now = self._copy(live)
-                if _same_bits(now, before):
-                    self._copies[self._view_of(live)] = before
-                else:
-                    changed[label] = now
-            self._room -= sum(snapshot.nbytes for snapshot in set(changed.values()))
-            return self._copy_all(result), changed
+    def _staged(self, values: Any, copies: dict[Any, Staged]) -> Any:
+        tensors = [value for _, value in leaves(values) if isinstance(value, Tensor)]
+        views = {id(tensor): self._view_of(tensor) for tensor in tensors}
+        new = {views[id(tensor)]: tensor for tensor in tensors if views[id(tensor)] not in copies}
+        self.nbytes += sum(map(stored_bytes, new.values()))
+        if self.nbytes > self._limit:
+            raise TooLarge(self._limit)
+        copies |= {view: Staged(tensor, view[0], waits=self._waits) for view, tensor in new.items()}
+        return map_leaves(lambda value: copies[views[id(value)]] if id(value) in views else _plain(value), values)
 
-    def _copy_all(self, values: Any) -> Any:
-        tensors = {self._view_of(value): value for _, value in leaves(values) if isinstance(value, torch.Tensor)}
-        self._room -= sum(stored_bytes(tensor) for view, tensor in tensors.items() if view not in self._copies)
-        if self._room < 0:
-            raise Unrecordable(f"its tensors exceed the limit of {MAX_CALL_BYTES / 2**30:g} GiB for one call")
-        return map_leaves(self._copy, values)
-
-    def _copy(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            view = self._view_of(value)
-            if view not in self._copies:
-                self._copies[view] = replace(snapshot_of(value), storage=view[0])
-            return self._copies[view]
-        if isinstance(value, torch.device):
-            return DeviceName(value.type)
-        if isinstance(value, torch._C.Generator):  # `transfer_to_npu` swaps torch.Generator for a proxy
-            return None  # random operators are judged by distribution, not redrawn
-        if not is_plain_value(value):
-            raise Unrecordable(f"a record cannot carry its {type(value).__name__}")
-        return value
-
-    def _view_of(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+    def _view_of(self, tensor: Tensor) -> tuple[Any, ...]:
         if tensor.layout != torch.strided or tensor.is_nested:
             kind = "nested" if tensor.is_nested else short_name(tensor.layout)
             raise Unrecordable(f"a record cannot carry its {kind} tensor")
-        if short_name(tensor.dtype) not in DTYPES:
+        if tensor.dtype not in _CARRIED:
             raise Unrecordable(f"a record cannot carry its {short_name(tensor.dtype)} tensor")
-        if _is_freed(tensor):
+        if is_freed(tensor):
             raise Unrecordable("the memory of one of its tensors has been freed")
         memory = id(tensor) if tensor._is_zerotensor() else torch._C._storage_id(tensor)  # type: ignore[attr-defined]
         storage = self._storages.setdefault(memory, len(self._storages))
@@ -106,7 +131,21 @@ class Copier:
         return storage, *layout, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def _is_freed(tensor: torch.Tensor) -> bool:
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return DeviceName(value.type)
+    if isinstance(value, torch._C.Generator):  # `transfer_to_npu` swaps torch.Generator for a proxy
+        return None  # random operators are judged by distribution, not redrawn
+    if not is_plain_value(value):
+        raise Unrecordable(f"a record cannot carry its {type(value).__name__}")
+    return value
+
+
+def _snapshot(value: Any) -> Any:
+    return value.snapshot if isinstance(value, Staged) else value
+
+
+def is_freed(tensor: Tensor) -> bool:
     """Sharding and offloading shrink a storage under its tensors, which `zeros_like` and its like do not mind."""
     if not tensor.numel() or tensor._is_zerotensor():
         return False
@@ -114,41 +153,16 @@ def _is_freed(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() < needed
 
 
-def snapshot_of(tensor: torch.Tensor) -> Snapshot:
-    shape, strides = tuple(tensor.shape), tuple(tensor.stride())
-    source = tensor.detach()
-    if tensor._is_zerotensor():
-        source = torch.zeros(stored_shape(shape, strides), dtype=tensor.dtype, device="cpu")
-    elif 0 in strides:
-        source = source.as_strided(stored_shape(shape, strides), strides)
-    # Copies between devices do not always honour these two bits, so they are taken off here and applied on the host.
-    source = source.conj() if tensor.is_conj() else source
-    source = source._neg_view() if tensor.is_neg() else source
-    # Values, never bytes: an NPU may keep a tensor in a padded, tiled format of its own.
-    values = source.cpu()
-    if type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise Unrecordable(f"a record cannot carry its {type(tensor).__name__}")
-    if source.device.type == "cpu" or not values.is_contiguous():
-        values = values.clone(memory_format=torch.contiguous_format)
-    values = values.conj_physical_() if tensor.is_conj() else values
-    values = values.neg_() if tensor.is_neg() else values
-    flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad)
-    return Snapshot(values, shape, strides, int(tensor.storage_offset()), 0, tensor.device.type, *flags)
+def snapshot_of(tensor: Tensor) -> Snapshot:
+    return Staged(tensor).snapshot
 
 
-def _same_bits(one: Snapshot, other: Snapshot) -> bool:
-    if (one.shape, one.values.shape, one.dtype) != (other.shape, other.values.shape, other.dtype):
-        return False
-    return one.nbytes == 0 or torch.equal(_bytes_of(one.values), _bytes_of(other.values))
-
-
-def _bytes_of(values: torch.Tensor) -> torch.Tensor:
-    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """No mode of the user's sees our copies."""
+    return _without_modes() if torch._C._len_torch_dispatch_stack() else torch._C.DisableTorchFunction()
 
 
 @contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """No mode of the user's sees our copies."""
-    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
-    with modes, torch._C.DisableTorchFunction():
+def _without_modes() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from msprobe_lite.capture.frames import frames
+from msprobe_lite.capture.frames import is_running
 from msprobe_lite.capture.mode import in_backward
 
 
@@ -27,6 +27,8 @@ class Steps:
     @property
     def is_updating(self) -> bool:
         """Inside an optimizer's step, but not inside its closure."""
+        if not self.optimizer_name:
+            return False
         self._forget_failed_optimizer()
         return bool(self.optimizer_name) and not (self._has_closure and torch.is_grad_enabled())
 
@@ -86,7 +88,7 @@ class Steps:
 
     def _forget_failed_optimizer(self) -> None:
         """An optimizer that raises never reports its end."""
-        if self._optimizer_frame is not None and self._optimizer_frame not in frames():
+        if self._optimizer_frame is not None and not is_running(self._optimizer_frame):
             self._optimizer_frame, self.optimizer_name = None, ""
 
     def _is_optimized(self, model: nn.Module) -> bool:

@@ -1,9 +1,11 @@
 """Follows modules and optimizers, and keeps the dispatch mode on the stack during watched steps alone."""
 
+import contextlib
 import importlib
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -13,14 +15,19 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from msprobe_lite.capture import gradient_check
 from msprobe_lite.capture.forwarding import forward
+from msprobe_lite.capture.ledger import Sink
 from msprobe_lite.capture.mode import Mode
 from msprobe_lite.capture.modules import Modules, is_looking_away
 from msprobe_lite.capture.ranks import current_rank
-from msprobe_lite.capture.recorder import Recorder, Sink
-from msprobe_lite.capture.sampling import Selection
+from msprobe_lite.capture.recorder import Recorder, is_helping_process
+from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.records.summary import Tally
+
+# More than any call costs us that is not taken.
+_MOST_SECONDS_A_CALL = 300e-6
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
 
@@ -31,14 +38,16 @@ class Watcher:
     def __init__(self, models: Sequence[nn.Module], selection: Selection, sink: Sink, on_step: Callable[[], None]):
         self._selection, self._sink, self._on_step = selection, sink, on_step
         self._modules, self._steps = Modules(models), Steps()
-        self._recorder = Recorder(selection, self._modules, self._steps, sink)
+        self._recorder = Recorder(selection, self._modules, self._steps, sink, self._doubt)
         self._recorder.uses_accelerator = any(
             parameter.device.type not in ("cpu", "meta") for model in models for parameter in model.parameters()
         )
         self._mode = Mode(self._dispatch)
         self._hooks: list[Any] = []
-        self._step_seen = self._suspects = 0
-        self._has_new_suspects = False
+        self._step_seen = self._number_seen = self._suspects = 0
+        self._models = [weakref.ref(model) for model in models]
+        self._checks_gradients = selection.admits(gradient_check.NAME, "")
+        self._has_doubt = self._has_seen_optimizer = self._checks_after_closure = False
         self._watching = self._paused = self._stopped = False
 
     def start(self, *, on_main_thread: bool = False) -> None:
@@ -64,9 +73,22 @@ class Watcher:
         self._mode.leave(same_block_as_join=same_block_as_start)
         self._settle()
 
+    def finish(self) -> None:
+        """After `stop`: waits until all that was taken has gone to the sink."""
+        recorder = self._recorder
+        with contextlib.suppress(RuntimeError):  # the device has failed, which the user's own next call reports
+            self._shielded(recorder.births.flush)
+            self._shielded(recorder.gradients.end_step, self._steps.number)
+        recorder.ledger.counts["dropped"] += recorder.courier.finish()
+
+    def poll(self) -> None:
+        """Passes on what the device has copied by now."""
+        if threading.get_ident() == self._mode.thread:
+            self._shielded(self._recorder.courier.poll)
+
     def mark_step(self, number: int | None) -> None:
-        self._steps.mark(number, started=self._recorder.has_seen_calls)
-        self._settle()
+        self._steps.mark(number, started=self._recorder.last_watched is not None)
+        self._shielded(self._settle)
 
     def active_recorder(self) -> Recorder | None:
         """For calls that the mode does not see whole."""
@@ -76,26 +98,26 @@ class Watcher:
     def tally(self) -> Tally:
         dynamo = sys.modules.get("torch._dynamo.utils")
         if dynamo and getattr(dynamo, "counters", {}).get("stats", {}).get("unique_graphs"):
-            self._recorder.note_unseen("compiled code")
+            self._recorder.ledger.unseen.add("compiled code")
         return self._recorder.tally()
 
     def _dispatch(self, op: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, torch._ops.OpOverload):
             if self._watching:
-                self._recorder.note_unseen(f"the inside of {op}")
+                self._recorder.ledger.unseen.add(f"the inside of {op}")
             return op(*args, **kwargs)
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # DTensor and its like then show us their local calls
         if not self._watching or self._recorder.sampler.overdue:
             return forward(op, args, kwargs)
         return self._recorder.handle(op, args, kwargs)
 
     def _before_module(self, module: nn.Module, _args: Any) -> None:
-        if not is_compiling():
+        if not is_compiling() and (self._watching or not self._modules.is_inner(module)):
             self._shielded(self._module_starts, module, sys._getframe(1))
 
     def _after_module(self, module: nn.Module, _args: Any, _output: Any) -> None:
-        if not is_compiling():
+        if not is_compiling() and (self._watching or not self._modules.is_inner(module)):
             self._shielded(self._modules.leave, module)
 
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -114,7 +136,7 @@ class Watcher:
             if not is_looking_away():
                 action(*arguments)
         except Exception as error:
-            self._recorder.note_fault("following modules and steps", error)
+            self._recorder.ledger.fault("following modules and steps", error)
 
     def _module_starts(self, module: nn.Module, frame: FrameType) -> None:
         outermost = self._modules.current is None
@@ -126,32 +148,82 @@ class Watcher:
     def _model_starts(self, model: nn.Module) -> None:
         """A step that goes on and on stops being watched, but not before it has shown a backward pass."""
         sampler, again = self._recorder.sampler, self._steps.model_starts(model)
+        if again and self._wants_gradients():
+            self._recorder.gradients.check_loss_scale(self._steps.number)
         if sampler.saw_backward:
             self._paused |= again and (sampler.spent or sampler.overdue)
         elif self._paused or sampler.overdue:
             self._paused = not torch.is_grad_enabled()
             sampler.renew()
-        self._settle()
+        self._settle(may_begin=True)
 
     def _optimizer_starts(self, optimizer: Any, frame: FrameType, has_closure: bool) -> None:
+        outermost = not self._steps.is_updating
         self._steps.optimizer_starts(optimizer, frame, has_closure)
-        self._paused = False
+        self._paused, self._has_seen_optimizer = False, True
         self._recorder.sampler.renew()
         self._settle(may_unhook=False)
+        self._checks_after_closure = has_closure
+        if outermost and not has_closure:
+            self._check_gradients(optimizer)
 
     def _optimizer_ends(self, optimizer: Any, frame: FrameType) -> None:
+        if self._checks_after_closure:
+            self._check_gradients(optimizer)
         self._steps.optimizer_ends(optimizer, frame)
         self._settle(may_unhook=False)
 
-    def _settle(self, may_unhook: bool = True) -> None:
+    def _wants_gradients(self) -> bool:
+        seen_whole = self._selection.everything and self._watching
+        return self._checks_gradients and not (seen_whole or self._stopped) and self._is_own_rank()
+
+    def _check_gradients(self, optimizer: Any) -> None:
+        # A fused optimizer is called even for a step that the loss scaler skips, and is told so in `found_inf`.
+        if self._wants_gradients() and getattr(optimizer, "found_inf", None) is None:
+            self._recorder.gradients.add(each for group in optimizer.param_groups for each in group["params"])
+        elif self._wants_gradients():
+            self._recorder.gradients.check_loss_scale(self._steps.number)
+
+    def _doubt(self) -> None:
+        self._has_doubt = True
+
+    def _end_step(self) -> None:
+        recorder, sampler = self._recorder, self._recorder.sampler
+        was_watched = recorder.last_watched is not None and recorder.last_watched >= self._step_seen
+        self._step_seen, self._paused = self._steps.completed, False
+        recorder.schedule.end_step(2 * sampler.seconds + sampler.calls * _MOST_SECONDS_A_CALL if was_watched else None)
+        sampler.renew()
+        sampler.saw_backward = False
+        if recorder.schedule.is_due(self._step_seen):
+            self._check_this_step()
+        if not self._has_seen_optimizer and self._wants_gradients() and torch.is_grad_enabled():
+            models = filter(None, (model() for model in self._models))
+            recorder.gradients.add(parameter for model in models for parameter in model.parameters())
+        recorder.births.flush()
+        recorder.gradients.end_step(self._number_seen)
+        self._on_step()
+
+    def _check_this_step(self) -> None:
+        if self._selection.everything or self._selection.steps is not None or not self._is_own_rank():
+            return
+        if self._sink.has_room(self._selection.step_bytes // 4):
+            self._recorder.schedule.check(self._steps.completed)
+        else:
+            self._recorder.ledger.hold_back()
+
+    def _settle(self, may_unhook: bool = True, may_begin: bool = False) -> None:
         """Torch iterates over its optimizer hooks without a copy, so they cannot be removed from inside one."""
-        if self._steps.completed > self._step_seen and not self._stopped:
-            self._step_seen, self._paused = self._steps.completed, False
-            self._recorder.sampler.begin_step()
-            self._on_step()
-            # New suspects earn one more watched step, so that their reruns need not wait for the schedule.
-            known, self._suspects = self._suspects, len(self._sink.suspects)
-            self._has_new_suspects = self._suspects > known
+        if not self._stopped:
+            if self._steps.completed > self._step_seen:
+                may_begin = True
+                self._end_step()
+            self._number_seen = self._steps.number
+            self._recorder.courier.poll()
+            # A doubt, or new suspects, earn one more checked step that does not wait for the schedule.
+            in_vain = self._recorder.last_watched == self._steps.completed and self._watching
+            if may_begin and not in_vain and (self._has_doubt or len(self._sink.suspects) > self._suspects):
+                self._has_doubt, self._suspects, self._paused = False, len(self._sink.suspects), False
+                self._check_this_step()
         was_watching = self._watching and self._mode.on_stack
         self._decide()
         if self._watching:
@@ -164,10 +236,15 @@ class Watcher:
             while self._hooks:
                 self._hooks.pop().remove()
 
-    def _decide(self) -> None:
+    def _is_own_rank(self) -> bool:
         ranks = self._selection.ranks
-        self._watching = (
-            not (self._stopped or self._paused)
-            and (ranks is None or current_rank() in ranks)
-            and self._recorder.sampler.watches(self._steps.number, self._steps.completed, self._has_new_suspects)
-        )
+        return (ranks is None or current_rank() in ranks) and not is_helping_process()
+
+    def _decide(self) -> None:
+        selection, steps = self._selection, self._steps
+        if selection.steps is not None:
+            chosen = steps.number in selection.steps
+        else:
+            chosen = selection.everything or self._recorder.schedule.checks(steps.completed)
+        in_rank = selection.ranks is None or current_rank() in selection.ranks
+        self._watching = chosen and in_rank and not (self._stopped or self._paused)

@@ -43,6 +43,8 @@ def run(
     ranks: Annotated[str | None, Option(metavar="LIST", help="The ranks to watch.")] = None,
     include: Annotated[Patterns, Option(metavar="PATTERN", help="Check only these operators or modules.")] = None,
     exclude: Annotated[Patterns, Option(metavar="PATTERN", help="Leave these operators or modules out.")] = None,
+    overhead: Annotated[str | None, Option(metavar="SHARE", help="The time that auto may add.  [default: 2%]")] = None,
+    step_bytes: Annotated[str | None, Option(metavar="SIZE", help="The most sent for a step.  [default: 1GB]")] = None,
     config: Config = None,
 ) -> None:
     """Check a program without editing it, in every Python process that it spawns."""
@@ -50,6 +52,7 @@ def run(
 
     arguments = {"server": server, "tls": tls, "out": out, "record": record, "run": name, "sample": sample}
     arguments |= {"steps": steps, "ranks": ranks, "config": str(config) if config else None}
+    arguments |= {"overhead": overhead, "step_bytes": step_bytes}
     arguments |= {"include": ",".join(include or ()) or None, "exclude": ",".join(exclude or ()) or None}
     raise Exit(launch(command, arguments))
 

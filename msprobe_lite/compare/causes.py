@@ -130,6 +130,8 @@ def _region(evidence: Evidence) -> str:
         return ""
     for axis, size in enumerate(wrong.shape):
         hit = wrong.movedim(axis, 0).reshape(size, -1).any(1).nonzero().flatten()
+        if (source := evidence.output.source) and len(hit) < size:
+            hit, size = source.along(axis, hit).sort().values, source.whole.shape[axis]
         first, count = int(hit[0]), len(hit)
         if count > size / 2 or int(hit[-1]) - first + 1 != count:
             continue

@@ -1,6 +1,6 @@
 """Chooses the rule for each output of a call, and rolls the verdicts up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import msgspec
@@ -18,6 +18,7 @@ from msprobe_lite.compare.numbers import is_inexact, real_dtype
 from msprobe_lite.compare.originals import Original, OriginalReplay
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
 from msprobe_lite.compare.overflow import overflow_in
+from msprobe_lite.compare.pieces import merged, of_the_whole, parts_of
 from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
 from msprobe_lite.compare.replay import CannotJudge, Replay, first_line, output_label
 from msprobe_lite.compare.sensitivity import Sensitivities
@@ -71,16 +72,17 @@ def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
     if call.unrecorded:
         raise CannotJudge(call.unrecorded)
     reference = reference_for(call.op)
-    first, *others = (reference and reference.readings(call.arguments)) or [""]
+    first, *others = (reference and reference.readings(next(parts_of(call)).arguments)) or [""]
     result = _check_as(call, device, policy, first)
     for reading in others:
         if result.status > Status.PASS:
             result = min(result, _check_as(call, device, policy, reading), key=lambda each: each.status)
-    if result.status is Status.ERROR and (habit := habit_in(call)):
-        habitual = _check_as(habit[0], device, policy, first)
+    if result.status is Status.ERROR and all(habits := [habit_in(part) for part in parts_of(call)]):
+        parts, words = zip(*filter(None, habits), strict=True)
+        habitual = _rolled_up(call, _verdicts_of(parts, device, policy, first), first)
         if habitual.status is not Status.ERROR:
-            return _warning(habitual, f"{result.message}; {habit[1]}")
-    if result.status is not Status.ERROR and (trap := trap_in(call)):
+            return _warning(habitual, f"{result.message}; {words[0]}")
+    if result.status is not Status.ERROR and (trap := trap_in(next(parts_of(call)))):
         return _warning(result, f"the kernel is right, but {trap}")
     return result
 
@@ -90,12 +92,18 @@ def _warning(result: Result, message: str) -> Result:
     return msgspec.structs.replace(result, status=Status.WARNING, message=message, outputs=(first, *result.outputs[1:]))
 
 
+def _verdicts_of(parts: Iterable[Call], device: torch.device, policy: Policy, reading: str) -> list[OutputResult]:
+    verdicts = []
+    for part in parts:
+        for member, relabel in positionwise(part):
+            for verdict in _verdicts(Replay(member, device, reading), policy):
+                verdict = msgspec.structs.replace(verdict, label=relabel(verdict.label))
+                verdicts.append(of_the_whole(part.pieces[0], verdict) if part.pieces else verdict)
+    return merged(verdicts)
+
+
 def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) -> Result:
-    verdicts = [
-        msgspec.structs.replace(verdict, label=relabel(verdict.label))
-        for part, relabel in positionwise(call)
-        for verdict in _verdicts(Replay(part, device, reading), policy)
-    ]
+    verdicts = _verdicts_of(parts_of(call), device, policy, reading)
     for label, count in call.trampled.items():
         message = f"it changed {count:,} elements of the memory beside `{label}`, which are not its to write"
         verdicts.append(OutputResult(label, Status.ERROR, "unchanged", message, outside=count))

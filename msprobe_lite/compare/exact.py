@@ -29,7 +29,7 @@ def judge_exact(replay: Replay, output: Output) -> OutputResult:
             wrong &= ~allowed
     if not wrong.any():
         return output.verdict(Status.PASS, RULE)
-    message = describe(wrong, worst_index(wrong), widen(got), widen(expected))
+    message = describe(output, wrong, worst_index(wrong), widen(got), widen(expected))
     if switch := saturated(replay.call, got, expected, wrong):
         return output.verdict(Status.WARNING, RULE, f"{message}; explained by {switch}", outside=int(wrong.sum()))
     message = with_cause(message, Evidence(replay, output, expected, wrong))
@@ -44,7 +44,7 @@ def judge_unchanged(replay: Replay, output: Output) -> OutputResult:
     wrong = ~same(got, before)
     if not wrong.any():
         return output.verdict(Status.PASS, "unchanged")
-    message = f"this input must not be written, but {describe(wrong, worst_index(wrong), got, before)}"
+    message = f"this input must not be written, but {describe(output, wrong, worst_index(wrong), got, before)}"
     return output.verdict(Status.ERROR, "unchanged", message, outside=int(wrong.sum()))
 
 

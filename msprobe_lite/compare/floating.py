@@ -56,12 +56,12 @@ def judge_floating(
     if not wrong.any():
         status, message = judge_pooled(Pool(replay, output, got, reference, allowed, bound))
         if status is Status.PASS and figures["bound_used"] > NEARLY_USED_UP:
-            worst = describe(used > NEARLY_USED_UP, worst_index(used), got, reference, allowed)
+            worst = describe(output, used > NEARLY_USED_UP, worst_index(used), got, reference, allowed)
             status, message = Status.WARNING, f"within its bound, but only just: {worst.replace(' off,', ' near it,')}"
         return output.verdict(status, RULE, message, **figures)
 
     due = torch.where((nearest := rounded(reference, output.got.dtype)).isinf(), nearest, reference)
-    message = describe(wrong, worst_index(used), got, due, allowed)
+    message = describe(output, wrong, worst_index(used), got, due, allowed)
     if not granted and (excuse := _excuse(replay, output, bound, reference, error, allowed)):
         # What excuses single elements does not excuse a fault in all of them.
         status, pooled = judge_pooled(Pool(replay, output, got, reference, torch.maximum(allowed, error), bound))

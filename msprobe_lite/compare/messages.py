@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from msprobe_lite.compare.outputs import Output
+
 
 def index_of(flat: int, shape: torch.Size) -> tuple[int, ...]:
     index = []
@@ -25,13 +27,15 @@ def show(value: Any) -> str:
 
 
 def describe(
-    wrong: Tensor, index: tuple[int, ...], got: Tensor, expected: Tensor, allowed: Tensor | None = None
+    output: Output, wrong: Tensor, index: tuple[int, ...], got: Tensor, expected: Tensor, allowed: Tensor | None = None
 ) -> str:
     count, total = int(wrong.sum()), wrong.numel()
     values = f"got {show(got[index])}, expected {show(expected[index])}"
     if allowed is not None and bool(expected[index].isfinite()):
         values += f", allowed error {float(allowed[index]):.2g}"
+    place = output.source.index(index) if output.source else list(index)
     if total == 1:
-        return values
+        return f"at {place}: {values}" if output.source and place else values
     which = "at" if count == 1 else "first at" if allowed is None else "worst at"
-    return f"{count:,} of {total:,} elements {'is' if count == 1 else 'are'} off, {which} {list(index)}: {values}"
+    elements = "checked elements" if output.source else "elements"
+    return f"{count:,} of {total:,} {elements} {'is' if count == 1 else 'are'} off, {which} {place}: {values}"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from msprobe_lite.bench_functions import Partly, Unspecified
 from msprobe_lite.compare.numbers import same
+from msprobe_lite.compare.pieces import Source, source_of
 from msprobe_lite.compare.replay import Outcome, Replay, output_label
 from msprobe_lite.operators.unspecified import SCRATCH_ARGUMENTS, unspecified_outputs
 from msprobe_lite.records.call import Snapshot, leaves, short_name, span_of
@@ -24,6 +25,8 @@ class Output:
     overwrote: Snapshot | None = None
     # Elements that may hold anything.
     free: Tensor | None = None
+    # If it is a piece of a larger tensor.
+    source: Source | None = None
 
     def verdict(self, status: Status, rule: str, message: str = "", **figures: Any) -> OutputResult:
         if isinstance(self.got, Tensor):
@@ -37,6 +40,8 @@ def outputs_of(replay: Replay, expected: Outcome) -> Iterator[Output]:
     unspecified = unspecified_outputs(call.op, replay.arguments)
     results = [value for _, value in leaves(call.result)] if call.result is not None else []
     for position, result in enumerate(results):
+        if result is None and call.pieces:
+            continue
         if position not in unspecified and not isinstance(expected.get(output_label(position)), Unspecified):
             overwrote = next((replay.tensors[label] for label, now in after.items() if now is result), None)
             yield _output(replay, expected, output_label(position), result, overwrote)
@@ -61,7 +66,8 @@ def spoiled_inputs(replay: Replay, expected: Outcome) -> Iterator[Output]:
     for label in suspects:
         before = replay.tensors[label]
         if label not in SCRATCH_ARGUMENTS and not any(_may_overlap(before, other) for other in written):
-            yield Output(label, replay.call.changed[label].tensor().to(replay.device), before)
+            now = replay.call.changed[label].tensor().to(replay.device)
+            yield Output(label, now, before, source=source_of(replay.call, label, before.shape))
 
 
 def _output(replay: Replay, expected: Outcome, label: str, got: Any, overwrote: Snapshot | None) -> Output:
@@ -69,7 +75,9 @@ def _output(replay: Replay, expected: Outcome, label: str, got: Any, overwrote: 
     partly = expected.get(label)
     if isinstance(partly, Partly) and isinstance(output.got, Tensor):
         free = None if partly.free is None else partly.free.to(replay.device).expand(partly.value.shape)
-        return replace(output, got=partly.pick(output.got), free=free)
+        output = replace(output, got=partly.pick(output.got), free=free)
+    if replay.call.pieces and isinstance(output.got, Tensor):
+        output = replace(output, source=source_of(replay.call, label, output.got.shape))
     return output
 
 

@@ -27,8 +27,9 @@ def overflow_in(replay: Replay, output: Output) -> str:
     if not born.any() or (not got.is_complex() and (got[born] < 0).all() and _builds_a_mask(name, inputs, scalars)):
         return ""
     first = worst_index(born)
+    where = f" that were checked, first at {output.source.index(first)}" if output.source else ""
     return (
-        f"finite inputs become {show(got[first])} here, in {int(born.sum()):,} of {born.numel():,} elements; "
+        f"finite inputs become {show(got[first])} here, in {int(born.sum()):,} of {born.numel():,} elements{where}; "
         "the reference agrees, so look at the model and not at the kernel"
     )
 

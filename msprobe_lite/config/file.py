@@ -31,6 +31,8 @@ SECTIONS: dict[str, Readers] = {
         "ranks": values.numbers,
         "include": values.words,
         "exclude": values.words,
+        "overhead": values.share,
+        "step_bytes": values.size,
     },
     "server": {
         "port": values.port,

@@ -9,7 +9,7 @@ from typing import Any
 from msprobe_lite.config import file, values
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.values import Numbers
-from msprobe_lite.records.policy import Policy
+from msprobe_lite.records.policy import DEFAULT_OVERHEAD, DEFAULT_STEP_BYTES, Policy
 
 DEFAULT_OUT = "msprobe_reports"
 
@@ -30,6 +30,8 @@ class AttachOptions:
     ranks: Numbers | None = None
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    overhead: float = DEFAULT_OVERHEAD
+    step_bytes: int = DEFAULT_STEP_BYTES
     config: Path | None = None
     # For the verdicts that this process reaches itself.
     policy: Policy = field(default_factory=Policy)
@@ -78,6 +80,10 @@ def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] =
         notes.append(f"{name_of('out')} has no effect here: {writer} writes the reports, to its own --out")
     if (loaded.tolerances or loaded.known_issues) and "server" in settings:
         notes.append(f"the tolerances and known issues in {config} count only if the server is given them too")
+    if settings.get("sample") == "all":
+        notes += [
+            f"{name_of(key)} has no effect when all is sampled" for key in given.keys() & {"overhead", "step_bytes"}
+        ]
     if "tls" in given and "server" not in settings:
         notes.append(f"{name_of('tls')} has no effect without {name_of('server')}")
     return AttachOptions(**settings, policy=Policy(tolerances=loaded.tolerances), notes=tuple(notes))

@@ -10,6 +10,7 @@ from typing import Any
 
 _ENDLESS = 2**63
 _DTYPE = re.compile(r"bool|bfloat16|float(16|32|64|8_\w+)|complex(32|64|128)|u?int(8|16|32|64)")
+_BYTES = {"": 1.0, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
@@ -125,3 +126,26 @@ def modules(value: Any) -> tuple[str | Path, ...]:
     if not all(name.endswith(".py") or all(map(str.isidentifier, name.split("."))) for name in names):
         raise ValueError("a module's name, or the path of a .py file, or a list of them")
     return tuple(path(name) if name.endswith(".py") else name for name in names)
+
+
+def share(value: Any) -> float:
+    number = _number(value, {"": 1, "%": 0.01})
+    if number is None or not 0 < number <= 1:
+        raise ValueError("a share above 0 and at most 1, as in 0.02 or '2%'")
+    return number
+
+
+def size(value: Any) -> int:
+    number = _number(value, _BYTES)
+    if number is None or not 1e6 <= number <= 2**34:
+        raise ValueError("a number of bytes from 1 MB to 16 GiB, as in 500_000_000 or '500MB'")
+    return round(number)
+
+
+def _number(value: Any, units: dict[str, float]) -> float | None:
+    if isinstance(value, int | float):
+        return None if isinstance(value, bool) else float(min(value, 2**64))
+    match = (
+        re.fullmatch(r"\s*(\d*\.?\d+(?:e[-+]?\d+)?)\s*([a-z%]*)\s*", value.lower()) if isinstance(value, str) else None
+    )
+    return float(match[1]) * units[match[2]] if match and match[2] in units else None

@@ -61,3 +61,11 @@ def unspecified_outputs(op: str, arguments: Arguments) -> set[int]:
         if isinstance(wanted := arguments.get(name), list):
             positions |= {position for position, flag in enumerate(wanted) if flag is False}
     return positions
+
+
+def unscreened_outputs(op: str, arguments: Arguments) -> set[int]:
+    """Those in which a NaN or an infinity means nothing: the unspecified ones, and padded statistics and workspaces."""
+    name = family(op)
+    fused = any(word in name for word in ("attention", "rnn"))
+    meant = 3 if "backward" in name or "grad" in name else 1
+    return unspecified_outputs(op, arguments) | (set(range(meant, 16)) if fused else set())

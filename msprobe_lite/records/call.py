@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -57,6 +57,28 @@ class DeviceName:
     type: str
 
 
+class Whole(NamedTuple):
+    """The tensor that a piece's tensor was cut from."""
+
+    label: str
+    shape: tuple[int, ...]
+    # For each leading dimension that was cut: the axis, and how many neighbours each of its indices stands for.
+    axes: tuple[tuple[str, int] | None, ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A smaller call of the same operator, whose outputs are slices of the whole call's. Those it lacks are None."""
+
+    arguments: dict[str, Any]
+    result: Any
+    changed: dict[str, Snapshot]
+    # By axis, unless it is whole.
+    indices: dict[str, Snapshot]
+    # By the label of each tensor.
+    wholes: dict[str, Whole]
+
+
 @dataclass(frozen=True)
 class Call:
     op: str
@@ -77,6 +99,8 @@ class Call:
     rerun: Rerun | None = None
     # In place of tensors, where the training process has judged the call itself.
     verdict: Result | None = None
+    # In place of tensors, where the call was too large to send whole.
+    pieces: tuple[Piece, ...] = ()
 
 
 def stored_shape(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import struct
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -19,7 +20,17 @@ from msprobe_lite.records.body import (
     read_header,
     read_prefix,
 )
-from msprobe_lite.records.call import DTYPES, Call, DeviceName, Snapshot, map_leaves, short_name, stored_shape
+from msprobe_lite.records.call import (
+    DTYPES,
+    Call,
+    DeviceName,
+    Piece,
+    Snapshot,
+    Whole,
+    map_leaves,
+    short_name,
+    stored_shape,
+)
 from msprobe_lite.records.origin import Device, Heading, Rerun
 from msprobe_lite.records.result import Result
 
@@ -42,6 +53,14 @@ class _TensorSpec(msgspec.Struct, frozen=True, array_like=True):
     requires_grad: bool
 
 
+class _PieceHeader(msgspec.Struct, frozen=True):
+    arguments: dict[str, Any]
+    result: Any
+    changed: dict[str, Any]
+    indices: dict[str, Any]
+    wholes: dict[str, Whole]
+
+
 class _CallHeader(Heading, frozen=True, kw_only=True):
     device: Device
     tensors: list[_TensorSpec]
@@ -53,10 +72,12 @@ class _CallHeader(Heading, frozen=True, kw_only=True):
     earlier_draw: Any = None
     rerun: Rerun | None = None
     verdict: Result | None = None
+    pieces: tuple[_PieceHeader, ...] = ()
 
 
 # The fields of a call in which tensors may lie, and those that go into the header as they are.
 _NESTED = ("arguments", "result", "changed", "earlier_draw")
+_NESTED_IN_PIECE = ("arguments", "result", "changed", "indices")
 _PLAIN = ("op", "origin", "signature", "device", "unrecorded", "trampled", "rerun", "verdict")
 
 
@@ -82,7 +103,10 @@ def encode_call(call: Call, sequence: int) -> list[Bytes]:
             return Ext(_COMPLEX, _PAIR.pack(value.real, value.imag))
         return value
 
-    nested = {name: map_leaves(to_wire, getattr(call, name)) for name in _NESTED}
+    nested = _mapped(to_wire, call, _NESTED)
+    nested["pieces"] = tuple(
+        _PieceHeader(**_mapped(to_wire, piece, _NESTED_IN_PIECE), wholes=piece.wholes) for piece in call.pieces
+    )
     specs = [_spec_of(snapshot) for snapshot in numbers]
     header = _CallHeader(tensors=specs, **nested, **{name: getattr(call, name) for name in _PLAIN})
     parts: list[Bytes] = [pack(Kind.CALL, sequence, msgspec.msgpack.encode(header))]
@@ -118,12 +142,18 @@ def decode_call(body: bytearray) -> Call:
         return {_CONSTANT: _CONSTANTS.__getitem__, _DEVICE: DeviceName}[value.code](data.decode())
 
     try:
-        nested = {name: map_leaves(from_wire, getattr(header, name)) for name in _NESTED}
+        nested = _mapped(from_wire, header, _NESTED)
+        pieces = [Piece(**_mapped(from_wire, piece, _NESTED_IN_PIECE), wholes=piece.wholes) for piece in header.pieces]
     except (LookupError, struct.error, UnicodeDecodeError, RecursionError) as error:
         raise FormatError(f"the call holds a value that this version does not know: {error}") from None
-    if not all(isinstance(value, Snapshot) for value in nested["changed"].values()):
-        raise FormatError("a changed argument is not a tensor")
-    return Call(**nested, **{name: getattr(header, name) for name in _PLAIN})
+    tables = [nested["changed"], *(table for piece in pieces for table in (piece.changed, piece.indices))]
+    if not all(isinstance(value, Snapshot) for table in tables for value in table.values()):
+        raise FormatError("a changed argument or an index is not a tensor")
+    return Call(**nested, pieces=tuple(pieces), **{name: getattr(header, name) for name in _PLAIN})
+
+
+def _mapped(function: Callable[[Any], Any], record: object, fields: tuple[str, ...]) -> dict[str, Any]:
+    return {name: map_leaves(function, getattr(record, name)) for name in fields}
 
 
 def _spec_of(snapshot: Snapshot) -> _TensorSpec:

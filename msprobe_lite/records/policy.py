@@ -1,6 +1,9 @@
-"""What the user has said about judging."""
+"""What the user has said about judging, and what checking may cost unless they say otherwise."""
 
 import msgspec
+
+DEFAULT_OVERHEAD = 0.02
+DEFAULT_STEP_BYTES = 10**9
 
 
 class Tolerance(msgspec.Struct, frozen=True):

@@ -17,6 +17,12 @@ class Tally(msgspec.Struct, frozen=True):
     steps: int = 0
     watched_steps: int = 0
     unseen: tuple[str, ...] = ()
+    # How many calls and steps went unchecked because the server was slow or gone.
+    held_back: int = 0
+    # By operator: the calls that were over the limit and could not be cut.
+    too_large: dict[str, int] = {}
+    # Signatures checked and seen, then call sites checked and seen.
+    coverage: tuple[int, int, int, int] = (0, 0, 0, 0)
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -31,6 +37,9 @@ class Tally(msgspec.Struct, frozen=True):
             steps=max((part.steps for part in parts), default=0),
             watched_steps=max((part.watched_steps for part in parts), default=0),
             unseen=tuple(sorted({what for part in parts for what in part.unseen})),
+            held_back=sum(part.held_back for part in parts),
+            too_large=dict(sum((Counter(part.too_large) for part in parts), Counter[str]())),
+            coverage=max((part.coverage for part in parts), default=(0, 0, 0, 0)),
         )
 
 

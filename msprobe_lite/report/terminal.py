@@ -85,6 +85,12 @@ def _short(source: str) -> str:
 
 def _notes(summary: Summary) -> list[str]:
     tally, notes = summary.tally, []
+    if tally.not_sampled and tally.coverage[1]:
+        notes.append("checked so far: {:,} of {:,} signatures, {:,} of {:,} call sites".format(*tally.coverage))
+    if tally.too_large:
+        notes.append("too large, and cannot be cut: " + ", ".join(f"{n:,} {op}" for op, n in tally.too_large.items()))
+    if tally.held_back:
+        notes.append(f"less was sampled because the server was slow or gone ({counted(tally.held_back, 'time')})")
     if tally.passed_over:
         notes.append(
             "nothing to check in: " + ", ".join(f"{n:,} {why}" for why, n in sorted(tally.passed_over.items()))

@@ -34,6 +34,8 @@ def attach(
     ranks: NumbersLike | None = None,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
+    overhead: float | str | None = None,
+    step_bytes: int | str | None = None,
     config: PathLike | None = None,
 ) -> Session:
     """Checks this process's operator calls from now on. A second `attach` replaces the first.
@@ -52,6 +54,8 @@ def attach(
         ranks: The ranks to watch, written likewise.
         include: Patterns of the operators or modules to check, as in `"*mm"` or `"layers.0"`.
         exclude: Patterns of those to leave out.
+        overhead: The share of the training time that `"auto"` may add after the first step; 0.02 by default.
+        step_bytes: The most that `"auto"` sends for one step; `"1GB"` by default.
         config: A TOML file with these options under `[attach]`.
 
     Raises:

@@ -26,8 +26,10 @@ from msprobe_lite.transport.tls import client_context
 
 log = logging.getLogger(__name__)
 
-# How long training waits for a server that takes nothing, before calls are dropped.
-PATIENCE_SECONDS = {"auto": 10.0, "all": 600.0}
+# With sample="all", how long training waits for a server that takes nothing, before calls are dropped.
+PATIENCE_SECONDS = 600.0
+# With sample="auto", nothing more is sampled while this many frames wait for their verdicts.
+_MOST_UNJUDGED = 5000
 # How long closing waits for a server that is gone, and for one that gives no further verdict.
 GONE_SECONDS = 15.0
 STALLED_SECONDS = 600.0
@@ -47,7 +49,7 @@ class Outlet:
     def __init__(self, hello: Hello, deliver: Callable[[Label, Sequence[Bytes]], None]) -> None:
         self.hello, self._deliver = hello, deliver
         self._lock = threading.Lock()
-        self._sequence, self._tally_at = 0, 0.0
+        self._sequence, self._messages, self._tally_at = 0, 0, 0.0
 
     def has_room(self, nbytes: int) -> bool:
         return True
@@ -58,6 +60,7 @@ class Outlet:
             self._sequence += 1
 
     def tell(self, message: Message) -> None:
+        self._messages += 1
         self.send(lambda sequence: [encode_message(message, sequence)], self.hello.rank, 0)
 
     def end_step(self, tally: Callable[[], Tally]) -> None:
@@ -94,7 +97,7 @@ class RecordingOutlet(Outlet):
 
 class LiveOutlet(Outlet):
     def __init__(self, options: AttachOptions, hello: Hello, announces: bool) -> None:
-        self._patience, self._announces = PATIENCE_SECONDS[options.sample], announces
+        self._announces = announces
         self._final, self._progress_at = threading.Event(), time.monotonic()
         self._offered_ctrl_c = False
         self._embedded = None if options.server else EmbeddedServer(options.out, options.config)
@@ -110,7 +113,10 @@ class LiveOutlet(Outlet):
         super().__init__(hello, self._link.send)
 
     def has_room(self, nbytes: int) -> bool:
-        return self._link.has_room(nbytes, self._patience)
+        if self._keeps_in_step:
+            return self._link.has_room(nbytes, PATIENCE_SECONDS)
+        unjudged = self._sequence - self._messages - self.summary.checked - self.summary.skipped
+        return self._link.down_since is None and unjudged < _MOST_UNJUDGED and self._link.has_room(nbytes, 0)
 
     def end_step(self, tally: Callable[[], Tally]) -> None:
         """Waiting lets the very next step rerun what was wrong in this one."""

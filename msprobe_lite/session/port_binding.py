@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from msprobe_lite.capture.snapshots import Unrecordable
+from msprobe_lite.capture.staging import Unrecordable
 from msprobe_lite.records.call_codec import is_plain_value
 
 Forward = contextlib.AbstractContextManager[Any]

@@ -14,7 +14,8 @@ from msprobe_lite.capture import devices
 from msprobe_lite.capture.gradients import GradientTap, Incoming, Inseparable, Outgoing
 from msprobe_lite.capture.modules import looking_away
 from msprobe_lite.capture.recorder import Recorder
-from msprobe_lite.capture.snapshots import Copier, Unrecordable, snapshot_of, stored_bytes
+from msprobe_lite.capture.snapshots import Copier, snapshot_of, stored_bytes
+from msprobe_lite.capture.staging import Unrecordable
 from msprobe_lite.records.call import Call, Snapshot
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import OutputResult, Result, Status
@@ -132,7 +133,7 @@ class PortCall:
         # A fresh thread has none of the user's modes, autocast or saved-tensor hooks.
         with ThreadPoolExecutor(1, initializer=_set_apart) as apart:
             verdict = apart.submit(judged).result()
-        self._recorder.send(Call(call.op, call.origin, call.device, signature=call.signature, verdict=verdict))
+        self._recorder.ledger.send(Call(call.op, call.origin, call.device, signature=call.signature, verdict=verdict))
 
 
 def _set_apart() -> None:

@@ -10,7 +10,7 @@ import msgspec
 from torch import nn
 
 from msprobe_lite.capture.ranks import current_rank
-from msprobe_lite.capture.sampling import Selection
+from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.watcher import Watcher
 from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.summary import Summary, Tally
@@ -30,7 +30,8 @@ class Session:
         self._closing = False
         self._pid = os.getpid()
         self._sink = OutletSink(options, self.close)
-        selection = Selection(options.sample == "all", options.steps, options.ranks, options.include, options.exclude)
+        chosen = (options.steps, options.ranks, options.include, options.exclude)
+        selection = Selection(options.sample == "all", *chosen, options.overhead, options.step_bytes)
         self._watcher = Watcher(models, selection, self._sink, self._report_progress)
         if not launched:
             self._sink.connect()
@@ -41,6 +42,7 @@ class Session:
         """The verdicts so far; after `close`, all of them."""
         if self._final is not None:
             return self._final
+        self._watcher.poll()
         so_far = self._sink.outlet.summary if self._sink.outlet else Summary()
         return msgspec.structs.replace(so_far, tally=self._watcher.tally())
 
@@ -58,6 +60,7 @@ class Session:
         if self._sink.defers_close():
             return
         self._closing = True
+        self._watcher.finish()
         outlet, tally = self._sink.release(), self._watcher.tally()
         if outlet is None:
             self._final = Summary(tally=tally)

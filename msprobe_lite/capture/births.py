@@ -1,0 +1,184 @@
+"""Screens every output of a checked step, and names the calls in which a NaN or an infinity first appears."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.capture import devices
+from msprobe_lite.capture.courier import Courier
+from msprobe_lite.capture.ledger import Ledger
+from msprobe_lite.capture.places import Place
+from msprobe_lite.capture.profiles import Profile, Traits
+from msprobe_lite.capture.ranks import current_rank
+from msprobe_lite.capture.snapshots import unobserved
+from msprobe_lite.capture.staging import Staged
+from msprobe_lite.operators import kinds
+from msprobe_lite.operators.names import family
+from msprobe_lite.records.origin import Origin, Phase
+
+SCREENED = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_SLOTS = 2048
+# One step's NaNs have few sources. More than these are weights that were spoilt before.
+_MOST_BIRTHS = 4
+_storage = torch._C._storage_id  # type: ignore[attr-defined]
+
+
+class Sighting(NamedTuple):
+    profile: Profile
+    traits: Traits
+    site: int
+    step: int
+    phase: Phase
+    place: Place
+    # Whether it was taken, and whether what was taken shows any NaN of its.
+    taken: bool
+    shown: bool
+
+
+class _Slots:
+    """Maxima are written straight into one buffer, which is read in one copy."""
+
+    def __init__(self, like: Tensor) -> None:
+        with torch.inference_mode(False):
+            self.buffer = torch.zeros(_SLOTS, dtype=like.dtype, device=like.device)
+            self.each = self.buffer.unbind()
+        self.used = 0
+
+
+class _Flag(NamedTuple):
+    slots: _Slots
+    slot: int
+    label: int | str
+    outputs: list[int]
+    inputs: list[int]
+    # Whether an argument is itself a NaN or an infinity.
+    asked_for: bool
+    sighting: Sighting
+
+
+def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
+    """They share a dtype and a device, and none is empty."""
+    return torch.stack(torch._foreach_norm(tensors, math.inf))
+
+
+class Births:
+    """`on_birth` is called for a signature that has not tripped the screen before."""
+
+    def __init__(self, ledger: Ledger, courier: Courier, on_birth: Callable[[], None]) -> None:
+        self._ledger, self._courier, self._on_birth = ledger, courier, on_birth
+        self._slots: dict[tuple[torch.device, torch.dtype], _Slots] = {}
+        self._flags: list[_Flag] = []
+        # By storage, whether what was last written there is spoilt.
+        self._spoilt: dict[int, bool] = {}
+        self._step, self._births = -1, 0
+        self.has_loss_scaler = False
+
+    def screen(self, sighting: Sighting, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        profile, unscreened = sighting.profile, sighting.traits.unscreened or ()
+        outputs: Iterable[tuple[int | str, Any]]
+        if profile.returns_nothing:
+            named = profile.named(args, kwargs)
+            outputs = [(name, named.get(name)) for name in profile.argument_names if name in profile.written]
+        else:
+            outputs = enumerate(result) if type(result) is tuple else ((0, result),)
+        inputs, asked_for = [], False
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(value, Tensor):
+                if value.dtype in SCREENED:
+                    inputs.append(_storage(value))
+            elif type(value) is float:
+                asked_for |= not math.isfinite(value)
+            elif type(value) is list and value and isinstance(value[-1], Tensor):
+                inputs += [_storage(each) for each in value if each is not None and each.dtype in SCREENED]
+        with unobserved():
+            for label, output in outputs:
+                for group in () if label in unscreened else _groups(output, sighting.traits.on_host):
+                    slots = self._free_slots(group[0])
+                    values = group[0] if len(group) == 1 else largest_magnitudes(group)
+                    slot, slots.used = slots.used, slots.used + 1
+                    torch.amax(values, (), out=slots.each[slot])
+                    self._flags.append(_Flag(slots, slot, label, [*map(_storage, group)], inputs, asked_for, sighting))
+
+    def _free_slots(self, like: Tensor) -> _Slots:
+        slots = self._slots.get(key := (like.device, like.dtype))
+        if slots is None:
+            slots = self._slots[key] = _Slots(like)
+        elif slots.used == _SLOTS:
+            self.flush()
+        return slots
+
+    def flush(self) -> None:
+        """Has the flags read when the device gets there."""
+        used = [slots for slots in self._slots.values() if slots.used]
+        places = {slots.buffer.device for slots in used}
+        if not used or any(map(devices.is_capturing_graph, places)):
+            return
+        flags, self._flags = self._flags, []
+        with unobserved():
+            copies = {slots: Staged(slots.buffer, waits=False) for slots in used}
+            for slots in used:
+                slots.buffer.zero_()
+                slots.used = 0
+        self._courier.when_copied(places, lambda: self._read(flags, copies))
+
+    def _read(self, flags: list[_Flag], copies: dict[_Slots, Staged]) -> None:
+        with unobserved():
+            maxima = {slots: copy.snapshot.values.tolist() for slots, copy in copies.items()}
+        if all(largest < math.inf for values in maxima.values() for largest in values) and not self._spoilt:
+            return
+        last, inherited = None, False
+        for flag in flags:
+            sighting, largest = flag.sighting, maxima[flag.slots][flag.slot]
+            if sighting.step != self._step:
+                self._step, self._births, self._spoilt = sighting.step, 0, {}
+            if sighting is not last:
+                last, inherited = sighting, any(map(self._spoilt.get, flag.inputs))
+            spoilt = not largest < math.inf
+            if spoilt and not inherited and not self._is_innocent(flag, largest):
+                inherited = True  # one report will do for all its outputs
+                self._report(flag, largest)
+            for storage in flag.outputs:
+                # A clean write into one part of a storage leaves the rest as it was.
+                self._spoilt[storage] = spoilt or (storage in flag.inputs and self._spoilt.get(storage, False))
+
+    def _is_innocent(self, flag: _Flag, largest: float) -> bool:
+        name = family(flag.sighting.profile.name)
+        unwritten = name in kinds.WRITES_IN_PART and flag.outputs[0] in set(flag.inputs) - self._spoilt.keys()
+        routine = self.has_loss_scaler and flag.sighting.phase == "backward"
+        moved = name in kinds.EXACT and name not in kinds.CASTS
+        return flag.asked_for or unwritten or name in kinds.LEAVES_GAPS or (largest == math.inf and (routine or moved))
+
+    def _report(self, flag: _Flag, largest: float) -> None:
+        sighting, signature = flag.sighting, flag.sighting.traits.signature
+        self._births += 1
+        if sighting.shown or self._births > _MOST_BIRTHS:
+            return
+        label = f"output {flag.label}" if isinstance(flag.label, int) else flag.label
+        plan = "" if signature.tripped else ", so it is taken in the next step"
+        message = f"{largest} first appears in `{label}` of this call; its inputs were not kept{plan}"
+        origin = Origin(current_rank(), sighting.step, sighting.phase, *sighting.place)
+        self._ledger.counts["not sampled"] -= not sighting.taken
+        self._ledger.warn(sighting.profile.name, origin, devices.describe(sighting.traits.device), label, message)
+        signature.urgent = sighting.site
+        if not signature.tripped:
+            signature.tripped = True
+            self._on_birth()
+
+
+def _groups(output: Any, on_host: bool) -> Iterable[list[Tensor]]:
+    """A copy to the host may still be on its way, so a device's call has only its own tensors screened."""
+    if isinstance(output, Tensor):
+        return ([output],) if _can_screen(output, on_host) else ()
+    groups: dict[Any, list[Tensor]] = {}
+    for tensor in output if isinstance(output, list | tuple) else ():
+        if isinstance(tensor, Tensor) and _can_screen(tensor, on_host):
+            groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return groups.values()
+
+
+def _can_screen(tensor: Tensor, on_host: bool) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
+    return tensor.dtype in SCREENED and tensor.is_cpu == on_host and is_dense and tensor.numel() > 0

@@ -1,0 +1,161 @@
+"""Takes a few pieces of a large call: some chosen before it runs, and some by a screen afterwards."""
+
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.capture import screens
+from msprobe_lite.capture.snapshots import Copier, TooLarge
+from msprobe_lite.capture.staging import Staged
+from msprobe_lite.operators import slicing
+from msprobe_lite.operators.factors import factors_of
+from msprobe_lite.operators.schemas import Overload
+from msprobe_lite.operators.slicing import Cut
+from msprobe_lite.records.call import Piece, Whole, leaves
+
+Arguments = dict[str, Any]
+Indices = dict[str, Tensor]
+
+# Of a list: the first, the last, and the others in turn.
+_POSITIONS = 4
+# How many are tried, where some are too large to be of use.
+_TRIED_POSITIONS = 16
+
+
+def choose_cuts(op: Overload, arguments: Arguments, limit: int, cap: int, turn: random.Random) -> list[tuple[Cut, int]]:
+    """Each with its share of `limit`. Empty if there is no rule, or if even the smallest piece is over `cap`."""
+    count = slicing.positions(op, arguments)
+    between = turn.sample(range(1, count - 1), min(max(count - 2, 0), _TRIED_POSITIONS))
+    share, chosen, spare, positions = limit // min(count, _POSITIONS), [], [], 0
+    for position in dict.fromkeys([0, count - 1, *between]):
+        cuts = slicing.cuts(op, arguments, position)
+        smallest = sum(cut.nbytes(dict.fromkeys(cut.axes, 1)) for cut in cuts)
+        shared = [(cut, share // len(cuts)) for cut in cuts]
+        if cuts and smallest <= limit:
+            chosen += shared
+            if (positions := positions + 1) == _POSITIONS:
+                break
+        elif cuts and smallest <= cap:
+            spare.append((smallest, shared))
+    return chosen or min(spare, key=lambda pair: pair[0], default=(0, []))[1]
+
+
+def rotating_indices(length: int, count: int, turn: random.Random, device: torch.device) -> Tensor:
+    """The first and the last, where ragged tiles lie, and the rest spread between them, otherwise each time."""
+    if count < 3:
+        start = turn.choice([0, length - count, turn.randrange(length - count + 1)])
+        return torch.arange(start, start + count, device=device)
+    ends = max(1, count // 4)
+    between, room = count - 2 * ends, length - 2 * ends
+    stride = max(1, room // between - 1 | 1)  # odd, so as not to keep to one lane of a tile
+    start = ends + turn.randrange(room - (between - 1) * stride)
+    spans = [(0, ends, 1), (start, start + (between - 1) * stride + 1, stride), (length - ends, length, 1)]
+    return torch.cat([torch.arange(*span, device=device) for span in spans])
+
+
+class _PieceInFlight:
+    def __init__(self, cut: Cut, arguments: Arguments, indices: Indices, cap: int) -> None:
+        self._cut, self._indices = cut, indices
+        self._memo: dict[Any, Tensor] = {}
+        self.copier = Copier(cut.arguments(arguments, indices, self._memo), limit=cap, waits=False)
+
+    def queue_after(self, arguments: Arguments, result: Any, *, gather_again: bool = True) -> None:
+        cut, indices = self._cut, self._indices
+        memo = {} if gather_again else self._memo
+        taken = cut.arguments(arguments, indices, memo)
+        taken_result = cut.result(result, indices, memo)
+        self.copier.queue_after(taken_result, taken)
+        self._staged = {axis: Staged(index, waits=False) for axis, index in indices.items()}
+        shapes, self._wholes = _shapes(arguments, result), {}
+        for label in _shapes(taken, taken_result):
+            whole_label, axes = cut.whole_index(label)
+            self._wholes[label] = Whole(whole_label, shapes.get(whole_label, ()), axes)
+        del self._cut, self._indices, self._memo  # and with them the device's memory
+
+    def finished(self) -> Piece:
+        indices = {axis: staged.snapshot for axis, staged in self._staged.items()}
+        return Piece(self.copier.arguments, *self.copier.outcome(), indices, self._wholes)
+
+
+def _shapes(arguments: Arguments, result: Any) -> dict[str, tuple[int, ...]]:
+    outputs = ((f"output {position}", value) for position, (_, value) in enumerate(leaves(result)))
+    return {label: tuple(value.shape) for label, value in (*leaves(arguments), *outputs) if isinstance(value, Tensor)}
+
+
+class Cutter:
+    """Made before the call. Nothing in it waits for the device."""
+
+    def __init__(
+        self, cuts: list[tuple[Cut, int]], arguments: Arguments, cap: int, turn: random.Random, device: torch.device
+    ) -> None:
+        self._cuts, self._arguments, self._cap, self._device = cuts, arguments, cap, device
+        self._pieces = []
+        for cut, limit in cuts:
+            counts = cut.counts_within(limit)
+            indices = {
+                axis: rotating_indices(length, counts[axis], turn, device)
+                for axis, length in cut.axes.items()
+                if counts[axis] < length
+            }
+            self._pieces.append(_PieceInFlight(cut, arguments, indices, cap))
+        self.looked_for_nan = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.copier.nbytes for piece in self._pieces)
+
+    def queue_after(self, op: str, result: Any, *, screens_products: bool, screens_extremes: bool) -> None:
+        """A screen is of use only if the inputs are still as they were."""
+        cuts, arguments, self._cuts, self._arguments = self._cuts, self._arguments, [], {}
+        for piece in self._pieces:
+            piece.queue_after(arguments, result)
+        if self.nbytes > self._cap:
+            raise TooLarge(self._cap)
+        factors = factors_of(op, arguments) if screens_products else []
+        if not (factors or screens_extremes):
+            return
+        outputs = [value for _, value in leaves(result)]
+        for cut, limit in cuts:
+            position = next((n for n, output in enumerate(outputs) if _is_screened(cut, n, output)), None)
+            if position is None:
+                continue
+            output = outputs[position]
+            if position < len(factors) and _is_product(output, *factors[position][:2]):
+                suspects = screens.worst_of_product(output, factors[position])
+            elif screens_extremes:
+                suspects = screens.extreme_of(output)
+            else:
+                continue
+            self._take_suspects(cut, limit, arguments, result, f"output {position}", suspects)
+            self.looked_for_nan = len(outputs) == 1
+
+    def _take_suspects(
+        self, cut: Cut, limit: int, arguments: Arguments, result: Any, label: str, suspects: screens.Suspects
+    ) -> None:
+        indices = {}
+        for dim, along in enumerate(cut.whole_index(label)[1]):
+            if along and along[0] in cut.axes:
+                indices[along[0]] = suspects[dim] if along[1] == 1 else suspects[dim][:1] // along[1]
+        indices |= {axis: torch.zeros(1, dtype=torch.long, device=self._device) for axis in cut.axes.keys() - indices}
+        most = max(map(len, indices.values()), default=1)
+        while most > 1 and cut.nbytes({axis: min(len(index), most) for axis, index in indices.items()}) > limit:
+            most //= 2
+        piece = _PieceInFlight(cut, arguments, {axis: index[:most] for axis, index in indices.items()}, self._cap)
+        piece.queue_after(arguments, result, gather_again=False)
+        self._pieces.append(piece)
+
+    def finished(self) -> tuple[Piece, ...]:
+        return tuple(piece.finished() for piece in self._pieces)
+
+
+def _is_screened(cut: Cut, position: int, output: Any) -> bool:
+    is_float = isinstance(output, Tensor) and output.is_floating_point() and output.element_size() > 1
+    label, axes = cut.whole_index(f"output {position}")
+    return is_float and output.numel() > 1 and label == f"output {position}" and any(axes) and len(axes) <= output.dim()
+
+
+def _is_product(output: Tensor, left: Tensor, right: Tensor) -> bool:
+    batch = max(left.shape[:-2], right.shape[:-2], key=len)
+    return output.shape == (*batch, left.shape[-2], right.shape[-1])

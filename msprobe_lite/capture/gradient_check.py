@@ -1,0 +1,102 @@
+"""The check that every step gets: whether its gradients are finite. It never waits for the device."""
+
+import logging
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.capture import devices
+from msprobe_lite.capture.births import SCREENED, largest_magnitudes
+from msprobe_lite.capture.courier import Courier
+from msprobe_lite.capture.ledger import Ledger
+from msprobe_lite.capture.modules import Modules
+from msprobe_lite.capture.ranks import current_rank
+from msprobe_lite.capture.snapshots import unobserved
+from msprobe_lite.capture.staging import Staged
+from msprobe_lite.records.origin import Origin
+
+log = logging.getLogger(__name__)
+
+NAME = "step.gradients.default"
+# A loss scaler that is still skipping at this scale is not curing anything.
+_HOPELESS_SCALE = 1.0
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class GradientCheck:
+    """`on_trip` is called for the 1st, 2nd, 4th, 8th, ... run of steps whose gradients are not finite."""
+
+    def __init__(self, ledger: Ledger, courier: Courier, modules: Modules, on_trip: Callable[[], None]) -> None:
+        self._ledger, self._courier, self._modules, self._on_trip = ledger, courier, modules, on_trip
+        self._queued: list[tuple[Tensor, list[Tensor]]] = []
+        self._scale: weakref.ref[Tensor] | None = None
+        self._is_spoilt = self._scale_is_hopeless = False
+        self._trips = 0
+
+    def add(self, parameters: Iterable[Tensor]) -> None:
+        groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+        with unobserved(), torch.no_grad():
+            for parameter in parameters:
+                if (grad := parameter.grad) is None:
+                    continue
+                if type(grad) not in _PLAIN:
+                    grad = getattr(grad, "_local_tensor", grad)
+                    if hasattr(grad, "__tensor_flatten__") or isinstance(grad, torch._subclasses.FakeTensor):
+                        continue
+                if grad.dtype in SCREENED and grad.layout is torch.strided and grad.numel() and not grad.is_meta:
+                    grads, owners = groups.setdefault((grad.device, grad.dtype), ([], []))
+                    grads.append(grad)
+                    owners.append(parameter)
+            for (device, _), (grads, owners) in groups.items():
+                if not devices.is_capturing_graph(device):
+                    self._queued.append((largest_magnitudes(grads), owners))
+
+    def end_step(self, step: int) -> None:
+        places = {magnitudes.device for magnitudes, _ in self._queued}
+        if not places or any(map(devices.is_capturing_graph, places)):
+            return
+        queued, self._queued = self._queued, []
+        with unobserved():
+            copies = [(Staged(magnitudes, waits=False), owners) for magnitudes, owners in queued]
+        self._courier.when_copied(places, lambda: self._read(step, copies, next(iter(places))))
+
+    def _read(self, step: int, copies: list[tuple[Staged, list[Tensor]]], device: torch.device) -> None:
+        with unobserved():
+            read = [(copy.snapshot.values.tolist(), owners) for copy, owners in copies]
+        was_spoilt, self._is_spoilt = self._is_spoilt, not all(all(map(math.isfinite, values)) for values, _ in read)
+        if self._is_spoilt and not was_spoilt:
+            pairs = [pair for values, owners in read for pair in zip(values, owners, strict=True)]
+            spoilt = [owner for largest, owner in pairs if not math.isfinite(largest)]
+            # Backward runs from the last parameter to the first, so the last that is spoilt is nearest the source.
+            module = self._modules.owner_of(spoilt[-1])
+            self._report(step, device, module, f"{len(spoilt):,} of its {len(pairs):,} gradients are not finite")
+
+    def follow_loss_scale(self, scale: Tensor) -> None:
+        self._scale = weakref.ref(scale)
+
+    def check_loss_scale(self, step: int) -> None:
+        """For a step that goes on: a scaler that skips does not call the optimizer, so its scale is all that shows."""
+        scale = self._scale() if self._scale else None
+        if scale is not None and not devices.is_capturing_graph(device := scale.device):
+            with unobserved():
+                copy = Staged(scale, waits=False)
+            self._courier.when_copied([device], lambda: self._read_scale(step, copy, device))
+
+    def _read_scale(self, step: int, copy: Staged, device: torch.device) -> None:
+        with unobserved():
+            scale = copy.snapshot.values.item()
+        was_hopeless, self._scale_is_hopeless = self._scale_is_hopeless, scale < _HOPELESS_SCALE
+        if self._scale_is_hopeless and not was_hopeless:
+            self._report(step, device, "", f"its gradients are not finite even at a loss scale of {2 * scale:g}")
+
+    def _report(self, step: int, device: torch.device, module: str, what: str) -> None:
+        message = f'step {step}: {what}; to see the call where that begins, run again with steps="{step}"'
+        self._trips += 1
+        self._ledger.warn(NAME, Origin(current_rank(), step, "backward", module), devices.describe(device), "", message)
+        if self._trips.bit_count() == 1:
+            log.warning("%s", message)
+            self._on_trip()

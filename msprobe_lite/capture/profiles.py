@@ -1,0 +1,70 @@
+"""What is worked out once: for each operator, and for each signature of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from msprobe_lite.capture import devices
+from msprobe_lite.capture.sampling import Signature
+from msprobe_lite.operators.names import family
+from msprobe_lite.operators.schemas import (
+    Overload,
+    communicates,
+    why_nothing_to_check,
+    with_defaults,
+    written_arguments,
+)
+from msprobe_lite.operators.unspecified import unscreened_outputs
+from msprobe_lite.records.call import leaves
+
+CPU = torch.device("cpu")
+# Their kernels take lazy conjugates even of real inputs.
+_SPECTRAL = ("fft", "linalg", "polar", "complex", "stft")
+
+
+class Profile:
+    def __init__(self, op: Overload) -> None:
+        self.op, self.name, self.is_stock = op, str(op), op.namespace == "aten"
+        self.argument_names = tuple(argument.name for argument in op._schema.arguments)
+        self.nothing_to_check, self.communicates = why_nothing_to_check(op), communicates(op)
+        # torch_npu writes `Tensor[] out` without saying so.
+        self.written = written_arguments(op) | ({"out"} & set(self.argument_names))
+        self.returns_nothing = not op._schema.returns
+        self.updates_loss_scale = family(self.name) == "_amp_update_scale"
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.argument_names, args, strict=False)) | kwargs
+
+
+@dataclass(slots=True)
+class Traits:
+    signature: Signature
+    # The accelerator, if the call touches one.
+    device: torch.device
+    on_host: bool
+    has_data: bool
+    # Tells whether a graph is being captured, on a device that has them.
+    is_capturing: Any
+    # Whether it runs the same beneath a mode, with no dispatch key switched back on.
+    is_plain: bool
+    # The positions of the results that the NaN screen leaves out. None if it leaves the whole call out.
+    unscreened: set[int] | None
+
+    @classmethod
+    def of(cls, signature: Signature, arguments: dict[str, Any], profile: Profile | None) -> "Traits":
+        tensors = [value for _, value in leaves(arguments) if isinstance(value, Tensor)]
+        places = (*(tensor.device for tensor in tensors), arguments.get("device"))
+        device = next((place for place in places if isinstance(place, torch.device) and place.type != "cpu"), CPU)
+        has_data = device.type != "meta" and not any(isinstance(tensor, FakeTensor) for tensor in tensors)
+        ordinary = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
+        is_plain, unscreened = False, None
+        if profile is not None and has_data and ordinary:
+            real = not any(tensor.is_complex() for tensor in tensors)
+            is_plain = profile.is_stock and real and not any(word in profile.name for word in _SPECTRAL)
+            if not profile.communicates:
+                unscreened = unscreened_outputs(profile.name, with_defaults(profile.op, arguments))
+        question = devices.capture_question(device) if has_data else None
+        return cls(signature, device, device == CPU, has_data, question, is_plain, unscreened)

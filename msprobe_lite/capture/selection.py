@@ -1,0 +1,34 @@
+"""What the user has asked to be checked, and at what cost."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from msprobe_lite.operators.patterns import any_match, module_and_holders, operator_spellings
+from msprobe_lite.records.policy import DEFAULT_OVERHEAD, DEFAULT_STEP_BYTES
+
+
+@dataclass(frozen=True)
+class Selection:
+    everything: bool = False
+    steps: Container[int] | None = None
+    ranks: Container[int] | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    overhead: float = DEFAULT_OVERHEAD
+    step_bytes: int = DEFAULT_STEP_BYTES
+
+    def admits(self, op: str, module: str) -> bool:
+        if not self.include and not self.exclude:
+            return True
+        names = [*operator_spellings(op), *module_and_holders(module)]
+        return (not self.include or any_match(names, self.include)) and not any_match(names, self.exclude)
+
+    @property
+    def piece_bytes(self) -> int:
+        """A larger call is cut down to this, so that a step has room for some hundreds of signatures."""
+        return self.step_bytes // 256
+
+    @property
+    def call_bytes(self) -> int:
+        """The most that a call may take if it cannot be cut down so far."""
+        return self.step_bytes // 16

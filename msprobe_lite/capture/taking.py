@@ -1,0 +1,91 @@
+"""Takes one sampled call, whole or in pieces."""
+
+import random
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.capture.cutting import Cutter, choose_cuts
+from msprobe_lite.capture.draws import Draws, generator_state
+from msprobe_lite.capture.profiles import Profile, Traits
+from msprobe_lite.capture.selection import Selection
+from msprobe_lite.capture.snapshots import Copier, stored_bytes, unobserved
+from msprobe_lite.operators.slicing import Cut
+from msprobe_lite.records.call import Call, leaves
+
+
+class Take:
+    """Made before the call. Only `finished` reads what was copied, and it may run on another thread."""
+
+    def __init__(
+        self, call: Call, profile: Profile, traits: Traits, arguments: dict[str, Any], selection: Selection, room: int
+    ) -> None:
+        self._call, self._profile, self._signature, self._device = call, profile, traits.signature, traits.device
+        self._arguments = arguments
+        self._states: list[bytes] = []
+        self.devices: set[torch.device] = set()
+        self._source: Copier | Cutter
+        if selection.everything:
+            self._source = Copier(arguments, profile.written)
+        else:
+            cap = min(selection.call_bytes, room)
+            turn = random.Random(hash((call.signature, call.origin.rank, self._signature.visits)))
+            with unobserved():
+                if cuts := self._cuts(selection.piece_bytes, cap, turn):
+                    self._source = Cutter(cuts, arguments, cap, turn, traits.device)
+                    return
+            self._source = Copier(arguments, profile.written, limit=cap, waits=False)
+        self._note_generator()
+
+    def _cuts(self, limit: int, cap: int, turn: random.Random) -> list[tuple[Cut, int]]:
+        tensors = [value for _, value in leaves(self._arguments) if isinstance(value, Tensor)]
+        if any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
+            return []  # beneath a dispatch mode, a gather would not see these bits
+        inputs_fit = sum(map(stored_bytes, tensors)) <= limit
+        if inputs_fit and self._signature.small:
+            return []
+        cuts = choose_cuts(self._profile.op, self._arguments, limit, cap, turn)
+        self._signature.small = inputs_fit and all(cut.nbytes({}) <= limit for cut, _ in cuts)
+        return [] if self._signature.small else cuts
+
+    @property
+    def nbytes(self) -> int:
+        return self._source.nbytes
+
+    @property
+    def shows_any_nan(self) -> bool:
+        return not isinstance(self._source, Cutter) or self._source.looked_for_nan
+
+    def queue_after(self, result: Any, *, is_doubted: bool) -> None:
+        values = (value for _, value in leaves([self._arguments, result]))
+        self.devices = {value.device for value in values if isinstance(value, Tensor)}
+        if isinstance(self._source, Copier):
+            self._source.queue_after(result)
+            self._note_generator()
+        else:
+            screens = not self._profile.written
+            extremes = screens and (is_doubted or not self._signature.visits)
+            with unobserved():
+                self._source.queue_after(self._call.op, result, screens_products=screens, screens_extremes=extremes)
+        self._arguments = {}
+
+    def _note_generator(self) -> None:
+        with unobserved():
+            if (state := generator_state(self._call.op, self._device, self._arguments)) is not None:
+                self._states.append(state)
+
+    def finished(self, draws: Draws) -> Call:
+        if isinstance(self._source, Cutter):
+            with unobserved():
+                return replace(self._call, pieces=self._source.finished())
+        copier = self._source
+        result, changed = copier.outcome()
+        call = replace(
+            self._call, arguments=copier.arguments, result=result, changed=changed, trampled=copier.trampled()
+        )
+        if len(self._states) < 2:
+            return call
+        with unobserved():
+            return replace(call, earlier_draw=draws.follow(call, *self._states))

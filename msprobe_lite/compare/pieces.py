@@ -1,0 +1,59 @@
+"""A piece is judged as a call of its own. What is said of it is said of the whole call."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import msgspec
+import torch
+from torch import Tensor
+
+from msprobe_lite.records.call import Call, Piece, Snapshot, Whole
+from msprobe_lite.records.result import OutputResult
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the elements of a piece's tensor lie in the whole tensor."""
+
+    whole: Whole
+    indices: dict[str, Snapshot]
+
+    def along(self, dim: int, positions: Tensor) -> Tensor:
+        cut = self.whole.axes[dim] if dim < len(self.whole.axes) else None
+        if cut is None or cut[0] not in self.indices:
+            return positions
+        chosen, block = self.indices[cut[0]].tensor().to(positions.device), cut[1]
+        return chosen[positions // block] * block + positions % block
+
+    def index(self, index: tuple[int, ...]) -> list[int]:
+        return [int(self.along(dim, torch.tensor(position))) for dim, position in enumerate(index)]
+
+
+def parts_of(call: Call) -> Iterator[Call]:
+    """Each has the one piece that it stands for."""
+    if not call.pieces:
+        yield call
+    for piece in call.pieces:
+        yield replace(call, arguments=piece.arguments, result=piece.result, changed=piece.changed, pieces=(piece,))
+
+
+def source_of(call: Call, label: str, shape: tuple[int, ...]) -> Source | None:
+    whole = call.pieces[0].wholes.get(label) if call.pieces else None
+    return Source(whole, call.pieces[0].indices) if whole and len(whole.shape) == len(shape) else None
+
+
+def of_the_whole(piece: Piece, verdict: OutputResult) -> OutputResult:
+    whole = piece.wholes.get(verdict.label)
+    return msgspec.structs.replace(verdict, label=whole.label, shape=whole.shape or verdict.shape) if whole else verdict
+
+
+def merged(verdicts: Iterable[OutputResult]) -> list[OutputResult]:
+    """The worst for each output."""
+    worst: dict[str, OutputResult] = {}
+    for verdict in verdicts:
+        worst[verdict.label] = max(worst.get(verdict.label, verdict), verdict, key=_badness)
+    return list(worst.values())
+
+
+def _badness(verdict: OutputResult) -> tuple[int, int, float]:
+    return verdict.status, verdict.outside, verdict.bound_used or 0.0
