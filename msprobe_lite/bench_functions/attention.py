@@ -55,6 +55,7 @@ def attention(
     *,
     causal_from_end: bool,
 ) -> list[Partly]:
+    """The output and its log-sum-exp, with grouped heads, a bias or a causal mask; not dropout."""
     bias = attn_mask if attn_bias is None else attn_bias
     scores = _scores(query, key, bias, is_causal, _scale(query, scale), causal_from_end)
     top = scores.amax(-1, keepdim=True)
@@ -83,6 +84,7 @@ def attention_backward(
     causal_from_end: bool,
     **_random_state_and_packing: Any,
 ) -> list[Tensor]:
+    """From the output and the log-sum-exp that it is given; not dropout."""
     if dropout_p:
         raise NotModelled("its dropout mask comes from the device's generator and is not returned")
     grad = grad_out if grad_out is not None else grad_out_

@@ -117,6 +117,8 @@ def _lengths(ends: Tensor | Sequence[int] | None) -> list[int]:
     listed = [] if ends is None else ends.tolist() if isinstance(ends, Tensor) else list(ends)
     while listed and not listed[-1]:
         listed.pop()
+    if listed != sorted(listed):
+        raise NotModelled("`actual_seq_qlen` and `actual_seq_kvlen` must hold cumulative ends")
     return [end - start for start, end in zip([0, *listed], listed, strict=False)]
 
 
@@ -195,7 +197,7 @@ def fusion_attention_grad(
     outputs_before_sink: int,
     **others: Any,
 ) -> list[Partly | Tensor | Unspecified]:
-    """The gradients of query, key, value and sink, from the statistics that it is given."""
+    """The gradients of query, key, value and `sink`, from the statistics that it is given; not that of `pse`."""
     if softmax_max is None or softmax_sum is None or attention_in is None:
         raise NotModelled("the reference needs `softmax_max`, `softmax_sum` and `attention_in`")
     settings = Settings.of(head_num, input_layout, others)

@@ -10,17 +10,20 @@ from msprobe_lite.bench_functions.registry import NotModelled, Partly, bench, on
 
 @bench("npu::npu_linear")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With or without a bias."""
     product = input @ weight.T
     return product if bias is None else product + bias
 
 
 @bench("npu::npu_linear_backward")
 def linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the input and the weight."""
     return grad @ weight, grad.T @ input
 
 
 @bench("aten::matmul_backward")
 def matmul_backward(grad: Tensor, input: Tensor, other: Tensor, mask: list[bool]) -> list[Partly | None]:
+    """Vectors, matrices and broadcast batches."""
     left = input.unsqueeze(0) if input.dim() == 1 else input
     right = other.unsqueeze(-1) if other.dim() == 1 else other
     grad = grad.reshape(*torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
@@ -44,6 +47,7 @@ def _gradient_of(operand: Tensor, first: Tensor, second: Tensor) -> Partly:
 
 @bench("aten::mm.dtype", "aten::bmm.dtype")
 def product_with_wider_output(input: Tensor, mat2: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """A product whose output is wider than its inputs."""
     return input @ mat2
 
 
@@ -108,16 +112,18 @@ def grouped_matmul(
 ) -> list[Tensor] | list[Partly]:
     """Paired lists, or groups of rows or of the inner axis; not quantisation or an activation."""
     only_defaults(act_type=(act_type, 0))
-    if not x[0].is_floating_point():
-        raise NotModelled("the reference does not model an integer `x`")
+    if not (x[0].is_floating_point() and weight[0].is_floating_point()):
+        raise NotModelled("the reference does not model an integer `x` or `weight`")
     matrices = list(weight[0]) if len(weight) == 1 and weight[0].dim() == 3 else weight
     biases = list(bias[0]) if bias and len(bias) == 1 and bias[0].dim() == 2 else bias
-    if group_list is None or group_type == -1 or len(x) > 1:
+    if group_list is None or len(x) > 1:
         factors = list(zip(range(len(x)), x, matrices, strict=True))
     elif group_type == 2:
-        factors = [(n, x[0][:, part], weight[0][part]) for n, part in _groups(group_list, group_list_type or 0)]
+        groups = _groups(group_list, group_list_type or 0)
+        factors = [(n, x[0][:, part], weight[n] if len(weight) > 1 else weight[0][part]) for n, part in groups]
     else:
-        only_defaults(group_type=(group_type, 0))
+        if group_type != -1:  # beside a `group_list` the rows are cut all the same
+            only_defaults(group_type=(group_type, 0))
         factors = [(n, x[0][part], matrices[n]) for n, part in _groups(group_list, group_list_type or 0)]
     products = [left @ right + (biases[number] if biases else 0) for number, left, right in factors]
     if split_item not in (2, 3):

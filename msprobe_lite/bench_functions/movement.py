@@ -9,6 +9,7 @@ from msprobe_lite.operators.schemas import dtype_named_by
 
 @bench("npu::npu_confusion_transpose")
 def confusion_transpose(input: Tensor, perm: list[int], shape: list[int], transpose_first: bool) -> Tensor:
+    """A permutation and a reshape, in either order."""
     return input.permute(perm).reshape(shape) if transpose_first else input.reshape(shape).permute(perm)
 
 
@@ -37,8 +38,10 @@ def dtype_cast(input: Tensor, dtype: int | torch.dtype) -> Tensor:
 
 
 @bench("npu::npu_dtype_cast_backward", "npu::_npu_dtype_cast_backward")
-def dtype_cast_backward(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    """The cast back."""
+def dtype_cast_backward(grad: Tensor, dtype: torch.dtype, grad_dtype: int | None = None) -> Tensor:
+    """The cast back, from any of torch's own dtypes."""
+    if grad_dtype is not None and dtype_named_by(grad_dtype) is None:
+        raise NotModelled(f"the reference does not model `grad_dtype` = {grad_dtype}")
     return grad.to(dtype)
 
 

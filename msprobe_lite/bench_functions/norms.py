@@ -15,6 +15,7 @@ def layer_norm_eval(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """The output alone."""
     return functional.layer_norm(input, normalized_shape, weight, bias, eps)
 
 
@@ -29,6 +30,7 @@ def batch_norm(
     exponential_average_factor: float,
     epsilon: float,
 ) -> tuple[Tensor, ...]:
+    """In training and in evaluation, with the running statistics."""
     statistics = (running_mean, running_var)
     outputs = torch.native_batch_norm(input, weight, bias, *statistics, training, exponential_average_factor, epsilon)
     return outputs if training else outputs[:1]
@@ -53,6 +55,7 @@ def batch_norm_backward(
 
 @bench("aten::_fused_rms_norm")
 def rms_norm(input: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    """The output and its `rstd`."""
     rstd = (input.square().mean(_last_axes(normalized_shape), keepdim=True) + eps).rsqrt()
     return input * rstd * (1 if weight is None else weight), rstd
 
@@ -66,6 +69,7 @@ def rms_norm_backward(
     weight: Tensor | None,
     output_mask: list[bool],
 ) -> tuple[Tensor, Tensor]:
+    """Both gradients, from the `rstd` that it is given."""
     normalized = input * rstd
     scaled = grad_out if weight is None else grad_out * weight
     along = (scaled * normalized).mean(_last_axes(normalized_shape), keepdim=True)

@@ -1,6 +1,5 @@
 """Fused optimizer steps, and the loss scaler's."""
 
-import itertools
 from functools import partial
 from typing import Any
 
@@ -13,14 +12,10 @@ Scalar = float | Tensor
 
 
 _MAXIMUM_KEPT = ("the maximum is stored in `max_grad_norm`", "the maximum is not stored", "the maximum is stored in v")
-_SCALARS_ROUNDED = "the scalars are rounded to "
 
 
-def _adam_w_readings(arguments: dict[str, Any]) -> list[str]:
-    stored = _MAXIMUM_KEPT if arguments.get("amsgrad") else ("",)
-    dtype = str(getattr(arguments.get("grad"), "dtype", "")).removeprefix("torch.")
-    rounded = ("", _SCALARS_ROUNDED + dtype) if dtype in ("float16", "bfloat16") else ("",)  # as a 950 does
-    return [" and ".join(filter(None, pair)) for pair in itertools.product(rounded, stored)]
+def _adam_w_readings(arguments: dict[str, Any]) -> tuple[str, ...]:
+    return _MAXIMUM_KEPT if arguments.get("amsgrad") else ()
 
 
 @bench("npu::npu_apply_adam_w", writes="out", readings=_adam_w_readings)
@@ -38,23 +33,18 @@ def apply_adam_w(
     maximize: bool | None,
     out: list[Tensor] | None = None,
     *,
-    reading: str = "",
+    reading: str = _MAXIMUM_KEPT[0],
 ) -> list[Tensor]:
     """With `amsgrad` and `maximize`. The powers are those of the step before."""
     if out is None:
         raise NotModelled("without `out` there are no weights to update")
-    if reading.startswith(_SCALARS_ROUNDED):
-        scalars = torch.tensor([beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon])
-        dtype = getattr(torch, reading.removeprefix(_SCALARS_ROUNDED).split()[0])
-        beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon = scalars.to(dtype).tolist()
     weight, mean, square = out
     _update_moments(mean, square, -grad if maximize else grad, beta1, beta2)
     largest = square
     if amsgrad and max_grad_norm is not None:
         largest = torch.maximum(max_grad_norm, square)
-        for words, home in zip(_MAXIMUM_KEPT, (max_grad_norm, largest, square), strict=True):
-            if reading.endswith(words):
-                home.copy_(largest)
+        homes = dict(zip(_MAXIMUM_KEPT, (max_grad_norm, largest, square), strict=True))
+        homes[reading].copy_(largest)
     step = mean / (1 - beta1_power * beta1) / ((largest / (1 - beta2_power * beta2)).sqrt() + epsilon)
     weight.copy_(weight * (1 - lr * weight_decay) - lr * step)
     return out
@@ -107,6 +97,7 @@ def fused_adam(
     *,
     decoupled: bool,
 ) -> None:
+    """With `amsgrad`, `maximize` and a loss scale."""
     if found_inf is not None and found_inf.item() > 0.5:
         return
     for position, (weight, mean, square) in enumerate(zip(input, exp_avgs, exp_avg_sqs, strict=True)):
@@ -140,6 +131,7 @@ def fused_sgd(
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
+    """With momentum, Nesterov's variant, `maximize` and a loss scale."""
     if found_inf is not None and found_inf.item() > 0.5:
         return
     for position, weight in enumerate(input):
@@ -159,6 +151,7 @@ def _descent(grad: Tensor, grad_scale: Tensor | None, maximize: bool) -> Tensor:
 
 @bench("aten::_amp_foreach_non_finite_check_and_unscale_", writes="self found_inf")
 def check_and_unscale(input: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """The unscaled gradients, and whether any is not finite."""
     for grad in input:
         if not grad.isfinite().all():
             found_inf.fill_(1)
@@ -174,6 +167,7 @@ def update_scale(
     scale_backoff_factor: float,
     growth_interval: int,
 ) -> Tensor:
+    """Growth and back-off of the loss scale."""
     if found_inf.item():
         growth_tracker.zero_()
         return input.mul_(scale_backoff_factor)

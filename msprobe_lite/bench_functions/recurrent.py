@@ -42,6 +42,7 @@ def stacked_layers(
     batch_sizes: list[int],
     **_buffers: Any,
 ) -> Sequence[Tensor]:
+    """RNN, LSTM and GRU: stacked, bidirectional, projected or packed; not dropout."""
     if dropout and train:
         raise NotModelled("its dropout mask comes from the device's generator and is not returned")
     # Under autocast each weight arrives as one long column.
@@ -67,6 +68,8 @@ def stacked_layers_backward(
     grad_cy: Tensor | None,
     **settings: Any,
 ) -> list[Tensor | Unspecified]:
+    """The gradients of the input, the states and the weights; not dropout."""
+
     def layers(input: Tensor, hx: Tensor, cx: Tensor | None, *weight: Tensor) -> Sequence[Tensor]:
         return stacked_layers(input, list(weight), hx=hx, cx=cx, **settings)
 
@@ -81,6 +84,7 @@ def lstm_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """One step, and the gates that it saves."""
     admit, keep, candidate, emit = (_biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)).chunk(4, -1)
     admit, keep, candidate, emit = admit.sigmoid(), keep.sigmoid(), candidate.tanh(), emit.sigmoid()
     cell = keep * cx + admit * candidate
@@ -91,6 +95,7 @@ def lstm_cell(
 def lstm_cell_backward(
     grad_hy: Tensor | None, grad_cy: Tensor | None, cx: Tensor, cy: Tensor, workspace: Tensor, has_bias: bool
 ) -> list[Tensor]:
+    """From the saved gates."""
     admit, keep, candidate, emit = workspace.chunk(4, -1)
     grad_hy, squashed = torch.zeros_like(cy) if grad_hy is None else grad_hy, cy.tanh()
     grad_cell = _biased(grad_hy * emit * (1 - squashed.square()), grad_cy)
@@ -108,6 +113,7 @@ def gru_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """One step, and the gates that it saves."""
     new, old = _biased(input_gates, input_bias).chunk(3, -1), _biased(hidden_gates, hidden_bias).chunk(3, -1)
     reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
     candidate = (new[2] + reset * old[2]).tanh()
@@ -116,6 +122,7 @@ def gru_cell(
 
 @bench("aten::_thnn_fused_gru_cell_backward")
 def gru_cell_backward(grad_hy: Tensor, workspace: Tensor, has_bias: bool) -> list[Tensor]:
+    """From the saved gates."""
     reset, keep, candidate, hx, old = workspace.chunk(5, -1)
     grad_candidate = grad_hy * (1 - keep) * (1 - candidate.square())
     shared = [grad_candidate * old * reset * (1 - reset), grad_hy * (hx - candidate) * keep * (1 - keep)]
@@ -139,6 +146,7 @@ def _lstm_layer(
 
 @bench("aten::mkldnn_rnn_layer")
 def lstm_layer(input: Tensor, hx_: Tensor, cx_: Tensor, reverse: bool, has_biases: bool, **rest: Any) -> list[Tensor]:
+    """One LSTM layer, in one direction."""
     return _lstm_layer(input, [rest[f"weight{number}"] for number in range(4)], hx_, cx_, reverse, has_biases)
 
 
@@ -146,6 +154,8 @@ def lstm_layer(input: Tensor, hx_: Tensor, cx_: Tensor, reverse: bool, has_biase
 def lstm_layer_backward(
     input: Tensor, hx_: Tensor, cx_tmp: Tensor, reverse: bool, has_biases: bool, **rest: Any
 ) -> list[Tensor | Unspecified]:
+    """The gradients of one LSTM layer's input, weights and states."""
+
     def layer(input: Tensor, *others: Tensor) -> list[Tensor]:
         return _lstm_layer(input, others[:4], others[4], others[5], reverse, has_biases)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from msprobe_lite.bench_functions.registry import bench, only_defaults
 
 
-def _quarter_turn(x: Tensor, rotary_mode: str) -> Tensor:
+def quarter_turn(x: Tensor, rotary_mode: str) -> Tensor:
     if rotary_mode == "interleave":
         return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     only_defaults(rotary_mode=(rotary_mode, "half"))
@@ -19,7 +19,7 @@ def rotary_mul(
     input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
     """By halves, interleaved, or by a `rotate` matrix."""
-    return input * r1 + (_quarter_turn(input, rotary_mode) if rotate is None else input @ rotate) * r2
+    return input * r1 + (quarter_turn(input, rotary_mode) if rotate is None else input @ rotate) * r2
 
 
 @bench("npu::npu_rotary_mul_backward")
@@ -28,7 +28,7 @@ def rotary_mul_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """By halves or interleaved. The gradients of `r1` and `r2` count only if one of them requires one."""
     return (
-        grad * r1 - _quarter_turn(grad * r2, rotary_mode),
+        grad * r1 - quarter_turn(grad * r2, rotary_mode),
         (grad * input).sum_to_size(r1.shape),
-        (grad * _quarter_turn(input, rotary_mode)).sum_to_size(r2.shape),
+        (grad * quarter_turn(input, rotary_mode)).sum_to_size(r2.shape),
     )

@@ -1,5 +1,7 @@
 """Softmax, and the gate and the losses that are built on it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,6 +10,8 @@ from msprobe_lite.bench_functions.registry import Partly, bench, only_defaults
 
 # Not minus infinity, so a wholly hidden row comes out uniform.
 _HIDDEN_LOGIT = -10000.0
+# The relative error of a softmax in fp32, and the weight below which it may give 0.
+_SOFTMAX_ERROR, _SMALLEST_WEIGHT = 2.0**-20, 2.0**-126
 
 
 @bench("npu::npu_scaled_masked_softmax")
@@ -26,24 +30,37 @@ def scaled_masked_softmax_backward(
     return (scale * y * (y_grad - (y_grad * y).sum(-1, keepdim=True))).masked_fill(mask != 0, 0)
 
 
-@bench("npu::npu_moe_gating_top_k_softmax")
-def gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: int = 1) -> tuple[Tensor, Partly, Tensor]:
-    """Weights, experts and row indices. Tied experts may come in any order."""
-    experts, rows = x.shape[-1], x.shape[:-1]
-    weights, chosen = x.softmax(-1).topk(k)
-    done = x.new_zeros((*rows, 1), dtype=torch.bool) if finished is None else finished.unsqueeze(-1) != 0
+_RANKED_AFTER_ROUNDING = "the experts are ranked by their weights in "
 
-    def standing(ids: Tensor) -> Tensor:
-        """How many experts beat each one named, which tied experts share. -1 for an id that cannot be."""
+
+def _gating_readings(arguments: dict[str, Any]) -> tuple[str, ...]:
+    dtype = str(arguments["x"].dtype).removeprefix("torch.")
+    return ("", _RANKED_AFTER_ROUNDING + dtype) if dtype in ("float16", "bfloat16") else ()
+
+
+@bench("npu::npu_moe_gating_top_k_softmax", readings=_gating_readings)
+def gating_top_k_softmax(
+    x: Tensor, finished: Tensor | None = None, k: int = 1, *, reading: str = ""
+) -> tuple[Tensor, Partly, Tensor]:
+    """Weights, experts and row indices. Experts whose weights are equal but for rounding may come in any order."""
+    experts, rows, shares = x.shape[-1], x.shape[:-1], x.softmax(-1)
+    weights, chosen = shares.topk(k)
+    done = x.new_zeros((*rows, 1), dtype=torch.bool) if finished is None else finished.unsqueeze(-1) != 0
+    ranked_in = torch.finfo(getattr(torch, reading.removeprefix(_RANKED_AFTER_ROUNDING) or "float32"))
+    slack = ranked_in.eps * weights.clamp(min=ranked_in.tiny) + _SOFTMAX_ERROR * weights + _SMALLEST_WEIGHT
+
+    def untied(ids: Tensor) -> Tensor:
+        """With our choice in place of each that is as good, and -1 for an expert that is named twice."""
         ids = ids.long().to(x.device)
         if ids.shape != chosen.shape:
             return ids
-        logits = x.gather(-1, ids.clamp(0, experts - 1)).unsqueeze(-1)
-        valid = (ids >= 0) & (ids < experts) & ((ids.unsqueeze(-1) == ids.unsqueeze(-2)).sum(-1) == 1)
-        return torch.where(done, ids, torch.where(valid, (x.unsqueeze(-2) > logits).sum(-1), -1))
+        known = ids.clamp(0, experts - 1)
+        as_good = (ids == known) & ((shares.gather(-1, known) - weights).abs() <= slack)
+        twice = (ids.unsqueeze(-1) == ids.unsqueeze(-2)).sum(-1) > 1
+        return torch.where(done, ids, torch.where(as_good, chosen, ids).masked_fill(twice, -1))
 
     row_indices = torch.arange(k * rows.numel(), device=x.device).view(k, -1).T.reshape(*rows, k)
-    return weights, Partly(standing(chosen.masked_fill(done, experts)), standing), row_indices
+    return weights, Partly(chosen.masked_fill(done, experts), untied), row_indices
 
 
 @bench("npu::npu_softmax_cross_entropy_with_logits")

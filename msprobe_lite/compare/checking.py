@@ -9,6 +9,7 @@ from torch import Tensor
 
 from msprobe_lite.bench_functions import NotModelled, reference_for
 from msprobe_lite.compare import ties
+from msprobe_lite.compare.conventions import in_torchs_terms
 from msprobe_lite.compare.draws import judge_random
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
 from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
@@ -48,19 +49,31 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
 def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
     if call.unrecorded:
         raise CannotJudge(call.unrecorded)
-    reference = reference_for(call.op)
-    first, *others = (reference and reference.readings(call.arguments)) or [""]
-    result = _check_as(call, device, policy, first)
-    for reading in others:
-        if result.status > Status.PASS:
-            result = min(result, _check_as(call, device, policy, reading), key=lambda each: each.status)
+    try:
+        result = _best_reading(call, device, policy)
+    except (CannotJudge, NotModelled) as reason:
+        raise CannotJudge("; ".join(filter(None, [str(reason), trap_in(call)]))) from None
     if result.status is Status.ERROR and (habit := habit_in(call)):
-        habitual = _check_as(habit[0], device, policy, first)
+        habitual = _best_reading(habit.call, device, policy)
         if habitual.status is not Status.ERROR:
-            return _warning(habitual, f"{result.message}; {habit[1]}")
-    if result.status is not Status.ERROR and (trap := trap_in(call)):
-        return _warning(result, f"the kernel is right, but {trap}")
-    return result
+            message = f"{result.message}; {habit.words}"
+            return _warning(habitual, message) if habit.excuses else msgspec.structs.replace(result, message=message)
+    if not (trap := trap_in(call)):
+        return result
+    if result.status is Status.ERROR:
+        return msgspec.structs.replace(result, message=f"{result.message}; besides, {trap}")
+    return _warning(result, "; ".join(filter(None, [f"the kernel is right, but {trap}", result.message])))
+
+
+def _best_reading(call: Call, device: torch.device, policy: Policy) -> Result:
+    reference = reference_for(call.op)
+    readings = (reference and reference.readings(call.arguments)) or [""]
+    results = []
+    for restated, reading in in_torchs_terms(call) or [(call, reading) for reading in readings]:
+        results.append(_check_as(restated, device, policy, reading))
+        if results[-1].status is Status.PASS:
+            break
+    return min(results, key=lambda result: result.status)
 
 
 def _warning(result: Result, message: str) -> Result:

@@ -65,6 +65,7 @@ ACCUMULATES_IN_OUTPUT = MOVES_UNLESS_REDUCING | families("""
     reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward
     replication_pad3d_backward upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward
     upsample_bicubic2d_backward _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward
+    npu::npu_gather_backward
 """)
 
 PRODUCTS = families("""
