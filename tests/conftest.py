@@ -24,3 +24,9 @@ def seeded_and_left_clean():
 def server(tmp_path_factory):
     with ServerProcess(tmp_path_factory.mktemp("server")) as process:
         yield process
+
+
+@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
+def device(request):
+    """The one that judges."""
+    return request.param

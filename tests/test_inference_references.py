@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from references import recorded, reference
+from references import answered, recorded, reference
 from support import tampered
 from torch.nn import functional
 from torch.testing import assert_close
@@ -16,11 +16,6 @@ from msprobe_lite.records.result import Status
 ATTENTION = "npu.npu_fused_infer_attention_score"
 TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 in_both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-
-
-def answered(op, result, **arguments):
-    """The call in which a device gave this result."""
-    return recorded(op if op.count(".") == 2 else f"{op}.default", lambda *_: result, **arguments)
 
 
 def passes(call):

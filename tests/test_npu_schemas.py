@@ -6,11 +6,13 @@ import subprocess
 import sys
 import zipfile
 from collections import defaultdict
+from dataclasses import MISSING, fields
 from pathlib import Path
 
 import pytest
 import torch
 
+from msprobe_lite.bench_functions.fusion_attention import OTHER_SPELLINGS, WITHOUT_EFFECT, Settings
 from msprobe_lite.bench_functions.registry import REFERENCES
 
 RELEASE = "2.13.0"
@@ -92,3 +94,22 @@ def test_a_reference_fits_its_schemas(name, schemas):
 )
 def test_each_kind_of_disagreement_is_found(function, complaints, schemas):
     assert list(disagreements(function, schemas["npu::npu_rms_norm"])) == complaints
+
+
+def test_the_attention_settings_fit_every_schema(schemas):
+    """The references take these as `**others`, where no signature shows them."""
+    defaults = {field.name: field.default for field in fields(Settings) if field.name != "reading"}
+    names = [name for name in REFERENCES if name.startswith("npu::npu_fusion_attention")]
+    seen, not_modelled = set(), set()
+    for name in names:
+        taken = inspect.signature(REFERENCES[name].function).parameters
+        for argument in schemas[f"{name}.default"][0].arguments:  # `.out` serves graph capture alone
+            own_name = OTHER_SPELLINGS.get(argument.name, argument.name)
+            seen.add(argument.name)
+            if own_name in defaults:
+                assert defaults[own_name] == (argument.default_value if argument.has_default_value() else MISSING)
+            elif own_name not in taken and own_name not in WITHOUT_EFFECT:
+                assert argument.has_default_value() and argument.default_value is None, argument.name
+                not_modelled.add(argument.name)
+    assert len(names) == 6 and seen >= {*defaults, *WITHOUT_EFFECT, *OTHER_SPELLINGS}
+    assert not_modelled == {"padding_mask", "dropout_mask", "query_rope", "key_rope", "q_start_idx", "kv_start_idx"}
