@@ -149,6 +149,33 @@ def test_a_right_kernel_passes(case, dtype, device):
         assert_runs_there(op, arguments, result, device, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("spread", [0.1, 1, 3])
+def test_a_kernel_that_works_in_tiles_and_rounds_its_weights_passes(spread, dtype, device):
+    def narrow(tensor):
+        return tensor.to(dtype).float()
+
+    q, k, v, dy = narrow(spread * torch.randn(4, 1, 2, 192, 64))
+    mask = torch.ones(192, 192, dtype=torch.bool).triu(1)
+    scores = (q @ k.mT / 8).masked_fill(mask, -torch.inf)
+    top, total, out = scores[..., :1], 0, 0
+    for tile, values in zip(scores.split(64, -1), v.split(64, -2), strict=True):
+        new_top = torch.maximum(top, tile.amax(-1, keepdim=True))
+        weights, fading, top = (tile - new_top).exp(), (top - new_top).exp(), new_top
+        total, out = total * fading + weights.sum(-1, keepdim=True), out * fading + narrow(weights) @ values
+    out, weights = narrow(out / total), (scores - top).exp() / total
+    slopes = narrow(weights * (dy @ v.mT - (dy * out).sum(-1, keepdim=True)))
+    grads = converted([slopes @ k / 8, slopes.mT @ q / 8, narrow(weights).mT @ dy], dtype)
+
+    top, total = (each.repeat_interleave(8, -1) for each in (top, total))
+    given = converted({"query": q, "key": k, "value": v, "atten_mask": mask}, dtype)
+    given |= {"head_num": 2, "input_layout": "BNSD", "sparse_mode": 2}
+    call = answered("npu.npu_fusion_attention_v3", [out.to(dtype), top, total], **given, scale=1 / 8)
+    expect(Status.PASS, call, device)
+    given |= converted({"dy": dy, "attention_in": out}, dtype) | {"softmax_max": top, "softmax_sum": total}
+    expect(Status.PASS, answered("npu.npu_fusion_attention_grad_v3", grads, **given, scale_value=1 / 8), device)
+
+
 @pytest.mark.parametrize("case", ["sink", "packed sink", "v2"])
 def test_every_output_is_judged(case, device):
     forward, backward = both(torch.bfloat16, **CASES[case])
