@@ -34,6 +34,7 @@ from msprobe_lite.capture.steps import Steps
 from msprobe_lite.capture.taking import Take
 from msprobe_lite.operators.factors import factors_of
 from msprobe_lite.operators.schemas import Overload
+from msprobe_lite.operators.slicing import Misfit
 from msprobe_lite.records.call import Call, leaves
 from msprobe_lite.records.origin import Origin, Phase
 from msprobe_lite.records.result import api_name
@@ -282,7 +283,7 @@ class Recorder:
             if not self._selection.everything and self.sampler.room() >= self._selection.call_bytes:
                 known.too_large, known.rotates = True, False
             return replace(call, unrecorded=f"{error}, and it cannot be cut into smaller ones")
-        if isinstance(error, Unrecordable):
+        if isinstance(error, Unrecordable | Misfit):
             return replace(call, unrecorded=str(error))
         self.ledger.fault(call.op, error)
         return replace(call, unrecorded=f"its tensors could not be copied: {error!r}"[:300])

@@ -1,7 +1,8 @@
 """Chooses the rule for each output of a call, and rolls the verdicts up."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from msprobe_lite.bench_functions import NotModelled, reference_for
 from msprobe_lite.compare import ties
+from msprobe_lite.compare.conventions import in_torchs_terms
 from msprobe_lite.compare.draws import judge_random
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
 from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
@@ -18,7 +20,7 @@ from msprobe_lite.compare.numbers import is_inexact, real_dtype
 from msprobe_lite.compare.originals import Original, OriginalReplay
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
 from msprobe_lite.compare.overflow import overflow_in
-from msprobe_lite.compare.pieces import merged, of_the_whole, parts_of
+from msprobe_lite.compare.pieces import joined, of_the_whole, parts_of
 from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
 from msprobe_lite.compare.replay import CannotJudge, Replay, first_line, output_label
 from msprobe_lite.compare.sensitivity import Sensitivities
@@ -36,7 +38,9 @@ _DEFAULT_POLICY = Policy()
 
 def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFAULT_POLICY) -> Result:
     """Never raises: a call that cannot be judged is a SKIP with the reason."""
-    result = call.verdict or _or_skipped(call, lambda: _best_fit(call, torch.device(device), policy))
+    result = call.verdict or joined(
+        [_or_skipped(part, partial(_best_fit, part, torch.device(device), policy)) for part in parts_of(call)]
+    )
     if result.status is Status.SKIP:
         return msgspec.structs.replace(result, heavy=kinds.is_heavy(call.op))
     return accepting_known_issues(result, policy)
@@ -71,20 +75,31 @@ def _or_skipped(call: Call, judged: Callable[[], Result]) -> Result:
 def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
     if call.unrecorded:
         raise CannotJudge(call.unrecorded)
-    reference = reference_for(call.op)
-    first, *others = (reference and reference.readings(next(parts_of(call)).arguments)) or [""]
-    result = _check_as(call, device, policy, first)
-    for reading in others:
-        if result.status > Status.PASS:
-            result = min(result, _check_as(call, device, policy, reading), key=lambda each: each.status)
-    if result.status is Status.ERROR and all(habits := [habit_in(part) for part in parts_of(call)]):
-        parts, words = zip(*filter(None, habits), strict=True)
-        habitual = _rolled_up(call, _verdicts_of(parts, device, policy, first), first)
+    try:
+        result = _best_reading(call, device, policy)
+    except (CannotJudge, NotModelled) as reason:
+        raise CannotJudge("; ".join(filter(None, [str(reason), trap_in(call)]))) from None
+    if result.status is Status.ERROR and (habit := habit_in(call)):
+        habitual = _best_reading(habit.call, device, policy)
         if habitual.status is not Status.ERROR:
-            return _warning(habitual, f"{result.message}; {words[0]}")
-    if result.status is not Status.ERROR and (trap := trap_in(next(parts_of(call)))):
-        return _warning(result, f"the kernel is right, but {trap}")
-    return result
+            message = f"{result.message}; {habit.words}"
+            return _warning(habitual, message) if habit.excuses else msgspec.structs.replace(result, message=message)
+    if not (trap := trap_in(call)):
+        return result
+    if result.status is Status.ERROR:
+        return msgspec.structs.replace(result, message=f"{result.message}; besides, {trap}")
+    return _warning(result, "; ".join(filter(None, [f"the kernel is right, but {trap}", result.message])))
+
+
+def _best_reading(call: Call, device: torch.device, policy: Policy) -> Result:
+    reference = reference_for(call.op)
+    readings = (reference and reference.readings(call.arguments)) or [""]
+    results = []
+    for restated, reading in in_torchs_terms(call) or [(call, reading) for reading in readings]:
+        results.append(_check_as(restated, device, policy, reading))
+        if results[-1].status is Status.PASS:
+            break
+    return min(results, key=lambda result: result.status)
 
 
 def _warning(result: Result, message: str) -> Result:
@@ -92,18 +107,12 @@ def _warning(result: Result, message: str) -> Result:
     return msgspec.structs.replace(result, status=Status.WARNING, message=message, outputs=(first, *result.outputs[1:]))
 
 
-def _verdicts_of(parts: Iterable[Call], device: torch.device, policy: Policy, reading: str) -> list[OutputResult]:
-    verdicts = []
-    for part in parts:
-        for member, relabel in positionwise(part):
-            for verdict in _verdicts(Replay(member, device, reading), policy):
-                verdict = msgspec.structs.replace(verdict, label=relabel(verdict.label))
-                verdicts.append(of_the_whole(part.pieces[0], verdict) if part.pieces else verdict)
-    return merged(verdicts)
-
-
 def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) -> Result:
-    verdicts = _verdicts_of(parts_of(call), device, policy, reading)
+    verdicts = [
+        of_the_whole(call, msgspec.structs.replace(verdict, label=relabel(verdict.label)))
+        for part, relabel in positionwise(call)
+        for verdict in _verdicts(Replay(part, device, reading), policy)
+    ]
     for label, count in call.trampled.items():
         message = f"it changed {count:,} elements of the memory beside `{label}`, which are not its to write"
         verdicts.append(OutputResult(label, Status.ERROR, "unchanged", message, outside=count))
@@ -114,7 +123,7 @@ def _rolled_up(call: Call, verdicts: list[OutputResult], reading: str = "") -> R
     if not verdicts:
         raise CannotJudge("it has no output with a specified value")
     worst = max(verdicts, key=lambda verdict: verdict.status)
-    named = len(verdicts) > 1 or worst.label.startswith("the gradient")
+    named = len(verdicts) > 1 or worst.label != output_label(0)
     message = f"{worst.label}: {worst.message}" if worst.message and named else worst.message
     if worst.message and (others := sum(verdict.status is worst.status for verdict in verdicts) - 1):
         message += f" (and {others} more output{'s' * (others > 1)})"

@@ -1,14 +1,14 @@
 """A piece is judged as a call of its own. What is said of it is said of the whole call."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import msgspec
 import torch
 from torch import Tensor
 
-from msprobe_lite.records.call import Call, Piece, Snapshot, Whole
-from msprobe_lite.records.result import OutputResult
+from msprobe_lite.records.call import Call, Snapshot, Whole
+from msprobe_lite.records.result import OutputResult, Result, Status
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,23 @@ def source_of(call: Call, label: str, shape: tuple[int, ...]) -> Source | None:
     return Source(whole, call.pieces[0].indices) if whole and len(whole.shape) == len(shape) else None
 
 
-def of_the_whole(piece: Piece, verdict: OutputResult) -> OutputResult:
-    whole = piece.wholes.get(verdict.label)
+def of_the_whole(call: Call, verdict: OutputResult) -> OutputResult:
+    whole = call.pieces[0].wholes.get(verdict.label) if call.pieces else None
     return msgspec.structs.replace(verdict, label=whole.label, shape=whole.shape or verdict.shape) if whole else verdict
 
 
-def merged(verdicts: Iterable[OutputResult]) -> list[OutputResult]:
-    """The worst for each output."""
-    worst: dict[str, OutputResult] = {}
-    for verdict in verdicts:
-        worst[verdict.label] = max(worst.get(verdict.label, verdict), verdict, key=_badness)
-    return list(worst.values())
+def joined(results: list[Result]) -> Result:
+    """The worst piece speaks for the call, and the worst verdict for each output."""
+    if len(results) == 1:
+        return results[0]
+    worst = max(results, key=lambda result: (result.status, sum(output.outside for output in result.outputs)))
+    skipped = [result for result in results if result.status is Status.SKIP]
+    if skipped and worst.status <= Status.PASS:
+        return skipped[0]
+    outputs: dict[str, OutputResult] = {}
+    for verdict in (verdict for result in results for verdict in result.outputs):
+        outputs[verdict.label] = max(outputs.get(verdict.label, verdict), verdict, key=_badness)
+    return msgspec.structs.replace(worst, outputs=tuple(outputs.values()))
 
 
 def _badness(verdict: OutputResult) -> tuple[int, int, float]:
