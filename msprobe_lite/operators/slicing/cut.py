@@ -42,7 +42,8 @@ class Cut:
         self._layouts = {label: self._layout(label, tensor) for label, tensor in tensors.items() if label not in outs}
         for label, layout in self._layouts.items():
             self._measure(tensors[label], layout)
-        require(all(self.axes.values()) and len(outs) <= len(plan.outputs))
+        self._lengths = self.axes | {axis: derived.length for axis, derived in plan.derived.items()}
+        require(all(self._lengths.values()) and len(outs) <= len(plan.outputs))
         for label, layout in zip(outs, plan.outputs, strict=False):
             require(layout is not None or tensors[label].numel() <= 1)
             self._layouts[label] = layout or WHOLE
@@ -69,7 +70,7 @@ class Cut:
 
         `result` and the reader of `whole_index` need those too.
         """
-        piece, memo = Piece(self._narrowed(arguments), self.axes, indices), {} if memo is None else memo
+        piece, memo = Piece(self._narrowed(arguments), self._lengths, indices), {} if memo is None else memo
         for axis, derived in self._plan.derived.items():
             if axis not in indices:
                 indices[axis] = derived.function(piece)
@@ -91,7 +92,7 @@ class Cut:
 
         Raises `Misfit` if the device returned another shape than is due.
         """
-        piece, memo, numbers = Piece({}, self.axes, indices), {} if memo is None else memo, count()
+        piece, memo, numbers = Piece({}, self._lengths, indices), {} if memo is None else memo, count()
         if (position := self._plan.position) is not None and isinstance(result, list | tuple):
             result = result[position : position + 1]
 
@@ -148,10 +149,10 @@ class Cut:
         require(not any(along(entry) for entry in layout[tensor.dim() :]))
         stored = []
         for size, stride, entry in zip(tensor.shape, tensor.stride(), layout + (None,) * tensor.dim(), strict=False):
-            if (cut := along(entry)) and cut.axis in self.axes:
-                require(size in (1, self.axes[cut.axis] * cut.size))
-                cut = None if size == 1 else cut
-            stored.append((cut or size) if stride else 1)
+            cut = along(entry)
+            is_cut = cut is not None and size == self._lengths.get(cut.axis, 0) * cut.size
+            require(is_cut or cut is None or size == 1)
+            stored.append((cut if is_cut else size) if stride else 1)
         return self._cost(itemsize, tuple(stored))
 
     def _cost(self, itemsize: int, layout: Layout | Made) -> tuple[int, tuple[str, ...]]:

@@ -8,10 +8,11 @@ from torch import Tensor
 from msprobe_lite.operators.names import families, family, is_foreach
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing.layouts import WHOLE, Made, Piece, Plan, last_of, numbered, require
-from msprobe_lite.operators.slicing.pointwise import broadcasting, is_tagged
-from msprobe_lite.operators.slicing.registry import FINDERS, RULES, Given, Rule, rule
+from msprobe_lite.operators.slicing.pointwise import is_tagged
+from msprobe_lite.operators.slicing.registry import FINDERS, Given, Rule, rule
 
 _REDUCING = families("norm max powsum")
+_UNTAGGED = families("copy zero clone lerp")
 
 
 def _length(given: Given) -> int:
@@ -62,7 +63,7 @@ def _find(op: Overload) -> Rule | None:
         return Rule(_whole_tensors, _length)
     single = getattr(torch.ops.aten, name, None)
     tagged = single is not None and any(is_tagged(getattr(single, overload)) for overload in single.overloads())
-    return Rule(windows, _length) if tagged or (name in RULES and RULES[name].plans is broadcasting) else None
+    return Rule(windows, _length) if tagged or name in _UNTAGGED else None
 
 
 FINDERS.append(_find)

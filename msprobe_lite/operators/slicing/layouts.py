@@ -75,11 +75,11 @@ class Piece:
         chosen = {dim: cut for dim, entry in enumerate(layout) if (cut := along(entry)) and cut.axis in self.indices}
         shape, picks = list(tensor.shape), {}
         for dim, (axis, block) in chosen.items():
-            length = self.axes.get(axis)
-            if dim < len(shape) and shape[dim] == 1 and length is not None:
+            length = self.axes[axis] * block
+            if dim < len(shape) and shape[dim] == 1 != length:
                 continue
             # An index out of range would stop the device.
-            if dim >= len(shape) or (length is not None and shape[dim] != length * block):
+            if dim >= len(shape) or shape[dim] != length:
                 raise Misfit(f"a tensor of shape {tuple(tensor.shape)} does not have the expected axis `{axis}`")
             shape[dim] = self.indices[axis].shape[0] * block
             if tensor.stride(dim) or tensor.shape[dim] == 1:
@@ -132,6 +132,14 @@ class Derived(NamedTuple):
     function: Callable[[Piece], Tensor]
     # Their number is the product of these entries.
     count: Layout
+    # Of the whole axis.
+    length: int
+
+
+def stretch(start: int, end: int, length: int, device: torch.device) -> Derived:
+    """The part of an axis that the host has chosen."""
+    require(0 <= start < end <= length)
+    return Derived(lambda piece: torch.arange(start, end, device=device), (end - start,), length)
 
 
 @dataclass

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing.layouts import EMPTIED, Plan, last_of, numbered, require, sized
@@ -21,8 +20,7 @@ from msprobe_lite.records.call import leaves
     npu::npu_mish_backward npu::npu_apply_adam npu::npu_apply_adam_w
 """)
 def broadcasting(given: Given) -> Iterator[Plan]:
-    operands = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-    operands = {name: value for name, value in operands.items() if name not in given.signature.outs}
+    operands = given.operands()
     require(operands)
     layout = numbered(max((operand.shape for operand in operands.values()), key=len))
     outs = sum(1 for name in given.signature.outs for _ in leaves(given[name]))

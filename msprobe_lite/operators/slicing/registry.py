@@ -31,6 +31,11 @@ class Given(dict[str, Any]):
     def first(self, *spellings: str) -> Any:
         return self[self.name_of(*spellings)]
 
+    def operands(self) -> dict[str, Tensor]:
+        """The tensors, without `out=` and those in lists."""
+        outs = self.signature.outs
+        return {name: value for name, value in self.items() if isinstance(value, Tensor) and name not in outs}
+
 
 Planner = Callable[[Given], Iterable[Plan]]
 
