@@ -161,7 +161,7 @@ class Cut:
             if (cut := along(entry)) is None:
                 itemsize *= entry
             elif cut.axis in self._plan.derived:
-                itemsize, others = self._cost(itemsize * cut.size, self._plan.derived[cut.axis].count)
+                itemsize, others = self._cost(itemsize * cut.size, self._plan.derived[cut.axis].how_many)
                 axes += others
             else:
                 require(cut.axis in self.axes)

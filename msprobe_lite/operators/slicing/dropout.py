@@ -26,7 +26,7 @@ def dropout(given: Given) -> Iterator[Plan]:
 
     def is_usable(mask: Tensor) -> bool:
         packed = mask.dtype == torch.uint8 and mask.shape == (stored + -stored % _MASK_BLOCK,)
-        return in_bytes if packed else mask.shape == shape
+        return bool(in_bytes if packed else mask.shape == shape)
 
     def cut_mask(piece: Piece, mask: Tensor) -> Tensor:
         require(is_usable(mask))

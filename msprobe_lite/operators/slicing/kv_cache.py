@@ -29,7 +29,7 @@ def paged_write(given: Given) -> Iterator[Plan]:
 
     def blocks(piece: Piece) -> Tensor:
         slots: Tensor = piece.take(piece.arguments[name], ("token",)).long()
-        return (slots // block_size).clamp(0, len(cache) - 1)
+        return torch.clamp(slots // block_size, 0, len(cache) - 1)
 
     def writers(piece: Piece) -> tuple[Tensor, Tensor]:
         chosen = piece.indices["block"]

@@ -131,7 +131,7 @@ class Derived(NamedTuple):
     # Its indices must be in range, and need not be distinct.
     function: Callable[[Piece], Tensor]
     # Their number is the product of these entries.
-    count: Layout
+    how_many: Layout
     # Of the whole axis.
     length: int
 

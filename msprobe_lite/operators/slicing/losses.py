@@ -98,7 +98,7 @@ def cross_entropy_backward(given: Given) -> Iterator[Plan]:
         counted = target != ignored
         if weight is not None:
             counted = counted * _widened(weight[target.long().clamp(0, len(weight) - 1)])
-        return _widened(grad) / counted.sum()
+        return torch.div(_widened(grad), counted.sum())
 
     if given["reduction"] == "mean":
         require(given["grad_loss"].numel() == 1)

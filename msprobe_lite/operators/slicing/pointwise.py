@@ -54,3 +54,9 @@ def factory(given: Given) -> Iterator[Plan]:
     plain = {"size": sized(layout)}
     inputs = {"self": EMPTIED}  # it lends only its dtype and device
     yield Plan(inputs, [layout], plain, axes=dict(zip(layout, given["size"], strict=True)), row=layout[-1])
+
+
+@rule("bernoulli uniform normal rand_like randn_like")
+def drawn(given: Given) -> Iterator[Plan]:
+    """No replay gives the same numbers. They are judged by their distribution, which a window shares."""
+    yield from broadcasting(given)

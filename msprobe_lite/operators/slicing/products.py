@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from msprobe_lite.operators.slicing.layouts import WHOLE, Layout, Plan, numbered, require
+from msprobe_lite.operators.slicing.layouts import WHOLE, Layout, Made, Piece, Plan, numbered, require
 from msprobe_lite.operators.slicing.registry import Given, rule
 
 # The left factor, the right one, and what is added to their product.
@@ -61,23 +61,33 @@ def linear_backward(given: Given) -> Iterator[Plan]:
     yield Plan({"grad": (None, "row"), "input": (None, "column"), "weight": output}, [None, output])
 
 
+def _in_shape_of(operand: Tensor, layout: Layout) -> Made:
+    """Releases differ in which axes of length 1 a gradient keeps."""
+    shape = operand.shape
+
+    def cut(piece: Piece, gradient: Tensor) -> Tensor:
+        require([size for size in gradient.shape if size > 1] == [size for size in shape if size > 1])
+        return piece.take(gradient.reshape(shape), layout).clone()
+
+    return Made(cut, layout, traceable=True)
+
+
 @rule("matmul_backward")
 def matmul_backward(given: Given) -> Iterator[Plan]:
     grad, left, right = given["grad"], given["self"], given["other"]
     require(min(left.dim(), right.dim()) >= 2 and grad.dim() == max(left.dim(), right.dim()))
-    batch, output = numbered(grad.shape[:-2], name="batch"), ("row", "column")
     for number, operand in enumerate((left, right)):
-        # Releases differ in which axes of length 1 they keep, and in whether they sum over a broadcast batch.
-        unambiguous = operand.dim() == 2 or (operand.shape[:-2] == grad.shape[:-2] and 1 not in operand.shape[:-2])
-        if not (given["mask"][number] and unambiguous and 1 not in operand.shape[-2:]):
+        # They also differ in whether they sum over a batch that is broadcast in part.
+        own_batch = operand.shape[:-2] == grad.shape[:-2]
+        if not given["mask"][number] or not (own_batch or operand.shape[:-2].numel() == 1):
             continue
-        own = batch if operand.dim() > 2 else ()
+        batch = numbered(grad.shape[:-2], name="batch") if own_batch else tuple(operand.shape[:-2])
+        output, mask = (*batch, "row", "column"), [number == 0, number == 1]
         if number == 0:
-            inputs = {"grad": (..., *own, "row", None), "other": (..., *own, "column", None), "self": own + output}
+            inputs = {"grad": (..., *batch, "row", None), "other": (..., *batch, "column", None), "self": output}
         else:
-            inputs = {"grad": (..., *own, None, "column"), "self": (..., *own, None, "row"), "other": own + output}
-        mask = [number == 0, number == 1]
-        yield Plan(inputs, [own + output if wanted else None for wanted in mask], {"mask": mask})
+            inputs = {"grad": (..., *batch, None, "column"), "self": (..., *batch, None, "row"), "other": output}
+        yield Plan(inputs, [_in_shape_of(operand, output) if wanted else None for wanted in mask], {"mask": mask})
 
 
 @rule("_scaled_mm")
