@@ -32,7 +32,10 @@ class Collecting(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         arguments = by_name(op, args, kwargs or {})
-        kept = cuts(op, arguments) and not is_random(str(op), with_defaults(op, arguments))
+        try:
+            kept = cuts(op, arguments) and not is_random(str(op), with_defaults(op, arguments))
+        except Exception as error:  # it must not pass for a sample that torch refuses
+            raise AssertionError(f"the rule for {op} raised") from error
         before = copy.deepcopy(tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)) if kept else None
         result = op(*args, **(kwargs or {}))
         self.calls += [(op, before)] if kept else []

@@ -80,7 +80,7 @@ def _assert_traceable(cut, label, piece, wholes, indices):
     for dim, entry in enumerate(axes):
         if entry is not None and entry[0] in indices:
             (axis, block), own = entry, torch.arange(piece.shape[dim])
-            traced = traced.index_select(dim, indices[axis][own // block] * block + own % block)
+            traced = traced[(*[slice(None)] * dim, indices[axis][own // block] * block + own % block)]
     _assert_equal(piece, traced, f"the index of {label}")
 
 

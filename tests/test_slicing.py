@@ -115,7 +115,8 @@ class Allocations(TorchDispatchMode):
     ("op", "arguments", "_"), real_size(), ids=lambda value: str(value)[:48] if hasattr(value, "tags") else ""
 )
 def test_calls_of_real_size_give_small_pieces_without_large_temporaries(op, arguments, _):
-    assert (found := cuts(op, arguments))
+    found = cuts(op, arguments)
+    assert found
     for cut in found:
         counts = cut.counts_within(4 * MB)
         indices = {axis: big(count, dtype=torch.int64) for axis, count in counts.items() if count < cut.axes[axis]}
@@ -144,6 +145,9 @@ def doubtful():
     yield call("sum", x)
     yield call("roll", x, [1])
     yield call("equal", x, x)
+    yield call("where", x > 0)
+    yield call("addbmm_", t(1), t(2, 4, 3), t(2, 3, 5))
+    yield call("relu", torch.nested.nested_tensor([t(2, 3), t(4, 3)]))
     yield call("mse_loss", x, x)
     yield call("add.Tensor", x, t(5))
     yield call("add.Tensor", t(0, 6), t(6))
@@ -161,6 +165,7 @@ def doubtful():
     yield call("linalg_inv", t(3, 4, 4))
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_what_is_in_doubt_is_not_cut():
     assert [str(op) for op, arguments, _ in doubtful() if cuts(op, arguments)] == []
 

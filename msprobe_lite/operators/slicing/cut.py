@@ -214,7 +214,8 @@ def _name(label: str) -> str:
 def _tensors(arguments: Arguments) -> Iterator[tuple[str, Tensor]]:
     for label, value in leaves(arguments):
         if isinstance(value, Tensor):
-            require(value.layout == torch.strided and not (value.is_quantized or value._is_zerotensor()))
+            require(value.layout == torch.strided)
+            require(not (value.is_nested or value.is_quantized or value._is_zerotensor()))
             # Sharding shrinks a storage under its tensors, which `zeros_like` does not mind, but a gather would.
             require(not value.numel() or value.untyped_storage().nbytes() >= _byte_range(value)[1])
             yield label, value

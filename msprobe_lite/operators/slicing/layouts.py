@@ -111,7 +111,9 @@ def _gathered(tensor: Tensor, picks: dict[int, Tensor]) -> Tensor:
         key[dim] = picks[dim].reshape(-1, *[1] * later) if later else picks[dim]
     values = tensor[tuple(key)]
     # Indexed dimensions that are not neighbours come out in front.
-    return values if dims[-1] - dims[0] < len(dims) else values.movedim(tuple(range(len(dims))), tuple(dims))
+    if dims[-1] - dims[0] >= len(dims):
+        values = values.movedim(tuple(range(len(dims))), tuple(dims))
+    return values.contiguous() if tensor.is_contiguous() else values  # some kernels insist on it
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,8 @@ from msprobe_lite.records.call import leaves
 """)
 def broadcasting(given: Given) -> Iterator[Plan]:
     operands = given.operands()
-    require(operands)
+    # `equal` has the tag, and `where` of a condition alone gives indices.
+    require(operands and given.signature.returns_tensors)
     layout = numbered(max((operand.shape for operand in operands.values()), key=len))
     outs = sum(1 for name in given.signature.outs for _ in leaves(given[name]))
     outputs = [layout] * max(given.signature.returns, outs)
@@ -29,9 +30,7 @@ def broadcasting(given: Given) -> Iterator[Plan]:
 
 
 def is_tagged(op: Overload) -> bool:
-    """`equal` has the tag too, and so have some operators that draw."""
-    gives_tensors = all(str(each.type) == "Tensor" for each in op._schema.returns)
-    return torch.Tag.pointwise in op.tags and gives_tensors and torch.Tag.nondeterministic_seeded not in op.tags
+    return torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 FINDERS.append(lambda op: Rule(broadcasting) if op.namespace == "aten" and is_tagged(op) else None)

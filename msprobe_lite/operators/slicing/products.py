@@ -41,6 +41,9 @@ def product(given: Given) -> Iterator[Plan]:
 
 @rule("addbmm")
 def summed_batch(given: Given) -> Iterator[Plan]:
+    # In place, it resizes a `self` that is broadcast.
+    full = given["self"].shape == (given["batch1"].shape[1], given["batch2"].shape[2])
+    require(full or "self" not in given.signature.written)
     inputs = {"batch1": (None, "row"), "batch2": (None, None, "column"), "self": (..., "row", "column")}
     yield Plan(inputs, [("row", "column")])
 

@@ -11,7 +11,6 @@ from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing.cut import Cut
 from msprobe_lite.operators.slicing.layouts import Arguments, Misfit, Plan
 from msprobe_lite.operators.slicing.signatures import Signature, signature_of
-from msprobe_lite.records.call import leaves
 
 
 class Given(dict[str, Any]):
@@ -84,13 +83,14 @@ def positions(op: Overload, arguments: Arguments) -> int:
 def cuts(op: Overload, arguments: Arguments, position: int = 0) -> list[Cut]:
     """Each gives some of the outputs, at one of the call's `positions`. Empty if the call cannot be cut."""
     found, signature = _rule_for(op), signature_of(op)
-    if found is None or any(isinstance(value, Tensor) and value.is_nested for _, value in leaves(arguments)):
+    if found is None:
         return []
     # The operator has not yet seen its arguments. If they make no sense, it is the one to say so.
+    # A nested tensor raises when it is asked for its shape.
     try:
         plans = list(found.plans(Given(signature, arguments, position)))
         made = [Cut(signature, arguments, plan) for plan in plans]
-    except (Misfit, IndexError, ZeroDivisionError):
+    except (Misfit, IndexError, ValueError, ZeroDivisionError, RuntimeError):
         return []
     return [cut for cut, plan in zip(made, plans, strict=True) if cut.axes or _shrinks_anyway(plan)]
 

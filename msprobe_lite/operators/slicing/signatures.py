@@ -17,6 +17,7 @@ class Signature(NamedTuple):
     # How many results it declares, and whether any of them is not an argument.
     returns: int
     returns_new: bool
+    returns_tensors: bool
 
 
 @cache
@@ -26,4 +27,6 @@ def signature_of(op: Overload) -> Signature:
     outs = {each.name for each in schema.arguments if each.kwarg_only and (each.name in written or each.name == "out")}
     new = "out" not in outs and any(not (each.alias_info and each.alias_info.is_write) for each in schema.returns)
     defaults = with_defaults(op, {})
-    return Signature(str(op), family(str(op)), defaults, written | outs, frozenset(outs), len(schema.returns), new)
+    tensors = all(str(each.type) == "Tensor" for each in schema.returns)
+    name = str(op)
+    return Signature(name, family(name), defaults, written | outs, frozenset(outs), len(schema.returns), new, tensors)
