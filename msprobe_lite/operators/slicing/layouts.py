@@ -75,11 +75,11 @@ class Piece:
         chosen = {dim: cut for dim, entry in enumerate(layout) if (cut := along(entry)) and cut.axis in self.indices}
         shape, picks = list(tensor.shape), {}
         for dim, (axis, block) in chosen.items():
-            length = self.axes.get(axis)
-            if dim < len(shape) and shape[dim] == 1 and length is not None:
+            length = self.axes[axis] * block
+            if dim < len(shape) and shape[dim] == 1 != length:
                 continue
             # An index out of range would stop the device.
-            if dim >= len(shape) or (length is not None and shape[dim] != length * block):
+            if dim >= len(shape) or shape[dim] != length:
                 raise Misfit(f"a tensor of shape {tuple(tensor.shape)} does not have the expected axis `{axis}`")
             shape[dim] = self.indices[axis].shape[0] * block
             if tensor.stride(dim) or tensor.shape[dim] == 1:
@@ -111,7 +111,9 @@ def _gathered(tensor: Tensor, picks: dict[int, Tensor]) -> Tensor:
         key[dim] = picks[dim].reshape(-1, *[1] * later) if later else picks[dim]
     values = tensor[tuple(key)]
     # Indexed dimensions that are not neighbours come out in front.
-    return values if dims[-1] - dims[0] < len(dims) else values.movedim(tuple(range(len(dims))), tuple(dims))
+    if dims[-1] - dims[0] >= len(dims):
+        values = values.movedim(tuple(range(len(dims))), tuple(dims))
+    return values.contiguous() if tensor.is_contiguous() else values  # some kernels insist on it
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +133,15 @@ class Derived(NamedTuple):
     # Its indices must be in range, and need not be distinct.
     function: Callable[[Piece], Tensor]
     # Their number is the product of these entries.
-    count: Layout
+    how_many: Layout
+    # Of the whole axis.
+    length: int
+
+
+def stretch(start: int, end: int, length: int, device: torch.device) -> Derived:
+    """The part of an axis that the host has chosen."""
+    require(0 <= start < end <= length)
+    return Derived(lambda piece: torch.arange(start, end, device=device), (end - start,), length)
 
 
 @dataclass

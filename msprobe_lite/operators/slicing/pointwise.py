@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing.layouts import EMPTIED, Plan, last_of, numbered, require, sized
@@ -21,9 +20,9 @@ from msprobe_lite.records.call import leaves
     npu::npu_mish_backward npu::npu_apply_adam npu::npu_apply_adam_w
 """)
 def broadcasting(given: Given) -> Iterator[Plan]:
-    operands = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-    operands = {name: value for name, value in operands.items() if name not in given.signature.outs}
-    require(operands)
+    operands = given.operands()
+    # `equal` has the tag, and `where` of a condition alone gives indices.
+    require(operands and given.signature.returns_tensors)
     layout = numbered(max((operand.shape for operand in operands.values()), key=len))
     outs = sum(1 for name in given.signature.outs for _ in leaves(given[name]))
     outputs = [layout] * max(given.signature.returns, outs)
@@ -31,9 +30,7 @@ def broadcasting(given: Given) -> Iterator[Plan]:
 
 
 def is_tagged(op: Overload) -> bool:
-    """`equal` has the tag too, and so have some operators that draw."""
-    gives_tensors = all(str(each.type) == "Tensor" for each in op._schema.returns)
-    return torch.Tag.pointwise in op.tags and gives_tensors and torch.Tag.nondeterministic_seeded not in op.tags
+    return torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 FINDERS.append(lambda op: Rule(broadcasting) if op.namespace == "aten" and is_tagged(op) else None)
@@ -56,3 +53,9 @@ def factory(given: Given) -> Iterator[Plan]:
     plain = {"size": sized(layout)}
     inputs = {"self": EMPTIED}  # it lends only its dtype and device
     yield Plan(inputs, [layout], plain, axes=dict(zip(layout, given["size"], strict=True)), row=layout[-1])
+
+
+@rule("bernoulli uniform normal rand_like randn_like")
+def drawn(given: Given) -> Iterator[Plan]:
+    """No replay gives the same numbers. They are judged by their distribution, which a window shares."""
+    yield from broadcasting(given)
