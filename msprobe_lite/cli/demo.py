@@ -19,22 +19,32 @@ _STEPS = 5
 def run_demo(out: Path | None) -> int:
     out = out or Path(tempfile.mkdtemp(prefix="msprobe-demo-"))
     require_writable(out, "--out")
-    print(
-        "The device is simulated: this machine's CPU stands in for the NPU, and for the GPU that judges it.", flush=True
-    )
     with tempfile.TemporaryDirectory() as certs, _server(out, certs) as address:
         from msprobe_lite.testing import inject
 
+        device = _simulated_device()
         print(f"msprobe-server is listening on {address}, with mutual TLS.\n\n1. A healthy device", flush=True)
-        healthy = _train(address, certs)
+        healthy = _train(device, address, certs)
         print("\n2. A device whose hardswish_backward is wrong where its input is exactly 3", flush=True)
         with inject("F01"):
-            faulty = _train(address, certs)
+            faulty = _train(device, address, certs)
     if healthy.ok and faulty.wrong_operators == [_CULPRIT]:
         print(f"\nAs it should be: the first run is clean, and the second is blamed on {_CULPRIT} alone.")
         return 0
     print(f"\nThe demo failed: the first run should be clean, and the second blamed on {_CULPRIT} alone.")
     return 1 if healthy.errors or faulty.errors else 2
+
+
+def _simulated_device() -> str:
+    from msprobe_lite.testing import simulate_npu
+
+    try:
+        device = simulate_npu()
+    except RuntimeError as obstacle:
+        print(f"The device is simulated by this machine's plain CPU, because {obstacle}.")
+        return "cpu"
+    print("The device is a simulated NPU: this machine's CPU stands in for it, and for the GPU that judges it.")
+    return str(device)
 
 
 @contextlib.contextmanager
@@ -57,12 +67,12 @@ def _server(out: Path, certs: str) -> Iterator[str]:
             server.wait()
 
 
-def _train(address: str, certs: str) -> Summary:
+def _train(device: str, address: str, certs: str) -> Summary:
     from msprobe_lite.config.options import AttachOptions
     from msprobe_lite.session.session import Session
     from msprobe_lite.testing.stripes import StripeNet, train
 
-    model = StripeNet()
+    model = StripeNet().to(device)
     # Not through `attach`, so that the user's MSPROBE_* variables have no say. The table belongs in our own output.
     options = AttachOptions(server=address, tls=Path(certs), sample="all")
     with contextlib.redirect_stderr(sys.stdout), Session([model], options) as session:

@@ -1,6 +1,8 @@
-"""A faulty device to try the checker on. It needs torch alone."""
+"""Faulty devices to try the checker on, and a simulated NPU. They need torch alone."""
 
 from msprobe_lite.testing.catalogue import FAULTS, Fault
 from msprobe_lite.testing.device import inject
+from msprobe_lite.testing.npu.faults import NPU_FAULTS
+from msprobe_lite.testing.npu.install import simulate_npu
 
-__all__ = ["FAULTS", "Fault", "inject"]
+__all__ = ["FAULTS", "NPU_FAULTS", "Fault", "inject", "simulate_npu"]

@@ -1,10 +1,13 @@
 """A dispatch mode that replaces some kernels with wrong ones. Enter it before `attach`, so that it lies beneath."""
 
+import contextlib
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from msprobe_lite.testing.catalogue import FAULTS, WrongKernel, new_kernels
+from msprobe_lite.testing.npu.faults import NPU_FAULTS
 
 
 class _FaultyDevice(TorchDispatchMode):
@@ -16,11 +19,18 @@ class _FaultyDevice(TorchDispatchMode):
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         wrong = self._kernels.get(func.overloadpacket.__name__)
-        return wrong(func, *args, **kwargs or {}) if wrong else func(*args, **kwargs or {})
+        # A handler runs with autograd off, and this operator counts on the one inside it to record the graph.
+        with _with_autograd() if func.name() == "npu::npu_format_cast" else contextlib.nullcontext():
+            return wrong(func, *args, **kwargs or {}) if wrong else func(*args, **kwargs or {})
+
+
+def _with_autograd() -> Any:
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)  # type: ignore[attr-defined,unused-ignore]
 
 
 def inject(fault: str) -> TorchDispatchMode:
-    """A context in which the device has that fault, named by its key in `FAULTS`."""
-    if fault not in FAULTS:
-        raise ValueError(f"there is no fault {fault!r}; choose from {', '.join(FAULTS)}")
-    return _FaultyDevice(new_kernels(FAULTS[fault]))
+    """A context in which the device has that fault, named by its key in `FAULTS` or `NPU_FAULTS`."""
+    faults = FAULTS | NPU_FAULTS
+    if fault not in faults:
+        raise ValueError(f"there is no fault {fault!r}; choose from {', '.join(faults)}")
+    return _FaultyDevice(new_kernels(faults[fault]))

@@ -1,0 +1,26 @@
+"""FRACTAL_NZ, a private format: each matrix is padded to whole tiles, which lie column by column."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+NCHW, ND, FRACTAL_NZ = 0, 2, 29
+_TILE = 16
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def tiled(self, values: Tensor) -> Tensor:
+        rows, columns = self.shape[-2:]
+        padded = pad(values, (0, -columns % _TILE, 0, -rows % _TILE))
+        return padded.unflatten(-1, (-1, _TILE)).transpose(-2, -3).contiguous().flatten()
+
+    def plain(self, tiles: Tensor) -> Tensor:
+        *batch, rows, columns = self.shape
+        padded = tiles.view(*batch, -1, rows + -rows % _TILE, _TILE).transpose(-2, -3).flatten(-2)
+        return padded[..., :rows, :columns].clone(memory_format=torch.contiguous_format)

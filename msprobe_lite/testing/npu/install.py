@@ -1,0 +1,54 @@
+"""Gives torch the simulated device."""
+
+import importlib
+import sys
+from functools import cache
+
+import torch
+
+_KERNELS = ("attention", "casts", "dropout", "inference", "losses", "optimizers", "products", "vector")
+
+
+@cache
+def simulate_npu() -> torch.device:
+    """Lasts as long as the process. Where it cannot be done it raises RuntimeError, and changes nothing."""
+    if obstacle := _obstacle():
+        raise RuntimeError(f"an NPU cannot be simulated: {obstacle}")
+    # Imported only now: they need a recent torch, and all but the first need it to know the device's name.
+    from msprobe_lite.testing.npu import backend
+
+    backend.register()
+    from msprobe_lite.testing.npu import autocast, derivatives, launching, memory, stock
+
+    launching.define_operators()
+    for family in _KERNELS:
+        importlib.import_module(f"{__package__}.kernels.{family}")
+    stock.register()
+    derivatives.register()
+    autocast.register()
+    _start_autograd_thread(memory.DEVICE)
+    return memory.DEVICE
+
+
+def _obstacle() -> str:
+    if "torch_npu" in sys.modules:
+        return "the real torch_npu is loaded; use its device, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0"
+    if not hasattr(getattr(torch._C, "_acc", None), "create_empty_tensor"):
+        return f"torch {torch.__version__} is too old to take a device written in Python; install torch 2.13"
+    if (owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        return f"torch has room for one outside device, and `{owner}` has taken it"
+    if torch.accelerator.is_available():
+        return f"torch drives one kind of accelerator at a time, and has {torch.accelerator.current_accelerator()}"
+    return ""
+
+
+def _start_autograd_thread(device: torch.device) -> None:
+    """Autograd counts devices once, in the first backward pass. If that is over, the caller's thread must do."""
+    with torch.inference_mode(False), torch.enable_grad():
+        probe = torch.empty((), device=device, requires_grad=True)
+        try:
+            torch.autograd.grad(probe.view(()), probe, probe.detach())
+            return
+        except RuntimeError:
+            pass
+    torch.autograd.set_multithreading_enabled(False)
