@@ -188,7 +188,12 @@ _TABLE: dict[str, tuple[str, Callable[[str], None], str, WrongKernel]] = {
         "native_dropout _npu_dropout",
         _spoiling(lambda mask, _: _reversed_bits(mask), 1),
     ),
-    "N31": ("the mask is read highest bit first", unfused, "native_dropout_backward npu_dropout_backward", _BITS_REVERSED),
+    "N31": (
+        "the mask is read highest bit first",
+        unfused,
+        "native_dropout_backward npu_dropout_backward",
+        _BITS_REVERSED,
+    ),
     "N32": ("fp32 is truncated", experts, "npu_dtype_cast", _misreading(input=lambda given: _truncated(given.input))),
     "N33": (
         "fp32 is truncated",

@@ -18,7 +18,7 @@ class Tiling:
     def tiled(self, values: Tensor) -> Tensor:
         rows, columns = self.shape[-2:]
         padded = pad(values, (0, -columns % _TILE, 0, -rows % _TILE))
-        return padded.unflatten(-1, (-1, _TILE)).transpose(-2, -3).contiguous().flatten()
+        return torch.unflatten(padded, -1, (-1, _TILE)).transpose(-2, -3).contiguous().flatten()
 
     def plain(self, tiles: Tensor) -> Tensor:
         *batch, rows, columns = self.shape

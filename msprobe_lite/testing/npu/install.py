@@ -20,6 +20,7 @@ def simulate_npu() -> torch.device:
     backend.register()
     from msprobe_lite.testing.npu import autocast, derivatives, launching, memory, stock
 
+    memory.allow_bare_storages()
     launching.define_operators()
     for family in _KERNELS:
         importlib.import_module(f"{__package__}.kernels.{family}")

@@ -113,7 +113,10 @@ def on_host(op: Overload, function: Kernel) -> Kernel:
                 return [lowered(name, item) for item in value]
             if is_on_device(value):
                 if id(value) not in lent:
-                    lent[id(value)] = value, to_host(value).requires_grad_(op.namespace == "npu" and value.requires_grad)
+                    lent[id(value)] = (
+                        value,
+                        to_host(value).requires_grad_(op.namespace == "npu" and value.requires_grad),
+                    )
                 return lent[id(value)][1]
             if isinstance(value, Tensor) and value.dim() and name not in _MAY_BE_ON_HOST:
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {op} has `{name}` on cpu")

@@ -24,8 +24,8 @@ def _future(size: int, like: Tensor) -> Tensor:
 
 
 def stock(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
-    by_head = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    mixed = functional.scaled_dot_product_attention(*by_head, dropout_p=dropout, is_causal=True, enable_gqa=True)  # type: ignore[misc,unused-ignore]
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    mixed = functional.scaled_dot_product_attention(query, key, value, None, dropout, is_causal=True, enable_gqa=True)
     return mixed.transpose(1, 2)
 
 
@@ -110,7 +110,7 @@ class Experts(nn.Module):
         shares = npu.npu_dtype_cast(logits.softmax(-1).gather(1, experts), _BFLOAT16)
         order = experts.flatten().argsort()
         ends = experts.flatten().bincount(minlength=_EXPERTS).cumsum(0)
-        outputs = _GroupedProduct.apply(rows[order // 2], self.weights, ends)
+        outputs = _GroupedProduct.apply(rows[order // 2], self.weights, ends)  # type: ignore[no-untyped-call]
         return (outputs[order.argsort()].view(-1, 2, WIDTH) * shares[..., None]).sum(1).view(hidden.shape)
 
 
@@ -139,7 +139,7 @@ class Norm(nn.Module):
         """With an update, it returns their sum too."""
         if update is None:
             return npu.npu_rms_norm(hidden, self.weight, _EPSILON)[0]
-        return _AddNorm.apply(hidden, update, self.weight)
+        return _AddNorm.apply(hidden, update, self.weight)  # type: ignore[no-untyped-call]
 
 
 class Layer(nn.Module):

@@ -30,7 +30,7 @@ def is_on_device(value: Any) -> bool:
 
 def to_device(values: Tensor) -> Tensor:
     """Shares their memory."""
-    tensor: Tensor = torch._C._acc.create_empty_tensor((0,), values.dtype)  # type: ignore[attr-defined]
+    tensor: Tensor = torch._C._acc.create_empty_tensor((0,), values.dtype)
     point_at(tensor, values)
     return _with_bits_of(values, tensor)
 
@@ -73,6 +73,18 @@ def write_back(tensor: Tensor, values: Tensor) -> None:
         point_at(tensor, values)
     elif (values.shape, values.stride()) != (tensor.shape, tensor.stride()):
         describe_only(_SET, tensor, tensor.untyped_storage(), values.storage_offset(), values.shape, values.stride())
+
+
+def allow_bare_storages() -> None:
+    """`torch.load` and `deepcopy` ask for these, and would crash: a device written in Python has no allocator."""
+    stock: Any = torch.UntypedStorage.__new__
+
+    def new(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if device is None or torch.device(device).type != "npu":
+            return stock(cls, *args, **kwargs, **({} if device is None else {"device": device}))
+        return _device_storage(_Memory(stock(cls, *args, device="cpu")))
+
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment,unused-ignore]
 
 
 def _device_storage(memory: _Memory) -> Any:

@@ -95,7 +95,7 @@ class _PagedCache:
 
     def __init__(self, device: str) -> None:
         self._blocks = torch.tensor([[5, 0, 3], [1, 6, 4]], dtype=torch.int32)
-        shape = (7, _BLOCK, KEY_HEADS, HEAD_WIDTH)
+        shape = (8, _BLOCK, KEY_HEADS, HEAD_WIDTH)
         self._caches = [torch.zeros(shape, dtype=torch.bfloat16, device=device) for _ in range(2)]
         self._length = 0
 

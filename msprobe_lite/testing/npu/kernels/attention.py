@@ -46,7 +46,8 @@ class _Attention:
             if self.keep_prob < 1:
                 kept = (torch.rand(shape, generator=generator) < self.keep_prob) / self.keep_prob
             band = (self.sparse_mode, self.pre_tockens, self.next_tockens)
-            yield Sequence(query, key, value, scale, hidden_by(self.atten_mask, batch, *shape[1:], *band), kept)
+            hidden = hidden_by(self.atten_mask, batch, query.shape[1], key.shape[1], *band)
+            yield Sequence(query, key, value, scale, hidden, kept)
 
     def new_statistic(self) -> Tensor:
         rows = self.split(self.query)
@@ -133,4 +134,6 @@ def stock_attention(
         batch = attn_mask.shape[:-2] if attn_mask.dim() != 3 else (1, len(attn_mask))
         options["atten_mask"] = attn_mask.logical_not().expand(*batch, query.shape[2], key.shape[2])
     heads = query.shape[1]
-    return torch.ops.npu.npu_fusion_attention_v3(query, key, value, heads, "BNSD", keep_prob=1 - dropout_p, **options)[0]
+    return torch.ops.npu.npu_fusion_attention_v3(query, key, value, heads, "BNSD", keep_prob=1 - dropout_p, **options)[
+        0
+    ]

@@ -95,9 +95,9 @@ def grouped_matmul(
 
 
 @kernel("aten::convolution_overrideable")
-def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Tensor:
+def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, **geometry: Any) -> Any:
     operands = (operand(values, backend.conv.allow_hf32) for values in (input, weight))
-    return torch.convolution(*operands, None if bias is None else widened(bias), **geometry).to(input.dtype)
+    return torch.ops.aten.convolution(*operands, None if bias is None else widened(bias), **geometry).to(input.dtype)
 
 
 @kernel("aten::convolution_backward_overrideable")

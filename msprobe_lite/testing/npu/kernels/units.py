@@ -35,7 +35,7 @@ def product(left: Tensor, right: Tensor, *, may_use_hf32: bool = True) -> Tensor
 
 def row_sum(values: Tensor) -> Tensor:
     """Each lane keeps a total of its own, and they are joined at the end. The last axis stays, as 1."""
-    lanes = pad(values, (0, -values.shape[-1] % _LANES)).unflatten(-1, (-1, _LANES))
+    lanes = torch.unflatten(pad(values, (0, -values.shape[-1] % _LANES)), -1, (-1, _LANES))
     return lanes.sum(-2).sum(-1, keepdim=True)
 
 
