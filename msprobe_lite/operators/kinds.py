@@ -30,6 +30,7 @@ EXACT = CASTS | families("""
     npu::npu_sort_v2 npu::npu_format_cast npu::_npu_format_cast npu::npu_scatter_nd_update npu::scatter_update
     npu::npu_scatter_pa_kv_cache npu::npu_scatter_pa_kv_cache_functional atb::_npu_reshape_and_cache
     npu::npu_moe_init_routing npu::npu_moe_token_permute
+    fsdp::all_gather_copy_in fsdp::split_with_sizes_copy fsdp::chunk_cat
 """)
 
 # They move data, unless one of these arguments makes them add it up.
