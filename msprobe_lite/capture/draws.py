@@ -7,9 +7,9 @@ import torch
 
 from msprobe_lite.operators.kinds import DRAWN_OUTPUT
 from msprobe_lite.operators.names import family
-from msprobe_lite.records.call import Call, Snapshot, leaves
+from msprobe_lite.records.call import Snapshot, leaves
 
-_KEPT_ELEMENTS = 1 << 20
+KEPT_BYTES = 8 << 20
 
 
 class _Draw(NamedTuple):
@@ -32,13 +32,17 @@ def generator_state(op: str, device: torch.device, arguments: dict[str, Any]) ->
         return None
 
 
+def drawn_in(op: str, result: Any) -> Any:
+    return [value for _, value in leaves(result)][DRAWN_OUTPUT[family(op)]]
+
+
 class Draws:
     def __init__(self) -> None:
         self._last: _Draw | None = None
 
-    def follow(self, call: Call, state_before: bytes, state_after: bytes) -> Snapshot | None:
+    def follow(self, op: str, drawn: Snapshot, state_before: bytes, state_after: bytes) -> Snapshot | None:
         """The draw before, if the generator went straight on from it. After a reseeding, repeats are right."""
-        last, name = self._last, family(call.op)
-        drawn = [value for _, value in leaves(call.result)][DRAWN_OUTPUT[name]].values.flatten()[:_KEPT_ELEMENTS]
-        self._last = _Draw(name, state_after, Snapshot(drawn.clone(), (len(drawn),), (1,), storage=-1))
+        last, name = self._last, family(op)
+        values = drawn.values.flatten()[: KEPT_BYTES // drawn.dtype.itemsize].clone()
+        self._last = _Draw(name, state_after, Snapshot(values, (len(values),), (1,), storage=-1))
         return last.values if last and (last.family, last.state_after) == (name, state_before) else None

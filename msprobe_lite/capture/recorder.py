@@ -24,7 +24,7 @@ from msprobe_lite.capture.places import Place, Places
 from msprobe_lite.capture.profiles import Profile, Traits
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.reruns import may_rerun, rerun
-from msprobe_lite.capture.sampling import Sampler, Signature
+from msprobe_lite.capture.sampling import PASSING_SECONDS, Sampler, Signature
 from msprobe_lite.capture.schedule import Schedule
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.signatures import bucket, signature
@@ -180,7 +180,7 @@ class Recorder:
             self.last_watched = step
             self.ledger.counts["watched steps"] += 1
             self.ledger.counts["steps reached"] = step + 1
-            sampler.begin_step(self.schedule.allowance, self._sink.suspects)
+            sampler.begin_step(self.schedule.allowance(sampler.calls * PASSING_SECONDS), self._sink.suspects)
         sampler.calls += 1
         if phase == "backward":
             sampler.saw_backward = True
@@ -256,6 +256,8 @@ class Recorder:
         except Exception as error:
             call, take = self._without_tensors(call, error, known), None
         self._deliver(call, take)
+        if take is not None and take.wants_next_draw:
+            known.urgent = sighting.site + 1
         self.sampler.charge(known, sighting.site, seconds + perf_counter() - began, take.nbytes if take else 0)
         return result, sighting._replace(shown=take is not None and take.shows_any_nan)
 

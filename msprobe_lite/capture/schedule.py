@@ -26,11 +26,12 @@ class Schedule:
         self._checked: deque[int] = deque([0], maxlen=2)
         self._period = 1
 
-    @property
-    def allowance(self) -> float:
+    def allowance(self, least_step: float) -> float:
+        """The first steps are slow, so until there are more, what their calls must take at least stands in."""
         if not self._ordinary:
             return _UNMEASURED_SECONDS
-        return max(_REPEAT_SHARE * statistics.median(self._ordinary), _LEAST_SECONDS)
+        share = _REPEAT_SHARE * statistics.median(self._ordinary)
+        return max(share if len(self._ordinary) > 2 else min(share, least_step), _LEAST_SECONDS)
 
     def end_step(self, most_cost: float | None) -> None:
         """`most_cost` is None for an unwatched step. It keeps a pause of the user's from being taken for our cost."""

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.capture.cutting import Cutter, choose_cuts
-from msprobe_lite.capture.draws import Draws, generator_state
+from msprobe_lite.capture.draws import KEPT_BYTES, Draws, drawn_in, generator_state
 from msprobe_lite.capture.profiles import Profile, Traits
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.snapshots import Copier, stored_bytes, unobserved
+from msprobe_lite.capture.staging import Staged
 from msprobe_lite.operators.slicing import Cut
 from msprobe_lite.records.call import Call, leaves
+
+# In bytes. The first draw of a signature is kept at length, and the next is sought in it by its start.
+_START_OF_A_DRAW = 1 << 16
 
 
 class Take:
@@ -25,6 +29,7 @@ class Take:
         self._call, self._profile, self._signature, self._device = call, profile, traits.signature, traits.device
         self._arguments = arguments
         self._states: list[bytes] = []
+        self._drawn: Staged | None = None
         self.devices: set[torch.device] = set()
         self._source: Copier | Cutter
         if selection.everything:
@@ -35,8 +40,9 @@ class Take:
             with unobserved():
                 if cuts := self._cuts(selection.piece_bytes, cap, turn):
                     self._source = Cutter(cuts, arguments, cap, turn, traits.device)
-                    return
-            self._source = Copier(arguments, profile.written, limit=cap, waits=False)
+                else:
+                    self._source = Copier(arguments, profile.written, limit=cap, waits=False)
+            self._draw_bytes = min(KEPT_BYTES, cap // 4) if not self._signature.visits else _START_OF_A_DRAW
         self._note_generator()
 
     def _cuts(self, limit: int, cap: int, turn: random.Random) -> list[tuple[Cut, int]]:
@@ -52,7 +58,12 @@ class Take:
 
     @property
     def nbytes(self) -> int:
-        return self._source.nbytes
+        return self._source.nbytes + (self._drawn.nbytes if self._drawn else 0)
+
+    @property
+    def wants_next_draw(self) -> bool:
+        """Only two draws in a row show a generator that advances too little."""
+        return bool(self._states) and not self._signature.visits
 
     @property
     def shows_any_nan(self) -> bool:
@@ -63,12 +74,14 @@ class Take:
         self.devices = {value.device for value in values if isinstance(value, Tensor)}
         if isinstance(self._source, Copier):
             self._source.queue_after(result)
-            self._note_generator()
         else:
             screens = not self._profile.written
             extremes = screens and (is_doubted or not self._signature.visits)
             with unobserved():
                 self._source.queue_after(self._call.op, result, screens_products=screens, screens_extremes=extremes)
+                if self._states and (drawn := drawn_in(self._call.op, result)).is_contiguous():
+                    self._drawn = Staged(drawn.view(-1)[: self._draw_bytes // drawn.element_size()], waits=False)
+        self._note_generator()
         self._arguments = {}
 
     def _note_generator(self) -> None:
@@ -77,15 +90,16 @@ class Take:
                 self._states.append(state)
 
     def finished(self, draws: Draws) -> Call:
-        if isinstance(self._source, Cutter):
-            with unobserved():
-                return replace(self._call, pieces=self._source.finished())
-        copier = self._source
-        result, changed = copier.outcome()
-        call = replace(
-            self._call, arguments=copier.arguments, result=result, changed=changed, trampled=copier.trampled()
-        )
-        if len(self._states) < 2:
-            return call
         with unobserved():
-            return replace(call, earlier_draw=draws.follow(call, *self._states))
+            if isinstance(source := self._source, Cutter):
+                call = replace(self._call, pieces=source.finished())
+                drawn = self._drawn.snapshot if self._drawn else None
+            else:
+                result, changed = source.outcome()
+                copied = {"arguments": source.arguments, "result": result, "changed": changed}
+                call = replace(self._call, **copied, trampled=source.trampled())
+                drawn = drawn_in(call.op, result) if self._states else None
+            if drawn is None or len(self._states) < 2:
+                return call
+            earlier = draws.follow(call.op, drawn, *self._states)
+        return replace(call, earlier_draw=earlier, start_of_draw=drawn if earlier and call.pieces else None)

@@ -78,9 +78,15 @@ def _shared_with_earlier(replay: Replay, drawn: Tensor) -> Echo | None:
     shaped = replay.tensors.keys() - replay.written - {"input"} and not family(replay.call.op).endswith("_like")
     if earlier is None or shaped or drawn.is_complex() or earlier.dtype.is_complex or not earlier.nbytes:
         return None
-    values = earlier.values.to(drawn.device)
-    if drawn.dtype == torch.bool and values.dtype == torch.uint8 and "dropout" in replay.call.op:
-        values = unpacked(values, (8 * len(values),))
+
+    def elements(draw: Snapshot) -> Tensor:
+        values = draw.values.to(drawn.device)
+        packed = drawn.dtype == torch.bool and values.dtype == torch.uint8 and "dropout" in replay.call.op
+        return unpacked(values, (8 * len(values),)) if packed and len(values) % 16 == 0 else values
+
+    values = elements(earlier)
+    if replay.call.start_of_draw is not None:
+        drawn = elements(replay.call.start_of_draw)
     flat = drawn.flatten()
     if values.shape == flat.shape and torch.equal(values.double(), flat.double()):
         # Too short a draw for a correlation may still be too unlikely to come twice.

@@ -35,6 +35,7 @@ def parts_of(call: Call) -> Iterator[Call]:
         yield call
     for piece in call.pieces:
         yield replace(call, arguments=piece.arguments, result=piece.result, changed=piece.changed, pieces=(piece,))
+        call = replace(call, earlier_draw=None)  # once is enough
 
 
 def source_of(call: Call, label: str, shape: tuple[int, ...]) -> Source | None:

@@ -96,6 +96,8 @@ class Call:
     trampled: dict[str, int] = field(default_factory=dict)
     # The start of the generator's previous draw, if this random call went straight on from it.
     earlier_draw: Snapshot | None = None
+    # Beside it, if the call is in pieces: the start of its own draw.
+    start_of_draw: Snapshot | None = None
     rerun: Rerun | None = None
     # In place of tensors, where the training process has judged the call itself.
     verdict: Result | None = None

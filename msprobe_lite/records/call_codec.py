@@ -70,13 +70,14 @@ class _CallHeader(Heading, frozen=True, kw_only=True):
     unrecorded: str = ""
     trampled: dict[str, int] = msgspec.field(default_factory=dict)
     earlier_draw: Any = None
+    start_of_draw: Any = None
     rerun: Rerun | None = None
     verdict: Result | None = None
     pieces: tuple[_PieceHeader, ...] = ()
 
 
 # The fields of a call in which tensors may lie, and those that go into the header as they are.
-_NESTED = ("arguments", "result", "changed", "earlier_draw")
+_NESTED = ("arguments", "result", "changed", "earlier_draw", "start_of_draw")
 _NESTED_IN_PIECE = ("arguments", "result", "changed", "indices")
 _PLAIN = ("op", "origin", "signature", "device", "unrecorded", "trampled", "rerun", "verdict")
 
