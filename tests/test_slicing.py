@@ -112,7 +112,7 @@ class Allocations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("op", "arguments", "_"), real_size(), ids=lambda value: str(value)[:48] if hasattr(value, "tags") else ""
+    ("op", "arguments", "_"), list(real_size()), ids=lambda value: str(value)[:48] if hasattr(value, "tags") else ""
 )
 def test_calls_of_real_size_give_small_pieces_without_large_temporaries(op, arguments, _):
     found = cuts(op, arguments)
