@@ -4,25 +4,21 @@ python benchmarks/real_size.py --model llama --device cuda --judge cpu
 """
 
 import argparse
-import contextlib
 import copy
 import cProfile
 import csv
 import math
 import pstats
 import random
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
-import threading
 import time
 from pathlib import Path
 
 import psutil
 import torch
 from real_models import MODELS, Training
+from servers import serving
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import msprobe_lite as msprobe
@@ -31,33 +27,6 @@ from msprobe_lite.testing import FAULTS, inject
 
 # The catalogue's faults that fire on every call of an operator which the model uses.
 APPLYING = {"gpt2": ["F03", "F06", "F08", "F12", "F15", "F15b"], "llama": ["F03", "F08", "F12"]}
-
-
-@contextlib.contextmanager
-def serving(judge):
-    with tempfile.TemporaryDirectory() as folder:
-        options = [
-            "--host",
-            "127.0.0.1",
-            "--port",
-            "0",
-            "--devices",
-            judge,
-            "--tls",
-            f"{folder}/certs",
-            "--out",
-            folder,
-        ]
-        with subprocess.Popen(
-            [sys.executable, "-m", "msprobe_lite.cli.server", *options], stdout=subprocess.PIPE
-        ) as it:
-            try:
-                port = next(match[1] for line in it.stdout if (match := re.match(rb"listening on port (\d+)", line)))
-                threading.Thread(target=it.stdout.read, daemon=True).start()
-                yield {"server": f"127.0.0.1:{int(port)}", "tls": f"{folder}/certs"}
-            finally:
-                it.terminate()
-                it.wait()
 
 
 def timed(training, steps):
@@ -120,7 +89,8 @@ def overhead(training, link, options):
         f"overhead: {statistics.mean(seconds) / mean:.4f}x of {mean * 1e3:.1f} ms over {options.steps} steps; medians "
         f"{statistics.median(seconds) / statistics.median(plain):.4f}x; checked steps "
         f"{ {step: round(seconds[step - 1] / mean, 2) for step in checked} }, those after them "
-        f"{[round(seconds[step] / mean, 2) for step in checked if step < len(seconds)]}; {session.summary.errors} errors"
+        f"{[round(seconds[step] / mean, 2) for step in checked if step < len(seconds)]}; "
+        f"{session.summary.errors} errors"
     )
     print(f"memory after a tenth of them: {early}; after all: {late}")
 

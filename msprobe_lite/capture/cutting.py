@@ -100,7 +100,7 @@ class Cutter:
                 if counts[axis] < length
             }
             self._pieces.append(_PieceInFlight(cut, arguments, indices, cap))
-        self.looked_for_nan = False
+        self._early, self.looked_for_nan = len(self._pieces), False
 
     @property
     def nbytes(self) -> int:
@@ -147,7 +147,9 @@ class Cutter:
         self._pieces.append(piece)
 
     def finished(self) -> tuple[Piece, ...]:
-        return tuple(piece.finished() for piece in self._pieces)
+        pieces = [piece.finished() for piece in self._pieces]
+        # A schema may hide a write, and then what was gathered after the call is not what the call was given.
+        return tuple(pieces[: self._early] if any(piece.changed for piece in pieces) else pieces)
 
 
 def _is_screened(cut: Cut, position: int, output: Any) -> bool:

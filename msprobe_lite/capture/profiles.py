@@ -23,6 +23,7 @@ from msprobe_lite.records.call import leaves
 CPU = torch.device("cpu")
 # Their kernels take lazy conjugates even of real inputs.
 _SPECTRAL = ("fft", "linalg", "polar", "complex", "stft")
+_WRITTEN_UNDECLARED = {"out", "running_mean", "running_var"}
 
 
 class Profile:
@@ -30,8 +31,8 @@ class Profile:
         self.op, self.name, self.is_stock = op, str(op), op.namespace == "aten"
         self.argument_names = tuple(argument.name for argument in op._schema.arguments)
         self.nothing_to_check, self.communicates = why_nothing_to_check(op), communicates(op)
-        # torch_npu writes `Tensor[] out` without saying so.
-        self.written = written_arguments(op) | ({"out"} & set(self.argument_names))
+        undeclared = () if "backward" in self.name else _WRITTEN_UNDECLARED.intersection(self.argument_names)
+        self.written = written_arguments(op).union(undeclared)
         self.returns_nothing = not op._schema.returns
         self.updates_loss_scale = family(self.name) == "_amp_update_scale"
 
