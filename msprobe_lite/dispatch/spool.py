@@ -1,71 +1,180 @@
-"""Bodies wait on disk for their verdict, so that queues carry only tickets."""
+"""Bodies wait on disk until their verdicts are stored, so that queues carry only tickets and a restart loses none."""
 
 import contextlib
+import os
+import secrets
 import shutil
 import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+
+from msprobe_lite.dispatch.owners import PREFIX, Owner, abandoned, claim
+from msprobe_lite.dispatch.segments import ENTRY, SUFFIX, Ticket, append, entry_of, intact_entries
+from msprobe_lite.records.body import Bytes
 
 SPOOL_BYTES = 8 << 30
-
-
-class Ticket(NamedTuple):
-    path: Path
-    size: int
-
-    def read(self, limit: int | None = None) -> bytearray:
-        body = bytearray(self.size if limit is None else min(limit, self.size))
-        with self.path.open("rb") as file:
-            file.readinto(body)
-        return body
-
-
-class Entry:
-    """A body on its way in."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file = path.open("xb")
-
-    def write(self, piece: memoryview) -> None:
-        self._file.write(piece)
-
-    def finish(self) -> Ticket:
-        size = self._file.tell()
-        self._file.close()
-        return Ticket(self._path, size)
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self._file.close()
-        self._path.unlink(missing_ok=True)
+# Each costs the server most of a kilobyte of memory.
+SPOOL_ENTRIES = 100_000
+SEGMENT_BYTES = 32 << 20
+# Left to the reports: a body leaves the spool only when its verdict is stored.
+RESERVE_BYTES = 64 << 20
+_PROBE_BYTES = 1 << 20
 
 
 class Spool:
-    def __init__(self, parent: Path, limit: int = SPOOL_BYTES) -> None:
-        self._directory = Path(tempfile.mkdtemp(prefix=".spool-", dir=parent))
-        self._limit = min(limit, shutil.disk_usage(parent).free // 2)
-        self._entries = 0
-        self._held = 0
+    """A segment is deleted when every ticket into it has been released."""
+
+    def __init__(self, parent: Path, owner: Owner, limit: int = SPOOL_BYTES) -> None:
+        self._parent, self._owner = parent, owner
+        self.folder = parent / f"{PREFIX}{secrets.token_hex(6)}"
+        self._lock = claim(self.folder, owner)
+        disk = shutil.disk_usage(parent)
+        self._limit, self._reserve = min(limit, disk.free // 2), min(RESERVE_BYTES, disk.total // 8)
+        self._holds: Counter[str] = Counter()
+        self._bytes = self._entries = self._written_since_check = 0
+        self._failed = False
+        # Why the disk takes no more, if it does not.
+        self.trouble = ""
 
     @property
     def full(self) -> bool:
         # Unfinished entries do not count: they can only finish while the server reads.
-        return self._held > self._limit
+        return self._bytes > self._limit or self._entries > SPOOL_ENTRIES
 
-    def begin(self) -> Entry:
-        self._entries += 1
-        self._directory.mkdir(parents=True, exist_ok=True)  # users clear the output folder between runs
-        return Entry(self._directory / f"{self._entries}.body")
-
-    def keep(self, entry: Entry) -> Ticket:
-        ticket = entry.finish()
-        self._held += ticket.size
+    def remember(self, head: bytes) -> Ticket:
+        """A segment of a head alone, which tells our heir of a client that has nothing waiting."""
+        path = self.new_path()
+        ticket = self.count(Ticket(self.hold(path), ENTRY.size, len(head)))
+        try:
+            self.write(path, [entry_of(head)], create=True)
+        except OSError:
+            self.release([ticket])
+            raise
         return ticket
 
-    def release(self, ticket: Ticket) -> None:
-        self._held -= ticket.size
-        ticket.path.unlink(missing_ok=True)
+    def inherit(self) -> Iterator[list[Ticket]]:
+        """Takes over what dead owners left. Yields each segment's tickets, its head first, to be released as usual."""
+        paths = []
+        with abandoned(self._parent, self._owner) as folders:
+            for folder in folders:
+                paths += [str(path.rename(self.folder / path.name)) for path in folder.glob(f"*{SUFFIX}")]
+                shutil.rmtree(folder, ignore_errors=True)
+        for path in sorted(paths):
+            tickets = list(intact_entries(path))
+            if tickets and tickets[0].offset == ENTRY.size:
+                self._holds[path] = len(tickets)
+                yield [self.count(ticket) for ticket in tickets]
+            else:
+                os.unlink(path)
 
-    def close(self) -> None:
-        shutil.rmtree(self._directory, ignore_errors=True)
+    def discard_abandoned(self) -> None:
+        with abandoned(self._parent, self._owner) as folders:
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def release(self, tickets: Iterable[Ticket]) -> None:
+        for path, _, size in tickets:
+            self._bytes -= size
+            self._entries -= 1
+            self.let_go(path)
+
+    def check_disk(self) -> None:
+        self._written_since_check = 0
+        try:
+            if self._failed:  # a quota does not show in the free space
+                self._parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryFile(dir=self._parent) as probe:
+                    probe.write(bytes(_PROBE_BYTES))
+            free = shutil.disk_usage(self._parent).free
+        except OSError as error:
+            self.trouble = _reason(error) if self._failed else ""
+        else:
+            self._failed, self.trouble = False, "the disk is full" if free < self._reserve else ""
+
+    def close(self, *, keep: bool = False) -> None:
+        if not keep:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        os.close(self._lock)
+
+    def new_path(self) -> str:
+        # In the order of time, and unlike any name that we may inherit.
+        return f"{self.folder}/{time.time_ns():020}-{secrets.token_hex(4)}{SUFFIX}"
+
+    def is_held(self, path: str) -> bool:
+        return path in self._holds
+
+    def hold(self, path: str) -> str:
+        self._holds[path] += 1
+        return path
+
+    def let_go(self, path: str) -> None:
+        self._holds[path] -= 1
+        if not self._holds[path]:
+            self._holds.pop(path)
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def count(self, ticket: Ticket) -> Ticket:
+        self._bytes += ticket.size
+        self._entries += 1
+        return ticket
+
+    def write(self, path: str, parts: list[Bytes], *, create: bool) -> None:
+        self._written_since_check += sum(map(len, parts))
+        try:
+            if create and not self.folder.exists():  # users clear the output folder between runs
+                old, self._lock = self._lock, claim(self.folder, self._owner)
+                os.close(old)
+            append(path, parts, create=create)
+        except OSError as error:
+            self._failed, self.trouble = True, _reason(error)
+            raise
+        if self._written_since_check > self._reserve // 4:
+            self.check_disk()
+
+
+class Appender:
+    """Writes one connection's bodies, into segments that each begin with `head`. An `OSError` is the end of it."""
+
+    def __init__(self, spool: Spool, head: bytes) -> None:
+        self._spool, self._head = spool, entry_of(head)
+        self._path, self._exists = "", False
+        self._size = 0
+        self._unwritten: list[Bytes] = []
+        self._coming: Ticket | None = None
+
+    def begin(self, length: int, checksum: bytes) -> None:
+        if self._size > SEGMENT_BYTES or not self._spool.is_held(self._path):
+            self.flush()
+            self._path, self._exists = self._spool.new_path(), False
+            self._size, self._unwritten = len(self._head), [self._head]
+        self._coming = Ticket(self._spool.hold(self._path), self._size + ENTRY.size, length)
+        self._size += ENTRY.size + length
+        self._unwritten.append(ENTRY.pack(length, checksum))
+
+    def write(self, piece: Bytes) -> None:
+        """The piece is not copied, and must stay as it is until `flush`."""
+        self._unwritten.append(piece)
+
+    def finish(self) -> Ticket:
+        """The ticket can be read after `flush`."""
+        assert self._coming is not None
+        ticket, self._coming = self._coming, None
+        return self._spool.count(ticket)
+
+    def discard(self) -> None:
+        """The bytes stay where they are; their MD5 or their length gives them away."""
+        if self._coming is not None:
+            self._spool.let_go(self._path)
+            self._coming = None
+
+    def flush(self) -> None:
+        if self._unwritten and self._spool.is_held(self._path):
+            self._spool.write(self._path, self._unwritten, create=not self._exists)
+            self._exists = True
+
+
+def _reason(error: OSError) -> str:
+    return (error.strerror or str(error)).lower()

@@ -1,49 +1,71 @@
 """What runs in a worker process."""
 
+import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from multiprocessing.queues import Queue
+from pathlib import Path
 
-from msprobe_lite.dispatch.spool import Ticket
+import msgspec
+
+from msprobe_lite.dispatch.segments import Ticket
 from msprobe_lite.records.result import Result
 
 Judge = Callable[[bytearray], Result]
 # Called once in each worker, with its device. It must be importable by name.
 JudgeFactory = Callable[[str], Judge]
 
-
-@dataclass(frozen=True)
-class Stop:
-    pass
+_PR_SET_PDEATHSIG = 1
 
 
-@dataclass(frozen=True)
-class Started:
+class Report(msgspec.Struct, array_like=True):
+    """A worker sends one when it has started, and one for each ticket."""
+
+    # The result, or the reason why there can be none.
+    answer: Result | str = ""
+    # Why the worker is about to end.
     failure: str = ""
 
 
-def work(new_judge: JudgeFactory, device: str, inbox: "Queue[Ticket | Stop]", outbox: Connection) -> None:
+def work(new_judge: JudgeFactory, device: str, line: Connection) -> None:
     # Ctrl-C and systemd signal every process; the server decides when the queue is finished.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _end_with_parent()
+    with contextlib.suppress(OSError):  # when memory runs out, the kernel is to end us, not the server or the training
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Ticket).decode
     try:
         judge = new_judge(device)
+        line.send_bytes(encode(Report()))
+        while True:
+            line.send_bytes(encode(Report(_answer(judge, decode(line.recv_bytes())))))
     except Exception as error:
-        outbox.send(Started(str(error).strip().partition("\n")[0] or type(error).__name__))
-        return
-    outbox.send(Started())
-    while not isinstance(ticket := inbox.get(), Stop):
-        outbox.send(judge(ticket.read()))
-    os._exit(0)  # nothing is left to flush, and unloading torch takes a second
+        failure = "out of memory" if isinstance(error, MemoryError) else str(error).strip().partition("\n")[0]
+        with contextlib.suppress(OSError):
+            line.send_bytes(encode(Report(failure=failure or type(error).__name__)))
+    os._exit(1)  # nothing is left to flush, and unloading torch takes a second
+
+
+def _answer(judge: Judge, ticket: Ticket) -> Result | str:
+    try:
+        body = ticket.read()
+    except OSError as error:
+        return f"the call cannot be read from the spool: {error.strerror or error}"
+    return judge(body)
 
 
 def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+    if sys.platform == "linux":  # a kernel that hangs may never let that thread run
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -112,19 +112,41 @@ class _GrowingFile:
 
     def __init__(self, path: Path, columns: Iterable[str]) -> None:
         self.path, self._columns = path, columns
+        self._draft: Path | None = None
         self.rows: list[Iterable[str]] = []
 
     def flush(self) -> None:
+        """After an `OSError` the file is as it was, and the rows still wait."""
         if not self.rows:
             return
-        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, FILE_MODE), "ab") as file:
+        descriptor = os.open(self._draft or self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, FILE_MODE)
+        size = os.fstat(descriptor).st_size
+        try:
             text = io.StringIO()
-            if not os.fstat(file.fileno()).st_size:
+            if not size:
                 text.write("\ufeff")
                 csv.writer(text).writerow(self._columns)
             csv.writer(text).writerows([cell.replace("\0", "") for cell in row] for row in self.rows)
-            file.write(text.getvalue().encode(errors="backslashreplace"))
+            rest = memoryview(text.getvalue().encode(errors="backslashreplace"))
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+        except OSError:
+            os.ftruncate(descriptor, size)
+            raise
+        finally:
+            os.close(descriptor)
         self.rows.clear()
+
+    def start_over(self) -> None:
+        self.rows.clear()
+        self._draft = self.path.with_name(f".{self.path.name}.draft")
+        self._draft.unlink(missing_ok=True)
+
+    def publish(self) -> None:
+        self.flush()
+        if self._draft and self._draft.exists():
+            self._draft.replace(self.path)
+        self._draft = None
 
 
 class RankFiles:
@@ -141,3 +163,12 @@ class RankFiles:
     def flush(self) -> None:
         self._results.flush()
         self._details.flush()
+
+    def start_over(self) -> None:
+        """The rows that follow replace those in the files, all at once, at `publish`."""
+        self._results.start_over()
+        self._details.start_over()
+
+    def publish(self) -> None:
+        self._results.publish()
+        self._details.publish()

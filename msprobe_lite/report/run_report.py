@@ -1,78 +1,166 @@
 """The one writer of a run's store, which keeps the CSVs and the counts in step with it."""
 
+import contextlib
+import logging
+import sqlite3
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.result import Result, api_name
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.report.csv_files import RankFiles
 from msprobe_lite.report.scoreboard import Scoreboard
-from msprobe_lite.report.store import Row, Store
+from msprobe_lite.report.store import ClientRow, Progress, Row, Store
+
+log = logging.getLogger(__name__)
+
+_REWRITE_BATCH = 10_000
 
 
 class RunReport:
-    """Nothing is on disk until there is something to store. A run with a name goes on where it left off."""
+    """Nothing is on disk until there is something to store. A run with a name goes on where it left off.
 
-    def __init__(self, directory: Path, name: str | None) -> None:
-        self._directory, self._name = directory, name
-        self._store = Store.resume(directory, name) if name else None
-        self._path = self._store.path if self._store else None
+    Only `commit`, `flush` and `close` write. After an `OSError` they lose nothing, and can be called again.
+    """
+
+    def __init__(self, directory: Path, name: str | None, earlier: Path | None = None) -> None:
+        self._directory, self.name = directory, name
+        self._start_empty()
+        if not (earlier and self.go_on_with(earlier)) and name and (store := Store.resume(directory, name)):
+            self._load(store)
+
+    def _start_empty(self) -> None:
+        self._store: Store | None = None
+        self.path: Path | None = None
+        self.progress: dict[str, Progress] = {}
+        # The clients that had said goodbye when the store was opened.
+        self.finished: set[str] = set()
         self._files: dict[int, RankFiles] = {}
+        self._csvs_are_stale = False
         self._numbers: Counter[tuple[int, str]] = Counter()
         self._whole = Scoreboard()
         self._by_client: defaultdict[str, Scoreboard] = defaultdict(Scoreboard)
-        self._tallies = self._store.tallies() if self._store else {}
-        self.last_sequence: dict[str, int] = {}
-        for row in self._store.rows() if self._store else ():
-            self._count(row)
+        self._tallies: dict[str, Tally] = {}
+        # What waits for the next commit.
+        self._rows: list[Row] = []
+        self._clients: dict[str, ClientRow] = {}
+        self._progress: dict[str, Progress] = {}
+
+    def go_on_with(self, path: Path) -> bool:
+        """Makes that store its own, if it has nothing yet and no other writer is there."""
+        if self.path is None and not self._rows and not self._clients:
+            with contextlib.suppress(FormatError, OSError):
+                self._load(Store.open(path, to_write=True))
+        return self.path == path
 
     def add(self, client: str, sequence: int, result: Result) -> None:
-        operator = api_name(result.op)
-        row = Row(client, sequence, f"{operator}.{self._numbers[result.origin.rank, operator]}", result)
-        self._open().add(row)
-        self._count(row)
-        self._files[result.origin.rank].add(row.name, result)
+        self._rows.append(Row(client, sequence, self._count(client, result), result))
 
     def set_client(self, client: str, rank: int, host: str, tally: Tally, finished: bool) -> None:
         self._tallies[client] = tally
-        self._open().set_client(client, rank, host, tally, finished)
+        self._clients[client] = ClientRow(rank, host, tally, finished)
+
+    def set_progress(self, client: str, progress: Progress) -> None:
+        self.progress[client] = self._progress[client] = progress
+
+    def commit(self) -> None:
+        """Stores the rows together with the progress that they stand for."""
+        if not (self._rows or self._clients or (self._progress and self.path)):
+            return
+        try:
+            self._open().write(self._rows, self._clients, self._progress)
+        except FormatError as error:
+            log.warning("%s; the run goes on in a new one", error)
+            self._let_go()
+            self._create().write(self._rows, self._clients, self._progress)
+        rows, self._rows, self._clients, self._progress = self._rows, [], {}, {}
+        for row in () if self._csvs_are_stale else rows:
+            self._files_of(row.result.origin.rank).add(row.name, row.result)
 
     def flush(self) -> None:
-        if self._store:
-            self._store.commit()
+        self.commit()
+        if self._csvs_are_stale:
+            self._rewrite_csvs()
         for files in self._files.values():
             files.flush()
 
     def close(self) -> None:
         """It opens again if a late client adds to it."""
         self.flush()
-        if self._store:
-            self._store.close()
-            self._store = None
+        if self._store and self._store.path.exists():
+            with contextlib.suppress(FormatError):
+                self._store.set_csv_bytes(self._csv_bytes())
+        self._let_go()
 
     def summary(self, client: str | None = None, incomplete: str = "") -> Summary:
         board = self._whole if client is None else self._by_client[client]
         tally = Tally.total(self._tallies.values()) if client is None else self._tallies.get(client, Tally())
-        files = (str(path) for rank in sorted(board.ranks) for path in self._files[rank].paths)
+        files = (str(path) for rank in sorted(board.ranks & self._files.keys()) for path in self._files[rank].paths)
         return board.summary(tally, files, incomplete)
 
+    def _load(self, store: Store) -> None:
+        self._store, self.path = store, store.path
+        try:
+            self._tallies, self.finished = store.tallies(), store.finished_clients()
+            self.progress |= store.progress()
+            for row in store.rows():
+                self._count(row.client, row.result)
+                self._files_of(row.result.origin.rank)
+            self._csvs_are_stale = store.csv_bytes != self._csv_bytes()
+        except sqlite3.Error as error:
+            log.warning("%s is damaged (%s); the run goes on in a new one", store.path, error)
+            store.close()
+            self._start_empty()
+
     def _open(self) -> Store:
-        if self._store is None:
-            self._directory.mkdir(parents=True, exist_ok=True)
-            reopening = self._path is not None and self._path.exists()
-            self._store = (
-                Store.open(self._path, to_write=True)
-                if self._path and reopening
-                else Store.create(self._directory, self._name)
-            )
-            self._path = self._store.path
+        if self.path is None or not self.path.exists():  # users clear the output folder
+            self._let_go()
+        elif self._store is None:
+            with contextlib.suppress(BlockingIOError):
+                self._store = Store.open(self.path, to_write=True)
+        return self._store or self._create()
+
+    def _create(self) -> Store:
+        self._directory.mkdir(parents=True, exist_ok=True)
+        self._store = Store.create(self._directory, self.name)
+        self.path, self._files, self._csvs_are_stale = self._store.path, {}, False
+        self._progress = dict(self.progress)
         return self._store
 
-    def _count(self, row: Row) -> None:
-        rank = row.result.origin.rank
-        self._numbers[rank, api_name(row.result.op)] += 1
-        self._whole.add(row.name, row.result)
-        self._by_client[row.client].add(row.name, row.result)
-        self.last_sequence[row.client] = row.sequence
+    def _let_go(self) -> None:
+        if self._store:
+            self._store.close()
+            self._store = None
+
+    def _count(self, client: str, result: Result) -> str:
+        """Returns the call's name."""
+        key = result.origin.rank, api_name(result.op)
+        name = f"{key[1]}.{self._numbers[key]}"
+        self._numbers[key] += 1
+        self._whole.add(name, result)
+        self._by_client[client].add(name, result)
+        return name
+
+    def _files_of(self, rank: int) -> RankFiles:
         if rank not in self._files:
-            self._files[rank] = RankFiles(self._directory, self._open().stamp, rank)
+            assert self._store is not None
+            self._files[rank] = RankFiles(self._directory, self._store.stamp, rank)
+        return self._files[rank]
+
+    def _csv_bytes(self) -> int:
+        return sum(path.stat().st_size for files in self._files.values() for path in files.paths if path.exists())
+
+    def _rewrite_csvs(self) -> None:
+        """A writer that was killed may have left them short of the store, or with half a row."""
+        store = self._open()
+        every = [self._files_of(rank) for rank in self._whole.ranks]
+        for files in every:
+            files.start_over()
+        for number, row in enumerate(store.rows(), 1):
+            self._files[row.result.origin.rank].add(row.name, row.result)
+            for files in () if number % _REWRITE_BATCH else every:
+                files.flush()
+        for files in every:
+            files.publish()
+        self._csvs_are_stale = False

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -20,14 +20,14 @@ STORE_VERSION = 1
 FILE_MODE = 0o640
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE run (name TEXT);
+CREATE TABLE run (name TEXT, csv_bytes INTEGER);
+CREATE TABLE progress (client TEXT PRIMARY KEY, sequence INTEGER, missed TEXT);
 CREATE TABLE clients (id TEXT PRIMARY KEY, rank INTEGER, host TEXT, tally TEXT, finished INTEGER);
 CREATE TABLE calls (
     id INTEGER PRIMARY KEY, client TEXT, sequence INTEGER, name TEXT, op TEXT, rank INTEGER, step INTEGER, phase TEXT,
     module TEXT, source TEXT, status TEXT, message TEXT, details BLOB
 );
 PRAGMA user_version = {STORE_VERSION};
-COMMIT;
 """
 _STATUSES = {status.word: status for status in Status}
 
@@ -47,12 +47,26 @@ class Row(NamedTuple):
     result: Result
 
 
+class ClientRow(NamedTuple):
+    rank: int
+    host: str
+    tally: Tally
+    finished: bool
+
+
+class Progress(NamedTuple):
+    """Which of a client's bodies the store has: those up to `sequence`, but for the half-open ranges in `missed`."""
+
+    sequence: int = 0
+    missed: tuple[tuple[int, int], ...] = ()
+
+
 class Store:
+    """A write happens whole or not at all. It raises `OSError` if it may work later, and `FormatError` if never."""
+
     def __init__(self, path: Path, lock: int | None = None) -> None:
         self.path, self._lock = path, lock
         self._database = sqlite3.connect(path, check_same_thread=False)
-        # A verdict must outlive our process. Outliving the machine is not worth a disk flush for each batch.
-        self._database.execute("PRAGMA synchronous = OFF")
 
     @property
     def stamp(self) -> str:
@@ -70,10 +84,15 @@ class Store:
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_MODE))
                 break
-        store = cls(path, _lock_for_writing(path))
-        store._database.executescript(_SCHEMA)
-        store._database.execute("INSERT INTO run VALUES (?)", (name,))
-        store.commit()
+        with contextlib.ExitStack() as undo:
+            undo.callback(_lock_path(path).unlink, missing_ok=True)
+            undo.callback(path.unlink)
+            store = cls(path, _lock_for_writing(path, wait=True))
+            undo.callback(store.close)
+            with store._writing():
+                store._database.executescript(_SCHEMA)
+                store._database.execute("INSERT INTO run VALUES (?, NULL)", (name,))
+            undo.pop_all()
         return store
 
     @classmethod
@@ -103,21 +122,45 @@ class Store:
                 store.close()
         return None
 
+    @classmethod
+    def find(cls, directory: Path, clients: Collection[str]) -> dict[str, tuple[Path, Progress]]:
+        """The newest store that knows each of these clients, if any does."""
+        found: dict[str, tuple[Path, Progress]] = {}
+        for path in sorted(directory.glob("msprobe_*.sqlite"), reverse=True):
+            if len(found) == len(clients):
+                break
+            with contextlib.suppress(FormatError, OSError, sqlite3.Error), contextlib.closing(cls.open(path)) as store:
+                found = {key: (path, value) for key, value in store.progress().items() if key in clients} | found
+        return found
+
+    @property
+    def csv_bytes(self) -> int | None:
+        """The size of the CSVs when they last had every row. None from the next row until the store is closed."""
+        size: int | None = self._database.execute("SELECT max(csv_bytes) FROM run").fetchone()[0]
+        return size
+
     @property
     def name(self) -> str | None:
         row = self._database.execute("SELECT name FROM run").fetchone()
         return str(row[0]) if row and row[0] is not None else None
 
-    def add(self, row: Row) -> None:
-        result = row.result
-        origin = msgspec.structs.astuple(result.origin)
-        details = msgspec.msgpack.encode(_Details(result.outputs, result.accepted, result.rerun, result.heavy))
-        values = (row.client, row.sequence, row.name, result.op, *origin, result.status.word, result.message, details)
-        self._database.execute(f"INSERT INTO calls VALUES (NULL{', ?' * len(values)})", values)
+    def write(self, rows: Sequence[Row], clients: Mapping[str, ClientRow], progress: Mapping[str, Progress]) -> None:
+        with self._writing():
+            self._database.executemany(f"INSERT INTO calls VALUES (NULL{', ?' * 12})", map(_cells, rows))
+            self._database.executemany(
+                "INSERT OR REPLACE INTO clients VALUES (?, ?, ?, ?, ?)",
+                [(key, row.rank, row.host, _json(row.tally), row.finished) for key, row in clients.items()],
+            )
+            self._database.executemany(
+                "INSERT OR REPLACE INTO progress VALUES (?, ?, ?)",
+                [(key, sequence, _json(missed)) for key, (sequence, missed) in progress.items()],
+            )
+            if rows:
+                self._database.execute("UPDATE run SET csv_bytes = NULL WHERE csv_bytes IS NOT NULL")
 
-    def set_client(self, client: str, rank: int, host: str, tally: Tally, finished: bool) -> None:
-        values = (client, rank, host, msgspec.json.encode(tally).decode(), finished)
-        self._database.execute("INSERT OR REPLACE INTO clients VALUES (?, ?, ?, ?, ?)", values)
+    def set_csv_bytes(self, size: int) -> None:
+        with self._writing():
+            self._database.execute("UPDATE run SET csv_bytes = ?", (size,))
 
     def rows(self) -> Iterator[Row]:
         query = "SELECT * FROM calls ORDER BY id"
@@ -129,20 +172,52 @@ class Store:
         rows = self._database.execute("SELECT id, tally FROM clients")
         return {client: msgspec.json.decode(tally, type=Tally) for client, tally in rows}
 
-    def commit(self) -> None:
-        self._database.commit()
+    def finished_clients(self) -> set[str]:
+        return {client for (client,) in self._database.execute("SELECT id FROM clients WHERE finished")}
+
+    def progress(self) -> dict[str, Progress]:
+        return {
+            client: Progress(sequence, msgspec.json.decode(missed, type=tuple[tuple[int, int], ...]))
+            for client, sequence, missed in self._database.execute("SELECT * FROM progress")
+        }
 
     def close(self) -> None:
         self._database.close()
         if self._lock is not None:
             os.close(self._lock)
 
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._database:
+                yield
+        except sqlite3.OperationalError as error:
+            self._database.rollback()
+            raise OSError(str(error)) from None
+        except sqlite3.DatabaseError as error:
+            raise FormatError(f"{self.path} is damaged ({error})") from None
 
-def _lock_for_writing(path: Path) -> int | None:
+
+def _cells(row: Row) -> tuple[object, ...]:
+    result = row.result
+    origin = msgspec.structs.astuple(result.origin)
+    details = msgspec.msgpack.encode(_Details(result.outputs, result.accepted, result.rerun, result.heavy))
+    return (row.client, row.sequence, row.name, result.op, *origin, result.status.word, result.message, details)
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _lock_path(path: Path) -> Path:
+    return path.with_name(f".{path.stem}.lock")
+
+
+def _lock_for_writing(path: Path, *, wait: bool = False) -> int | None:
     # On a file of its own: over NFS a lock on the store itself would shut SQLite out.
-    descriptor = os.open(path.with_name(f".{path.stem}.lock"), os.O_RDWR | os.O_CREAT, FILE_MODE)
+    descriptor = os.open(_lock_path(path), os.O_RDWR | os.O_CREAT, FILE_MODE)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         os.close(descriptor)
         raise

@@ -1,25 +1,31 @@
 """The one thread that touches the spool, the runs and their reports."""
 
+import contextlib
 import logging
 import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.dispatch.owners import Owner
 from msprobe_lite.dispatch.pool import Job, Pool, WorkerError
-from msprobe_lite.dispatch.spool import Spool, Ticket
+from msprobe_lite.dispatch.segments import Ticket
+from msprobe_lite.dispatch.spool import Spool
+from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.messages import Hello
 from msprobe_lite.records.origin import Heading
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.records.summary import Summary
+from msprobe_lite.service.arrivals import HEAD_BYTES, Arrival, read_arrival, read_hello
 from msprobe_lite.service.judging import new_judge
+from msprobe_lite.service.register import Register
 from msprobe_lite.service.runs import Client, Run
 
 log = logging.getLogger(__name__)
@@ -27,8 +33,8 @@ log = logging.getLogger(__name__)
 Answer = TypeVar("Answer")
 
 _TICK_SECONDS = 0.25
-# A client that has finished may connect once more, if the last news did not reach it.
-_REMEMBERED_CLIENTS = 10_000
+# Nobody finishes its spool: the recordings are still there.
+_CHECK = Owner("check")
 
 
 class Progress(NamedTuple):
@@ -40,22 +46,30 @@ class Progress(NamedTuple):
 class Desk:
     """The callbacks run on the desk's thread. With `holds_runs`, no run ends before `close`."""
 
-    def __init__(self, out: Path, devices: Sequence[str], policy: Policy, *, holds_runs: bool = False) -> None:
-        self._out, self._holds_runs = out, holds_runs
+    def __init__(
+        self, out: Path, devices: Sequence[str], policy: Policy, *, holds_runs: bool = False, owner: Owner = _CHECK
+    ) -> None:
+        self._out, self._holds_runs, self._has_heir = out, holds_runs, owner != _CHECK
         self.on_end: Callable[[Run, Summary], None] = lambda run, summary: None
-        self.on_full: Callable[[bool], None] = lambda full: None
+        # Told whether intake must pause, and what is wrong if that is more than a full spool.
+        self.on_pause: Callable[[bool, str], None] = lambda paused, trouble: None
         self.on_tick: Callable[[Progress], None] = lambda progress: None
         try:
             self._pool = Pool(devices, partial(new_judge, policy))
         except WorkerError as error:
             raise MsprobeError(str(error)) from None
-        self.spool = Spool(out)
+        try:
+            self.spool = Spool(out, owner)
+        except OSError as error:
+            self._pool.close()
+            raise MsprobeError(f"cannot write to {out}: {error.strerror}; make room, or give another --out") from None
+        if not self._has_heir:
+            self.spool.discard_abandoned()
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._runs: dict[tuple[str, str], Run] = {}
-        self._open_runs: list[Run] = []
-        self._clients: dict[str, Client] = {}
+        self._register = Register(out, self.spool)
         self._verdicts: Counter[Status] = Counter()
-        self.queued, self._was_full = 0, False
+        self.queued = 0
+        self._paused, self._trouble, self._report_trouble = False, "", ""
         self._drained = threading.Event()
         self._drained.set()
         self._thread = threading.Thread(target=self._work, name="msprobe-desk", daemon=True)
@@ -77,68 +91,112 @@ class Desk:
         self.submit(answer)
         return future.result()
 
-    def finish(self, why_unfinished: str) -> None:
-        """From another thread: waits until every call that was taken has its verdict, and ends the runs."""
+    def finish(self, why_unfinished: str) -> bool:
+        """From another thread: waits for every verdict, ends the runs, and returns whether all could be stored."""
         while not self.ask(lambda: not self.queued and self._end_all(why_unfinished)):
             self._drained.wait()
+        return not self._register.open_runs
 
     def close(self) -> None:
         self._tasks.put(None)
         self._thread.join()
         self._pool.close()
-        self.spool.close()
+        unfinished = self._has_heir and bool(self._register.open_runs)
+        if unfinished:
+            log.warning("some verdicts are not stored; the next server on %s will finish them", self._out)
+        self.spool.close(keep=unfinished)
 
-    def admit(self, hello: Hello) -> Client:
-        client = self._clients.get(hello.client)
-        if client is None:
-            key = ("name", hello.run) if hello.run else ("job", hello.job)
-            if key not in self._runs:
-                self._runs[key] = Run(self._out, hello.run)
-            client = self._clients[hello.client] = self._runs[key].join(hello)
-            self._forget_old_clients()
-        if client.final is None and client.run not in self._open_runs:
-            self._open_runs.append(client.run)
+    def recover(self) -> None:
+        """Takes over what a server that was killed left in the output folder. Call it before any client is greeted."""
+        segments: list[tuple[Hello, list[Ticket]]] = []
+        for tickets in self.spool.inherit():
+            try:
+                segments.append((read_hello(tickets[0].read()), tickets))
+            except FormatError:
+                self.spool.release(tickets)
+        clients = self._register.restore([hello for hello, _ in segments])
+        for hello, (head, *tickets) in segments:
+            arrivals = []
+            for ticket in tickets:
+                try:
+                    arrivals.append(read_arrival(ticket, ticket.read(HEAD_BYTES)))
+                except FormatError:
+                    self.spool.release([ticket])  # it was refused when it came
+            self.take(clients[hello.client], arrivals)
+            self.spool.release([head])
+        for hello, _ in segments:
+            clients[hello.client].stop_waiting(hello.resume_from)
+            clients[hello.client].left_at = time.monotonic()
+        if segments:
+            log.warning("taking over from a server that did not finish: %d calls wait in its spool", self.queued)
+
+    def greet(self, hello: Hello, send_note: Callable[[bytes], None]) -> Client:
+        client = self._register.admit(hello)
+        client.send_note = send_note
+        client.stop_waiting(hello.resume_from)
+        if client.final is not None:
+            client.send_news()
         return client
 
-    def judge(self, client: Client, sequence: int, heading: Heading, ticket: Ticket) -> None:
-        def judged(answer: Result | str) -> None:
-            self.queued -= 1
-            if not self.queued:
-                self._drained.set()
-            self.spool.release(ticket)
-            result = answer if isinstance(answer, Result) else Result.skipped(heading.op, heading.origin, answer)
-            self._verdicts[result.status] += 1
-            if result.status is Status.ERROR:
-                client.suspect(heading.signature, result)
-            client.take(sequence, result)
+    def part(self, client: Client) -> None:
+        client.send_note, client.left_at = None, time.monotonic()
+        self._register.forget_if_done(client)
 
-        client.expect(sequence)
-        self.queued += 1
-        self._drained.clear()
-        if client.run not in self._open_runs:
-            self._open_runs.append(client.run)
-        self._pool.submit(Job(ticket, lambda answer: self.submit(lambda: judged(answer))))
+    def take(self, client: Client, arrivals: Sequence[Arrival]) -> None:
+        """Their tickets are the desk's to release from now on."""
+        jobs = []
+        for arrival in arrivals:
+            sequence, content, ticket = arrival
+            if isinstance(content, Hello) or not client.ordering.expect(sequence):
+                self.spool.release([ticket])  # its answer was lost, so the client sent it again
+                continue
+            self._register.keep_open(client.run)
+            if isinstance(content, Heading):
+                jobs.append(Job(ticket, partial(Desk._answered, self, client, arrival)))
+            else:
+                client.take(sequence, content, ticket)
+        if jobs:
+            client.judging += len(jobs)
+            self.queued += len(jobs)
+            self._drained.clear()
+            self._pool.submit(jobs)
+
+    def _answered(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
+        """On one of the pool's threads."""
+        self.submit(partial(self._judged, client, arrival, answer))
+
+    def _judged(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
+        sequence, heading, ticket = arrival
+        assert isinstance(heading, Heading)
+        client.judging -= 1
+        self.queued -= 1
+        if not self.queued:
+            self._drained.set()
+        result = answer if isinstance(answer, Result) else Result.skipped(heading.op, heading.origin, answer)
+        self._verdicts[result.status] += 1
+        client.take(sequence, result, ticket)
+        if result.status is Status.ERROR:
+            client.suspect(heading.signature, result)
 
     def _work(self) -> None:
-        next_tick = 0.0
+        next_tick, is_idle = 0.0, True
         while True:
             try:
-                task = self._tasks.get(timeout=_TICK_SECONDS if self._open_runs or next_tick else None)
+                task = self._tasks.get(timeout=None if is_idle else max(0, next_tick - time.monotonic()))
             except queue.Empty:
-                task = self._tick
-            if task is None:
-                return
-            self._attempt(task)
-            if self.spool.full != self._was_full:
-                self._was_full = self.spool.full
-                self.on_full(self._was_full)
-            if task == self._tick:
-                next_tick = 0.0
-            elif not next_tick:
-                next_tick = time.monotonic() + _TICK_SECONDS
-            elif time.monotonic() > next_tick:
+                pass
+            else:
+                if task is None:
+                    return
+                self._attempt(task)
+            is_idle = False
+            if time.monotonic() >= next_tick:
                 self._attempt(self._tick)
                 next_tick = time.monotonic() + _TICK_SECONDS
+                is_idle = not (self._register.open_runs or self.spool.trouble or self._report_trouble)
+            elif self._tasks.empty():
+                self._attempt(self._flush_awaited)
+            self._regulate()
 
     def _attempt(self, task: Callable[[], None]) -> None:
         try:
@@ -146,30 +204,55 @@ class Desk:
         except Exception as error:
             log.error("cannot keep the reports in %s: %s", self._out, error, exc_info=not isinstance(error, OSError))
 
+    def _regulate(self) -> None:
+        cause = self._report_trouble or self.spool.trouble
+        trouble = cause and f"cannot write to {self._out}: {cause}; no calls are taken until there is room"
+        # With nothing to judge, only a frame that is yet to come can empty the spool.
+        paused = bool(trouble) or (self.spool.full and self.queued > 0)
+        if bool(trouble) != bool(self._trouble):
+            log.warning("%s", trouble or f"there is room in {self._out} again; calls are taken")
+        if (paused, trouble) != (self._paused, self._trouble):
+            self._paused, self._trouble = paused, trouble
+            self.on_pause(paused, trouble)
+
+    @contextlib.contextmanager
+    def _writing_reports(self) -> Iterator[None]:
+        """What could not be written is kept, and the next tick tries again."""
+        try:
+            yield
+        except OSError as error:
+            self._report_trouble = (error.strerror or str(error)).lower()
+
+    def _flush_awaited(self) -> None:
+        for run in self._register.open_runs:
+            if run.is_awaited:
+                with self._writing_reports():
+                    run.flush()
+
     def _tick(self) -> None:
-        for run in list(self._open_runs):
-            run.report.flush()
+        self._report_trouble = ""
+        for run in list(self._register.open_runs):
+            with self._writing_reports():
+                run.flush()
+                if run.is_over and not self._holds_runs:
+                    self._end(run, "went away without closing its session")
             for client in (*run.clients, *run.launchers):
                 client.send_news(if_due=True)
-            if run.is_over and not self._holds_runs:
-                self._end(run, "went away without closing its session")
-        connected = sum(client.send_note is not None for run in self._open_runs for client in run.clients)
+        self.spool.check_disk()
+        connected = sum(client.send_note is not None for run in self._register.open_runs for client in run.clients)
         self.on_tick(Progress(connected, self.queued, self._verdicts))
 
     def _end_all(self, why_unfinished: str) -> bool:
-        for run in list(self._open_runs):
-            self._end(run, why_unfinished)
+        for run in list(self._register.open_runs):
+            with self._writing_reports():
+                self._end(run, why_unfinished)
             for client in (*run.clients, *run.launchers):
                 client.send_news()
+        self._regulate()
         return True
 
     def _end(self, run: Run, why_unfinished: str) -> None:
-        self._open_runs.remove(run)
-        self._runs = {key: other for key, other in self._runs.items() if other is not run}
         summary = run.end(why_unfinished)
+        self._register.close(run)
         if run.clients:
             self.on_end(run, summary)
-
-    def _forget_old_clients(self) -> None:
-        if len(self._clients) > _REMEMBERED_CLIENTS:
-            self._clients = {key: client for key, client in self._clients.items() if client.run in self._open_runs}

@@ -1,74 +1,85 @@
 """Takes the bodies of one connection, or of one recording, to the desk."""
 
-import time
 from collections.abc import Callable
 
-from msprobe_lite.dispatch.spool import Entry, Ticket
-from msprobe_lite.records.body import PREFIX, FormatError, Kind, read_header, read_prefix
-from msprobe_lite.records.messages import Hello, News, decode_message
-from msprobe_lite.records.origin import Heading
+from msprobe_lite.dispatch.segments import Ticket
+from msprobe_lite.dispatch.spool import Appender
+from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.messages import Hello
+from msprobe_lite.service.arrivals import HEAD_BYTES, Arrival, read_arrival, read_hello
 from msprobe_lite.service.desk import Desk
 from msprobe_lite.service.runs import Client
 from msprobe_lite.transport.errors import Refused
 
 
 class Intake:
+    """The desk hears of a body only when it is on disk."""
+
     def __init__(self, desk: Desk, send_note: Callable[[bytes], None]) -> None:
         self._desk, self._send_note = desk, send_note
-        self._entry: Entry | None = None
         self._client: Client | None = None
+        self._appender: Appender | None = None
+        self._head: list[memoryview] = []
+        self._head_bytes = 0
+        self._arrivals: list[Arrival] = []
 
-    def begin(self) -> None:
-        self._entry = self._desk.spool.begin()
+    def begin(self, length: int, checksum: bytes) -> None:
+        if self._appender is not None:
+            self._appender.begin(length, checksum)
+        elif length > HEAD_BYTES:
+            raise Refused(f"a frame of {length} bytes arrived where a hello was due")
 
     def write(self, piece: memoryview) -> None:
-        assert self._entry is not None
-        self._entry.write(piece)
+        if self._head_bytes < HEAD_BYTES:
+            self._head.append(piece)
+            self._head_bytes += len(piece)
+        if self._appender is not None:
+            self._appender.write(piece)
 
     def accept(self) -> None:
-        assert self._entry is not None
-        ticket, self._entry = self._desk.spool.keep(self._entry), None
-        queued = False
+        head = self._head[0] if len(self._head) == 1 else b"".join(self._head)
+        self._head, self._head_bytes = [], 0
         try:
-            queued = self._take(ticket)
+            if self._appender is None:
+                self._greet(read_hello(head), bytes(head))
+            else:
+                self._note(head, self._appender)
         except FormatError as error:
             raise Refused(str(error)) from None
-        finally:
-            if not queued:
-                self._desk.spool.release(ticket)
 
     def discard(self) -> None:
-        if self._entry is not None:
-            self._entry.discard()
-            self._entry = None
+        self._head, self._head_bytes = [], 0
+        if self._appender is not None:
+            self._appender.discard()
+
+    def flush(self) -> None:
+        if self._appender is not None and self._client is not None:
+            self._appender.flush()
+            arrivals, self._arrivals = self._arrivals, []
+            self._desk.take(self._client, arrivals)
 
     def close(self) -> None:
+        self._desk.spool.release(arrival.ticket for arrival in self._arrivals)
         # The client may have a newer connection by now.
         if self._client is not None and self._client.send_note is self._send_note:
-            self._client.send_note, self._client.left_at = None, time.monotonic()
+            self._desk.part(self._client)
 
-    def _take(self, ticket: Ticket) -> bool:
-        """Returns whether the body waits in the spool for a worker."""
-        prefix = read_prefix(ticket.read(PREFIX.size))
-        header = ticket.read(prefix.header_end)
-        message = None if prefix.kind is Kind.CALL else decode_message(header)
-        if isinstance(message, Hello):
-            self._greet(message)
-        elif self._client is None or isinstance(message, News):
-            raise Refused(f"a {prefix.kind.name} arrived out of turn")
-        elif self._client.has_had(prefix.sequence):
-            pass  # its answer was lost, so the client sent it again
-        elif message is not None:
-            self._client.take(prefix.sequence, message)
-        else:
-            self._desk.judge(self._client, prefix.sequence, read_header(header, Heading), ticket)
-            return True
-        return False
+    def _note(self, head: bytes | memoryview, appender: Appender) -> None:
+        def read_more(ticket: Ticket, size: int) -> bytearray:
+            appender.flush()
+            return ticket.read(size)
 
-    def _greet(self, hello: Hello) -> None:
-        if self._client is not None and self._client.hello.client != hello.client:
-            raise Refused("a second client said hello on one connection")
-        self._client = self._desk.admit(hello)
-        self._client.send_note = self._send_note
-        if self._client.final is not None:
-            self._client.send_news()
+        ticket = appender.finish()
+        try:
+            arrival = read_arrival(ticket, head, read_more)
+            content = arrival.content
+            if isinstance(content, Hello) and self._client and content.client != self._client.hello.client:
+                raise Refused("a second client said hello on one connection")
+        except BaseException:
+            self._desk.spool.release([ticket])
+            raise
+        self._arrivals.append(arrival)
+
+    def _greet(self, hello: Hello, body: bytes) -> None:
+        self._client = self._desk.greet(hello, self._send_note)
+        self._appender = Appender(self._desk.spool, body)

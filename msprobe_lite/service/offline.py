@@ -35,13 +35,12 @@ def recordings_in(path: Path) -> list[Path]:
 
 
 def judge_recordings(desk: Desk, files: Sequence[Path]) -> bool:
-    """Returns whether every file could be read to its end."""
+    """Returns whether every file could be read to its end, and every verdict stored."""
     room = threading.Event()
     room.set()
-    desk.on_full = lambda full: room.clear() if full else room.set()
+    desk.on_pause = lambda paused, trouble: room.clear() if paused else room.set()
     intact = [_feed(desk, file, room) for file in files]
-    desk.finish("did not close its session, or its recording is cut short")
-    return all(intact)
+    return desk.finish("did not close its session, or its recording is cut short") and all(intact)
 
 
 def _feed(desk: Desk, file: Path, room: threading.Event) -> bool:

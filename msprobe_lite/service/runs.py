@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 
+from msprobe_lite.dispatch.segments import Ticket
+from msprobe_lite.dispatch.spool import Spool
 from msprobe_lite.records.messages import Goodbye, Hello, News, encode_message
 from msprobe_lite.records.result import Result
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.report.run_report import RunReport
+from msprobe_lite.report.store import Progress
+from msprobe_lite.service.ordering import Ordering
 
 # How long a client that went without a goodbye is given to come back, before its run is reported as incomplete.
 GRACE_SECONDS = 10.0
@@ -17,24 +20,18 @@ _MOST_SUSPECTS = 256
 
 
 class Client:
-    def __init__(self, hello: Hello, run: "Run") -> None:
+    def __init__(self, hello: Hello, run: "Run", progress: Progress) -> None:
         self.hello, self.run = hello, run
         self.send_note: Callable[[bytes], None] | None = None
-        self.left_at = self.goodbye_at = 0.0
+        self.left_at = time.monotonic()
+        self.goodbye_at = self.left_at if hello.client in run.report.finished else 0.0
         self.judging = 0
         self._suspects: dict[int, str] = {}
         self.final: Summary | None = None
-        self._next = max(hello.resume_from, run.report.last_sequence.get(hello.client, 0) + 1)
-        # None holds the place of a call that is being judged.
-        self._arrived: dict[int, Result | Tally | Goodbye | None] = {}
+        self.ordering: Ordering[tuple[Result | Tally | Goodbye, Ticket]] = Ordering(progress)
+        # What stays in the spool until the client is done with, for a server that may have to take our place.
+        self.mementos: list[Ticket] = []
         self._news_at, self._has_news = 0.0, False
-
-    def has_had(self, sequence: int) -> bool:
-        return sequence < self._next or sequence in self._arrived
-
-    def expect(self, sequence: int) -> None:
-        self._arrived[sequence] = None
-        self.judging += 1
 
     def suspect(self, signature: int, result: Result) -> None:
         if signature not in self._suspects and len(self._suspects) < _MOST_SUSPECTS:
@@ -43,21 +40,14 @@ class Client:
             )
             self._news_at = 0.0
 
-    def take(self, sequence: int, item: Result | Tally | Goodbye) -> None:
-        self.judging -= sequence in self._arrived
-        self._arrived[sequence] = item
-        while (due := self._arrived.get(self._next)) is not None:
-            del self._arrived[self._next]
-            self._next += 1
-            self._enter(self._next - 1, due)
+    def take(self, sequence: int, item: Result | Tally | Goodbye, ticket: Ticket) -> None:
+        self.ordering.fill(sequence, (item, ticket))
+        self._advance()
 
-    def give_up_gaps(self) -> None:
-        """A damaged frame that was never resent must not hold back the verdicts behind it."""
-        while self._arrived and not self.judging:
-            self._next = min(self._arrived)
-            item = self._arrived.pop(self._next)
-            assert item is not None
-            self.take(self._next, item)
+    def stop_waiting(self, below: int | None = None) -> None:
+        """A frame that will not be sent again must not hold back the verdicts behind it."""
+        self.ordering.stop_waiting(below)
+        self._advance()
 
     def conclude(self, summary: Summary) -> None:
         self.final = summary
@@ -69,6 +59,15 @@ class Client:
             self._news_at, self._has_news = now, False
             summary = self.final or self.run.report.summary(None if self.hello.launcher else self.hello.client)
             self.send_note(encode_message(News(summary, self.final is not None, self._suspects)))
+
+    def _advance(self) -> None:
+        for sequence, (item, ticket) in self.ordering.due():
+            if self.hello.launcher:
+                self.mementos.append(ticket)  # the store has no place for its goodbye
+            else:
+                self.run.entered.append(ticket)
+                self.run.advanced.add(self)
+            self._enter(sequence, item)
 
     def _enter(self, sequence: int, item: Result | Tally | Goodbye) -> None:
         hello, report = self.hello, self.run.report
@@ -84,22 +83,40 @@ class Client:
             self.send_news()  # the client may be waiting for it
         else:
             self.goodbye_at = time.monotonic()
-            if not hello.launcher:
-                report.flush()
-                self.conclude(report.summary(hello.client))
+            self.run.is_awaited = True
 
 
 class Run:
-    def __init__(self, directory: Path, name: str | None) -> None:
-        self.name = name
-        self.report = RunReport(directory, name)
+    def __init__(self, report: RunReport, spool: Spool) -> None:
+        self.name, self.report, self._spool = report.name, report, spool
         self.clients: list[Client] = []
         self.launchers: list[Client] = []
+        # Since the last commit: the bodies that have entered the report, and whose they are.
+        self.entered: list[Ticket] = []
+        self.advanced: set[Client] = set()
+        # Whether a client waits for the next flush.
+        self.is_awaited = False
 
-    def join(self, hello: Hello) -> Client:
-        client = Client(hello, self)
+    def join(self, hello: Hello, progress: Progress) -> Client:
+        client = Client(hello, self, progress)
         (self.launchers if hello.launcher else self.clients).append(client)
+        self.report.set_progress(hello.client, progress)
+        self.is_awaited |= bool(client.goodbye_at)
         return client
+
+    def flush(self) -> None:
+        """After an `OSError` it can be tried again. A body leaves the spool only once the store has its verdict."""
+        self.is_awaited = False
+        while self.advanced:
+            client = self.advanced.pop()
+            self.report.set_progress(client.hello.client, client.ordering.progress)
+        self.report.commit()
+        self._spool.release(self.entered)
+        self.entered.clear()
+        self.report.flush()
+        for client in self.clients:
+            if client.goodbye_at and client.final is None:
+                client.conclude(self.report.summary(client.hello.client))
 
     @property
     def is_over(self) -> bool:
@@ -115,7 +132,8 @@ class Run:
 
     def end(self, why_unfinished: str) -> Summary:
         for client in self.clients:
-            client.give_up_gaps()
+            client.stop_waiting()
+        self.flush()
         self.report.close()
         ranks = sorted({client.hello.rank for client in self.clients if not client.goodbye_at})
         incomplete = f"rank {', '.join(map(str, ranks))} {why_unfinished}" if ranks else ""

@@ -12,6 +12,7 @@ from typing import Any
 
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import ServerOptions
+from msprobe_lite.dispatch.owners import Owner
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.service.desk import Desk
 from msprobe_lite.service.intake import Intake
@@ -35,16 +36,23 @@ def listener_for(options: ServerOptions) -> socket.socket:
 
 class Server:
     def __init__(
-        self, listener: socket.socket, tls: MutualTLS | None, out: Path, devices: Sequence[str], policy: Policy
+        self,
+        listener: socket.socket,
+        tls: MutualTLS | None,
+        out: Path,
+        devices: Sequence[str],
+        policy: Policy,
+        kind: str = "server",
     ) -> None:
+        """It finishes the spools that dead servers of its `kind` left in `out`."""
         from twisted.internet import reactor  # importing it installs it
 
         self._reactor: Any = reactor
         self._stopping = threading.Event()
         self.port: int = listener.getsockname()[1]
-        self.desk = Desk(out, devices, policy)
+        self.desk = Desk(out, devices, policy, owner=Owner(kind, self.port))
         self._frames = FrameServer(reactor, self.desk.submit, lambda send_note: Intake(self.desk, send_note))
-        self.desk.on_full = lambda full: self._reactor.callFromThread(self._hold, full)
+        self.desk.on_pause = lambda paused, trouble: self._reactor.callFromThread(self._frames.hold, paused, trouble)
         self._frames.listen(listener, tls)
 
     def serve(self, on_listening: Callable[[], None]) -> None:
@@ -52,6 +60,7 @@ class Server:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         self._reactor.callWhenRunning(on_listening)
+        self.desk.ask(self.desk.recover)
         try:
             self._reactor.run(installSignalHandlers=False)
         finally:
@@ -65,22 +74,17 @@ class Server:
 
     def _on_signal(self, number: int, _frame: object) -> None:
         if self._stopping.is_set() and number == signal.SIGINT:
-            self.desk.spool.close()
-            os._exit(2)  # the workers end with us
+            os._exit(2)  # the workers end with us, and the spool stays
         self.stop()
 
-    def _hold(self, full: bool) -> None:
-        self._frames.hold(full or self._stopping.is_set())
-
     def _stop_taking_calls(self) -> None:
-        self._frames.stop_listening()
-        self._frames.hold(True)
+        self._frames.stop_reading()
         threading.Thread(target=self._finish, daemon=True).start()
 
     def _finish(self) -> None:
         try:
             if queued := self.desk.ask(lambda: self.desk.queued):
-                log.warning("finishing %d queued calls; Ctrl-C now gives them up", queued)
+                log.warning("finishing %d queued calls; Ctrl-C now leaves them to the next start", queued)
             self.desk.finish("was still running when the server stopped")
         finally:
             self._reactor.callFromThread(self._hang_up, self._reactor.seconds() + _HANG_UP_SECONDS)

@@ -1,6 +1,7 @@
 """The client's link: a thread with a bounded buffer and a window of unanswered frames. It reconnects and resends."""
 
 import contextlib
+import itertools
 import logging
 import os
 import selectors
@@ -9,7 +10,7 @@ import ssl
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msprobe_lite.transport.dialing import Address, Connection, dial
@@ -19,21 +20,27 @@ from msprobe_lite.transport.frames import Bytes, Label, Note, Reply, Word, frame
 log = logging.getLogger(__name__)
 
 BUFFER_BYTES = 1 << 30
-WINDOW_FRAMES = 256
+WINDOW_FRAMES = 4096
 # A damaged length leaves both ends waiting for each other. Only a new connection gets them out.
 SILENCE_SECONDS = 60.0
-_WRITE_BYTES = 1 << 20
+# Frames are written in batches of about this cost. Small parts are joined; large ones are sent from where they lie.
+_BATCH_BYTES = 512 << 10
+_JOIN_BYTES = 64 << 10
 # Stands for a frame's Python objects, so that tiny frames fill the buffer too.
 _FRAME_OVERHEAD = 4096
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Frame:
     label: Label
     body: Sequence[Bytes]
     cost: int
     header: bytes = b""
+
+    def parts(self) -> list[Bytes]:
+        self.header = self.header or frame_header(self.label, self.body)
+        return [self.header, *self.body]
 
 
 class Link:
@@ -55,6 +62,7 @@ class Link:
         self._next_sequence = 1
         self._closed = threading.Event()
         self._answered_at = time.monotonic()
+        self._complaint = ""
         self.down_since: float | None = None
 
         self._connection: Connection = dial(address, tls, hello(1), on_note)
@@ -78,10 +86,12 @@ class Link:
         with self._changed:
             if not self._buffered:
                 self._answered_at = time.monotonic()
+            was_empty = not self._waiting
             self._waiting.append(frame)
             self._buffered += frame.cost
             self._next_sequence = label.sequence + 1
-        self._wake()
+        if was_empty:  # otherwise the thread is busy, or waits for the socket
+            self._wake()
 
     @property
     def idle_seconds(self) -> float:
@@ -120,6 +130,9 @@ class Link:
 
     def _reconnect(self, cause: Exception) -> None:
         self.down_since, delay, told = time.monotonic(), 0.02, False
+        if isinstance(cause, Refused):
+            self._complain(f"hung up: {cause}")
+            delay = 0.5
         with self._changed:
             self._waiting = deque(sorted([*self._in_flight, *self._waiting], key=lambda frame: frame.label))
             self._in_flight.clear()
@@ -138,6 +151,11 @@ class Link:
                 self.down_since = None
                 return
 
+    def _complain(self, complaint: str) -> None:
+        if complaint != self._complaint:
+            self._complaint = complaint
+            log.warning("the server at %s %s", self._address, complaint)
+
     def _exchange(self) -> None:
         stream = self._connection.socket
         stream.setblocking(False)
@@ -148,8 +166,8 @@ class Link:
             while not self._closed.is_set():
                 if not self._in_flight:
                     active_at = time.monotonic()
-                answered, wrote = self._read(), self._write()
-                if answered or wrote:
+                heard, wrote = self._read(), self._write()
+                if heard or wrote:
                     active_at = time.monotonic()
                     continue
                 if time.monotonic() - active_at > SILENCE_SECONDS:
@@ -161,58 +179,72 @@ class Link:
 
     def _write(self) -> bool:
         if not self._unwritten:
-            with self._changed:
-                if not self._waiting or len(self._in_flight) >= WINDOW_FRAMES:
-                    return False
-                frame = self._waiting.popleft()
-                self._in_flight.append(frame)
-            frame.header = frame.header or frame_header(frame.label, frame.body)
-            parts = [frame.header, *frame.body]
-            if frame.cost < _WRITE_BYTES:
-                parts = [b"".join(parts)]
-            self._unwritten.extend(memoryview(part) for part in parts if len(part))
-        try:
-            written = self._connection.socket.send(self._unwritten[0][:_WRITE_BYTES])
-        except _WOULD_BLOCK:
-            return False
-        if rest := self._unwritten.popleft()[written:]:
-            self._unwritten.appendleft(rest)
+            self._unwritten.extend(_joined(part for frame in self._next_frames() for part in frame.parts()))
+        wrote, send = False, self._connection.socket.send
+        with contextlib.suppress(*_WOULD_BLOCK):
+            while self._unwritten and not self._closed.is_set():
+                written, wrote = send(self._unwritten[0]), True  # over TLS, one record
+                if rest := self._unwritten.popleft()[written:]:
+                    self._unwritten.appendleft(rest)
         # A frame too large to be answered within the patience is still progress.
-        if len(self._in_flight) == 1 and self._in_flight[0].cost > BUFFER_BYTES // 8:
+        if wrote and self._in_flight and self._in_flight[0].cost > BUFFER_BYTES // 8:
             self._answered_at = time.monotonic()
-        return True
+        return wrote
+
+    def _next_frames(self) -> list[_Frame]:
+        frames, cost = [], 0
+        with self._changed:
+            while self._waiting and cost < _BATCH_BYTES and len(self._in_flight) < WINDOW_FRAMES:
+                frames.append(frame := self._waiting.popleft())
+                self._in_flight.append(frame)
+                cost += frame.cost
+        return frames
 
     def _read(self) -> bool:
-        answered = False
+        heard = False
         while True:
             try:
                 data = self._connection.socket.recv(1 << 16)
             except _WOULD_BLOCK:
-                return answered
+                return heard
             if not data:
                 raise ConnectionResetError("it closed the connection")
-            for event in self._connection.replies.feed(data):
-                match event:
-                    case Note(Word.DENY, payload):
-                        raise Refused(payload.decode(errors="replace"))
-                    case Note(_, payload):
-                        self._on_note(payload)
-                    case Reply():
-                        self._settle(event)
-                        answered = True
+            heard, replies = True, []
+            try:
+                for event in self._connection.replies.feed(data):
+                    if isinstance(event, Reply):
+                        replies.append(event)
+                    else:
+                        self._take_note(event)
+            finally:
+                self._settle(replies)
 
-    def _settle(self, reply: Reply) -> None:
+    def _take_note(self, note: Note) -> None:
+        if note.word is Word.NOTE:
+            self._on_note(note.payload)
+        elif note.word is Word.DENY:
+            raise Refused(note.payload.decode(errors="replace"))
+        elif note.payload:
+            self._complain(f"has paused: {note.payload.decode(errors='replace')}")
+
+    def _settle(self, replies: list[Reply]) -> None:
         with self._changed:
-            # Replies come in the order of the frames, so one out of turn means that a label was damaged.
-            frame = next((frame for frame in self._in_flight if frame.label == reply.label), None)
-            if frame is None and reply.word is Word.OK and reply.label.sequence < self._next_sequence:
-                return  # the answer to a repeat
-            if frame is None or frame is not self._in_flight[0]:
-                raise Damaged("a frame went unanswered")
-            self._in_flight.popleft()
-            if reply.word is Word.ERROR:
-                self._waiting.appendleft(frame)
-            else:
-                self._buffered -= frame.cost
-                self._answered_at = time.monotonic()
-                self._changed.notify_all()
+            self._changed.notify_all()
+            for word, label in replies:
+                # Replies come in the order of the frames, so one out of turn means that a label was damaged.
+                if not self._in_flight or self._in_flight[0].label != label:
+                    is_repeat = word is Word.OK and label.sequence < self._next_sequence
+                    if not is_repeat or any(frame.label == label for frame in self._in_flight):
+                        raise Damaged("a frame went unanswered")
+                elif word is Word.ERROR:
+                    self._waiting.appendleft(self._in_flight.popleft())
+                else:
+                    self._buffered -= self._in_flight.popleft().cost
+                    self._answered_at = time.monotonic()
+
+
+def _joined(parts: Iterable[Bytes]) -> Iterator[memoryview]:
+    for are_small, run in itertools.groupby(filter(len, parts), lambda part: len(part) < _JOIN_BYTES):
+        neighbours = list(run)
+        for part in [b"".join(neighbours)] if are_small else neighbours:
+            yield memoryview(part)

@@ -69,7 +69,7 @@ def _greet(connection: Connection, hello: bytes, on_note: Callable[[bytes], None
             match event:
                 case Note(Word.DENY, payload):
                     raise Refused(payload.decode(errors="replace"))
-                case Note(_, payload):
+                case Note(Word.NOTE, payload):
                     on_note(payload)
                 case Reply(Word.OK):
                     accepted = True

@@ -3,7 +3,6 @@
 import hashlib
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
@@ -30,30 +29,31 @@ class Word(bytes, Enum):
     OK = b"OK___"
     ERROR = b"ERROR"
     NOTE = b"NOTE_"
+    WAIT = b"WAIT_"
     DENY = b"DENY_"
 
 
-@dataclass(frozen=True)
-class Start:
-    label: Label
+_WORDS = {word.value: word for word in Word}
+_ANSWERS = (Word.OK, Word.ERROR)
+
+
+class Start(NamedTuple):
     length: int
+    checksum: bytes
 
 
-@dataclass(frozen=True)
-class End:
+class End(NamedTuple):
     label: Label
     intact: bool
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     word: Word
     label: Label
 
 
-@dataclass(frozen=True)
-class Note:
-    """Bytes that the server sends unasked: news (`NOTE_`), or the reason why it hangs up (`DENY_`)."""
+class Note(NamedTuple):
+    """Bytes that the server sends unasked: news (`NOTE_`), or why it has paused (`WAIT_`) or hangs up (`DENY_`)."""
 
     word: Word
     payload: bytes
@@ -71,7 +71,7 @@ def frame_header(label: Label, body: Sequence[Bytes]) -> bytes:
 
 
 def encode_reply(word: Word, label: Label) -> bytes:
-    return REPLY.pack(word.value, *label)
+    return REPLY.pack(word, *label)
 
 
 def encode_note(word: Word, payload: bytes) -> bytes:
@@ -93,33 +93,33 @@ class FrameDecoder:
         return self._remaining is None and not self._header
 
     def feed(self, data: Bytes) -> Iterator[Start | memoryview | End]:
-        rest = memoryview(data)
-        while rest:
+        view, position = memoryview(data), 0
+        while position < len(view):
             if self._remaining is None:
-                missing = HEADER.size - len(self._header)
-                self._header += rest[:missing]
-                rest = rest[missing:]
-                if len(self._header) < HEADER.size:
-                    return
-                start = self._start()
-                self._remaining = start.length
-                yield start
-            piece, rest = rest[: self._remaining], rest[self._remaining :]
-            self._remaining -= len(piece)
-            if piece:
+                header = view[position : position + HEADER.size - len(self._header)]
+                position += len(header)
+                if len(header) < HEADER.size:
+                    self._header += header
+                    if len(self._header) < HEADER.size:
+                        return
+                    header, self._header = memoryview(self._header), bytearray()
+                self._remaining = self._start(header)
+                yield Start(self._remaining, self._expected)
+            if piece := view[position : position + self._remaining]:
+                position += len(piece)
+                self._remaining -= len(piece)
                 self._digest.update(piece)
                 yield piece
             if self._remaining == 0:
                 self._remaining = None
                 yield End(self._label, self._digest.hexdigest().encode() == self._expected)
 
-    def _start(self) -> Start:
-        length, sequence, rank, step, self._expected = HEADER.unpack(self._header)
-        self._header.clear()
+    def _start(self, header: memoryview) -> int:
+        length, sequence, rank, step, self._expected = HEADER.unpack(header)
         if length > MAX_BODY_BYTES:
             raise Refused(f"a frame claims {length} bytes; the limit is {MAX_BODY_BYTES}")
         self._label, self._digest = Label(sequence, rank, step), _md5()
-        return Start(self._label, length)
+        return int(length)
 
 
 class ReplyDecoder:
@@ -129,14 +129,12 @@ class ReplyDecoder:
     def feed(self, data: Bytes) -> Iterator[Reply | Note]:
         self._buffer += data
         while len(self._buffer) >= REPLY.size:
-            try:
-                word = Word(bytes(self._buffer[:5]))
-            except ValueError:
-                raise Damaged(f"the reply starts with {bytes(self._buffer[:5])!r}") from None
-            if word in (Word.OK, Word.ERROR):
-                label = Label(*REPLY.unpack_from(self._buffer)[1:])
+            start, sequence, rank, step = REPLY.unpack_from(self._buffer)
+            if (word := _WORDS.get(start)) is None:
+                raise Damaged(f"the reply starts with {start!r}")
+            if word in _ANSWERS:
                 del self._buffer[: REPLY.size]
-                yield Reply(word, label)
+                yield Reply(word, Label(sequence, rank, step))
                 continue
             _, length, digest = NOTE.unpack_from(self._buffer)
             if length > MAX_NOTE_BYTES:

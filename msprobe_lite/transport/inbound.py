@@ -4,18 +4,21 @@ from collections.abc import Callable
 from typing import Protocol
 
 from msprobe_lite.transport.errors import Refused
-from msprobe_lite.transport.frames import Bytes, End, FrameDecoder, Start, Word, encode_note, encode_reply
+from msprobe_lite.transport.frames import Bytes, FrameDecoder, Start, Word, encode_note, encode_reply
 
 
 class Receiver(Protocol):
     """Takes the bodies of one connection, piece by piece."""
 
-    def begin(self) -> None: ...
+    def begin(self, length: int, checksum: bytes) -> None: ...
 
     def write(self, piece: memoryview) -> None: ...
 
     def accept(self) -> None:
-        """The body is whole and intact. `OK___` is answered when this returns; raise `Refused` to hang up."""
+        """The body is whole and intact. Raise `Refused` to hang up."""
+
+    def flush(self) -> None:
+        """Stores what was written. The bodies that were accepted are answered `OK___` when this returns."""
 
     def discard(self) -> None: ...
 
@@ -38,27 +41,36 @@ class Inbound:
         """Once `refusal` is set, the rest of the stream is ignored and the caller should hang up."""
         if self.refusal:
             return
+        replies: list[bytes] = []
         try:
-            for event in self._decoder.feed(data):
-                if isinstance(event, Start):
-                    self._receiver.begin()
-                elif isinstance(event, End):
-                    self._finish(event)
-                else:
-                    self._receiver.write(event)
-        except (Refused, OSError) as error:
-            # A frame that could not be stored was not answered, so the client still has it and will send it again.
-            self.refusal = str(error) if isinstance(error, Refused) else f"cannot store a frame: {error}"
-            self._send(encode_note(Word.DENY, self.refusal.encode()))
+            self._decode(data, replies)
+            self._receiver.flush()
+        except OSError as error:
+            # Frames that could not be stored are not answered, so the client still has them and will send them again.
+            replies, self.refusal = [], f"cannot store a frame: {error.strerror or error}"
+        if self.refusal:
+            replies.append(encode_note(Word.DENY, self.refusal.encode()))
+        if replies:
+            self._send(b"".join(replies))
 
     def close(self) -> None:
         self._receiver.discard()
         self._receiver.close()
 
-    def _finish(self, end: End) -> None:
-        if end.intact:
-            self._receiver.accept()
-        else:
-            self.damaged_frames += 1
-            self._receiver.discard()
-        self._send(encode_reply(Word.OK if end.intact else Word.ERROR, end.label))
+    def _decode(self, data: Bytes, replies: list[bytes]) -> None:
+        receiver = self._receiver
+        try:
+            for event in self._decoder.feed(data):
+                if isinstance(event, memoryview):
+                    receiver.write(event)
+                elif isinstance(event, Start):
+                    receiver.begin(*event)
+                elif event.intact:
+                    receiver.accept()
+                    replies.append(encode_reply(Word.OK, event.label))
+                else:
+                    self.damaged_frames += 1
+                    receiver.discard()
+                    replies.append(encode_reply(Word.ERROR, event.label))
+        except Refused as error:
+            self.refusal = str(error)

@@ -10,16 +10,22 @@ from typing import Any
 from OpenSSL import SSL
 from twisted.internet.interfaces import IOpenSSLContextFactory
 from twisted.internet.protocol import Factory, Protocol
+from twisted.internet.task import LoopingCall
 from twisted.protocols.tls import TLSMemoryBIOFactory
 from zope.interface import implementer  # type: ignore[import-untyped]
 
 from msprobe_lite.transport.errors import LinkError
+from msprobe_lite.transport.frames import Word, encode_note
 from msprobe_lite.transport.inbound import Inbound, ReceiverFactory
 from msprobe_lite.transport.tls import SERVER_FILES, require_files
 
 log = logging.getLogger(__name__)
 
-BACKLOG_BYTES = 8 << 20
+# What has been read and not yet stored. The connections share it, but each may always have one read.
+BACKLOG_BYTES = 32 << 20
+# A client that hears nothing for a minute takes its connection for broken.
+WAIT_SECONDS = 10.0
+_READ_BYTES = 512 << 10
 
 Submit = Callable[[Callable[[], None]], None]
 
@@ -78,7 +84,9 @@ class FrameServer(Factory):
     def __init__(self, reactor: Any, submit: Submit, new_receiver: ReceiverFactory) -> None:
         self.reactor, self.submit, self.new_receiver = reactor, submit, new_receiver
         self.connections: set[_Connection] = set()
-        self.held = False
+        self.held = self.stopped = False
+        self.trouble = ""
+        self._reminder = LoopingCall(self._say_wait)
         self._port: Any = None
 
     def listen(self, listener: socket.socket, tls: MutualTLS | None) -> None:
@@ -86,18 +94,28 @@ class FrameServer(Factory):
         factory = self if tls is None else TLSMemoryBIOFactory(tls, False, self)  # type: ignore[arg-type]
         self._port = self.reactor.adoptStreamPort(listener.fileno(), listener.family, factory)
         listener.close()
+        self._reminder.start(WAIT_SECONDS)
 
     def buildProtocol(self, addr: Any) -> Protocol:
         return _Connection(self, str(addr.host).removeprefix("::ffff:"))
 
-    def hold(self, held: bool) -> None:
-        """Stops reading from every client, or goes on."""
-        self.held = held
+    def hold(self, held: bool, trouble: str = "") -> None:
+        """Stops reading from every client, or goes on. The clients are told of any trouble."""
+        self.held, self.trouble = held, trouble
         for connection in list(self.connections):
             connection.regulate()
+        if trouble:
+            self._say_wait()
 
-    def stop_listening(self) -> None:
+    def stop_reading(self) -> None:
+        """For good: nothing is submitted after this, but for the closing of connections."""
         self._port.stopListening()
+        self.stopped = True
+        self.hold(self.held)
+
+    def _say_wait(self) -> None:
+        for connection in self.connections if self.held or self.stopped else ():
+            connection.transport.write(encode_note(Word.WAIT, self.trouble.encode(errors="replace")))
 
     def hang_up(self) -> None:
         for connection in list(self.connections):
@@ -110,20 +128,25 @@ class _Connection(Protocol):
     def __init__(self, server: FrameServer, peer: str) -> None:
         self._server, self._peer = server, peer
         self._backlog = 0
+        self._pieces: list[bytes] = []
         self._paused = self._closing = False
 
     def connectionMade(self) -> None:
         self.transport.setTcpNoDelay(True)
         self.transport.setTcpKeepAlive(True)
+        tcp = getattr(self.transport, "transport", self.transport)  # beneath TLS, if there is any
+        tcp.bufferSize = _READ_BYTES
         self._server.connections.add(self)
         self._server.submit(self._open)
 
     def dataReceived(self, data: bytes) -> None:
-        self._backlog += len(data)
-        self.regulate()
-        self._server.submit(lambda: self._digest(data))
+        # TLS gives 16 KiB at a time, and a change of threads for each would cost more than its MD5.
+        if not self._pieces:
+            self._server.reactor.callLater(0, self._hand_over)
+        self._pieces.append(data)
 
     def connectionLost(self, reason: Any = None) -> None:
+        self._hand_over()
         self._closing = True
         self._server.connections.discard(self)
         self._server.submit(lambda: self._inbound.close())
@@ -131,7 +154,8 @@ class _Connection(Protocol):
             log.warning("TLS with %s failed: %s", self._peer, _reason(reason.value))
 
     def regulate(self) -> None:
-        pause = self._server.held or self._backlog > BACKLOG_BYTES
+        server = self._server
+        pause = server.held or server.stopped or self._backlog * len(server.connections) > BACKLOG_BYTES
         if pause != self._paused and not self._closing:
             self._paused = pause
             (self.transport.pauseProducing if pause else self.transport.resumeProducing)()
@@ -141,6 +165,13 @@ class _Connection(Protocol):
             self._closing = True
             self.transport.resumeProducing()  # TLS has to read the peer's farewell
             self.transport.loseConnection()
+
+    def _hand_over(self) -> None:
+        data, self._pieces = b"".join(self._pieces), []
+        if data and not self._closing and not self._server.stopped:
+            self._backlog += len(data)
+            self._server.submit(lambda: self._digest(data))
+        self.regulate()
 
     def _open(self) -> None:
         call_from_thread = self._server.reactor.callFromThread
