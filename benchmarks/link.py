@@ -9,6 +9,7 @@ The rivals judge nothing, so for the ratios our worker is suspended; the rate wi
 
 import argparse
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -89,7 +90,7 @@ def ours(certs, body, count, *, judging, until_judged=False):
             final.set()
 
     with server(certs) as (process, address):
-        workers = process.children()
+        workers = [child for child in process.children() if "--multiprocessing-fork" in child.cmdline()]
         for worker in () if judging else workers:
             worker.suspend()
         link = Link(address, client_context(certs), lambda _: encode_message(hello), on_note)
@@ -108,8 +109,6 @@ def ours(certs, body, count, *, judging, until_judged=False):
             assert final.wait(600) and news[-1].summary.checked == count and news[-1].summary.ok
         seconds, *cpu = (after - start for start, after in zip(before, clocks(), strict=True))
         link.close()
-        for worker in workers:
-            worker.kill()
     return Rate(count / seconds, *(spent / count * 1e6 for spent in cpu))
 
 
@@ -137,7 +136,10 @@ def compare(options, certs, size):
     show("bare ssl socket", size, median([rival for _, rival in rounds]))
     rivals = []
     for name, tls in (("plain TCP", None), ("TLS", certs)) if options.upstream else ():
-        rivals.append(upstream(options.upstream, tls, size, UPSTREAM_COUNTS[size]))
+        # Its pace with small calls is set by a sleep. With large ones it varies as much as ours.
+        tries = (upstream(options.upstream, tls, size, UPSTREAM_COUNTS[size]) for _ in range(options.rounds))
+        rates = list(itertools.islice(itertools.takewhile(bool, tries), 1 if size == SMALL else None))
+        rivals.append(median(rates) if rates else None)
         show(f"upstream, {name}", size, rivals[-1])
     print(f"  ours / bare                 {statistics.median(our.calls / rival for our, rival in rounds):.0%}")
     if best := max(filter(None, rivals), default=None):
@@ -147,7 +149,7 @@ def compare(options, certs, size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--upstream", type=Path, help="the folder that holds its msprobe/")
-    parser.add_argument("--rounds", type=int, default=3, help="ours and the bare socket take turns; medians are shown")
+    parser.add_argument("--rounds", type=int, default=3, help="of each measurement; medians are shown")
     parser.add_argument("--only", choices=("small", "large", "judged"))
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -134,7 +134,10 @@ def upstream_client(line, root, certs, port, size, count):
 def upstream(root, certs, size, count):
     """Bodies a second into its server's queue, or None if it stalls. Without `certs`, over plain TCP."""
     tls = certs and str(certs)
-    with child(upstream_server, root, tls, count) as server, child(upstream_client, root, tls, server.recv(), size, count) as client:
+    with (
+        child(upstream_server, root, tls, count) as server,
+        child(upstream_client, root, tls, server.recv(), size, count) as client,
+    ):
         start, arrivals = client.recv(), server.recv()
     if len(arrivals) < count:
         return None

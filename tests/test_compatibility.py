@@ -40,6 +40,14 @@ def test_a_version_1_client_is_served(tmp_path):
     assert lasting_cells(next(server.out.glob("*result*.csv"))) == lasting_cells(V1 / "rows.csv")
 
 
+def test_a_version_1_spool_is_finished(tmp_path):
+    shutil.copytree(V1 / "spool", tmp_path / "reports" / ".spool-sample")
+    with ServerProcess(tmp_path, tls=False) as server:
+        wait_until(lambda: "1 wrong operator" in server.output)
+    assert lasting_cells(next(server.out.glob("*result*.csv"))) == lasting_cells(V1 / "rows.csv")
+    assert not list(server.out.glob(".spool-*"))
+
+
 def test_a_version_1_server_is_understood():
     events = list(ReplyDecoder().feed((V1 / "replies.bin").read_bytes()))
     assert [event.word for event in events] == [Word.OK, Word.ERROR, Word.NOTE, Word.DENY]

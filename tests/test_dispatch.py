@@ -1,33 +1,27 @@
 import os
 import queue
+import subprocess
+import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 from judges import scripted_judge
+from support import ROOT, wait_until
 
+from msprobe_lite.dispatch import pool as pools
 from msprobe_lite.dispatch.pool import QUEUE_SLOTS, Job, Pool, WorkerError
-from msprobe_lite.dispatch.spool import Spool
+from msprobe_lite.dispatch.segments import Ticket
 
 
 @pytest.fixture
-def spool(tmp_path):
-    return Spool(tmp_path, limit=100)
-
-
-def spooled(spool, text):
-    entry = spool.begin()
-    entry.write(memoryview(text.encode()))
-    return spool.keep(entry)
-
-
-@pytest.fixture
-def submit(spool):
+def submit(tmp_path):
     pool, answers = Pool(["first", "second"], scripted_judge), queue.SimpleQueue()
 
-    def submit(text):
-        pool.submit(Job(spooled(spool, text), answers.put))
+    def submit(text, missing=0):
+        with open(tmp_path / "bodies", "ab") as file:
+            ticket = Ticket(file.name, file.tell(), file.write(text.encode()) + missing)
+        pool.submit([Job(ticket, answers.put)])
 
     submit.pool, submit.answer = pool, lambda: answers.get(timeout=60)
     yield submit
@@ -60,24 +54,59 @@ def test_an_idle_worker_is_never_woken(submit):
     assert worker.num_ctx_switches().voluntary == before
 
 
-def test_a_call_that_kills_its_worker_gets_a_reason_and_the_others_their_results(submit):
-    for text in ("quick", "crash", "quick", "quick"):
+@pytest.mark.parametrize(
+    ("order", "ending"), [("crash", "Killed"), ("hang", "no answer in 1 s"), ("hoard", "out of memory")]
+)
+def test_a_call_that_ends_its_worker_gets_a_reason_and_the_others_their_results(submit, monkeypatch, order, ending):
+    monkeypatch.setattr(pools, "CALL_SECONDS", 1.0)
+    for text in ("quick", order, "quick", "quick"):
         submit(text)
     answers = [submit.answer() for _ in range(4)]
     assert [answer for answer in answers if isinstance(answer, str)] == [
-        "replaying this call ended the worker twice (Killed)"
+        f"replaying this call ended the worker twice ({ending})"
     ]
+    wait_until(lambda: submit.pool.depths() == [0, 0])
+
+
+def test_a_call_is_tried_once_more(submit, tmp_path):
+    submit(f"crash-once {tmp_path / 'crashed'}")
+    assert submit.answer().status.word == "pass"
+    assert (tmp_path / "crashed").exists()
+
+
+def test_a_body_that_is_gone_costs_no_worker(submit):
+    submit("quick")
+    worker = submit.answer().message
+    submit("quick", missing=1)
+    assert "cannot be read from the spool" in submit.answer()
+    submit("quick")
+    assert submit.answer().message == worker
+
+
+def test_no_process_outlives_a_killed_server_even_if_it_hangs(tmp_path):
+    note = tmp_path / "hanging"
+    (tmp_path / "body").write_text(body := f"hang {note}")
+    script = f"""if True:
+        from judges import scripted_judge
+        from msprobe_lite.dispatch.pool import Job, Pool, Ticket
+        Pool(["only"], scripted_judge).submit([Job(Ticket({str(tmp_path / "body")!r}, 0, {len(body)}), print)])
+        input()"""
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    with psutil.Popen([sys.executable, "-c", script], env=environment, stdin=subprocess.PIPE) as server:
+        worker = int(wait_until(lambda: note.exists() and note.read_text().strip()))
+        children = server.children(recursive=True)
+        server.kill()
+    assert worker in [child.pid for child in children]
+    wait_until(lambda: all(has_ended(child) for child in children))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_a_worker_that_cannot_start_is_named():
     with pytest.raises(WorkerError, match=r"worker for broken cannot start: no such device"):
         Pool(["first", "broken"], scripted_judge)
-
-
-def test_the_spool_fills_and_empties(spool):
-    ticket = spooled(spool, "x" * 101)
-    assert spool.full
-    assert ticket.read() == b"x" * 101
-    spool.release(ticket)
-    assert not spool.full
-    assert not os.listdir(Path(ticket.path).parent)

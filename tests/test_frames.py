@@ -12,7 +12,7 @@ from msprobe_lite.transport.inbound import Inbound
 
 
 class Bodies(list):
-    def begin(self):
+    def begin(self, length, checksum):
         self.pieces = b""
 
     def write(self, piece):
@@ -20,6 +20,9 @@ class Bodies(list):
 
     def accept(self):
         self.append(self.pieces)
+
+    def flush(self):
+        pass
 
     def discard(self):
         self.pieces = b""
@@ -55,6 +58,15 @@ def test_a_damaged_body_is_answered_error_and_the_next_is_taken():
     bodies, replies = receive([frame(1, b"first")[:-1] + b"?", frame(2, b"second")])
     assert bodies == [b"second"]
     assert [reply.word for reply in replies] == [Word.ERROR, Word.OK]
+
+
+def test_a_frame_that_cannot_be_stored_is_not_answered(monkeypatch):
+    def fail(self):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Bodies, "flush", fail)
+    _, replies = receive([frame(1, b"first") + frame(2, b"second")])
+    assert replies == [(Word.DENY, b"cannot store a frame: No space left on device")]
 
 
 def test_an_oversized_frame_is_refused_at_its_header():

@@ -1,4 +1,6 @@
+import contextlib
 import io
+import resource
 import stat
 
 import pytest
@@ -81,6 +83,56 @@ def test_a_rerun_never_overwrites_and_a_named_run_goes_on(tmp_path):
     again = reported(tmp_path, result(), name="job")
     assert (again.files, again.checked) == (first.files, 2)
     assert [row["API Name"] for row in read_csv(again.files[0])] == ["Aten.mm.0", "Aten.mm.1"]
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize(
+    ("limit", "stored"), [(0, False), (40_000, False), (40_000, True)], ids=["no store", "full store", "full CSV"]
+)
+def test_what_found_no_room_is_written_later_and_once(tmp_path, limit, stored):
+    report = RunReport(tmp_path, None)
+    for sequence in range(1, 501):
+        report.add("client", sequence, result(module="m" * 200))
+    if stored:
+        report.commit()
+    with files_limited_to(limit), pytest.raises(OSError):
+        report.flush()
+    assert not any(path.read_bytes() for path in tmp_path.glob("*.csv"))
+    report.close()
+    (store,) = tmp_path.glob("*.sqlite")
+    assert RunReport(tmp_path, None, store).summary().checked == 500
+    assert [row["API Name"] for row in read_csv(report.summary().files[0])] == [f"Aten.mm.{n}" for n in range(500)]
+
+
+@pytest.mark.parametrize("kept", [0, 2, -9, None])
+def test_csvs_that_were_cut_short_are_written_again_and_whole_ones_are_left(tmp_path, kept):
+    reported(tmp_path, result(), result(rank=1), result(), name="job")
+    whole = {path: path.read_bytes() for path in tmp_path.glob("*.csv")}
+    cut = min(whole)
+    cut.write_bytes(whole[cut][:kept])
+    inode = cut.stat().st_ino
+    RunReport(tmp_path, "job").close()
+    assert {path: path.read_bytes() for path in tmp_path.glob("*api_precision*")} == whole
+    assert (cut.stat().st_ino == inode) == (kept is None)
+
+
+def test_a_run_whose_store_is_deleted_goes_on_in_a_new_one(tmp_path):
+    report = RunReport(tmp_path, None)
+    report.add("client", 1, result())
+    report.flush()
+    report.path.unlink()
+    report.add("client", 2, result())
+    report.close()
+    assert [row["API Name"] for row in read_csv(report.summary().files[0])] == ["Aten.mm.1"]
 
 
 def test_the_table_lists_wrong_operators_first_and_then_the_counts(tmp_path):

@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 Answer = TypeVar("Answer")
 
 _TICK_SECONDS = 0.25
+# Waking the desk costs more than entering a verdict, so while more are to come they wait for this many, or a tick.
+_ANSWER_BATCH = 64
 # Nobody finishes its spool: the recordings are still there.
 _CHECK = Owner("check")
 
@@ -68,6 +70,7 @@ class Desk:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._register = Register(out, self.spool)
         self._verdicts: Counter[Status] = Counter()
+        self._answers: deque[tuple[Client, Arrival, Result | str]] = deque()
         self.queued = 0
         self._paused, self._trouble, self._report_trouble = False, "", ""
         self._drained = threading.Event()
@@ -163,7 +166,13 @@ class Desk:
 
     def _answered(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
         """On one of the pool's threads."""
-        self.submit(partial(self._judged, client, arrival, answer))
+        self._answers.append((client, arrival, answer))
+        if len(self._answers) >= min(_ANSWER_BATCH, self.queued):
+            self.submit(self._take_answers)
+
+    def _take_answers(self) -> None:
+        while self._answers:
+            self._judged(*self._answers.popleft())
 
     def _judged(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
         sequence, heading, ticket = arrival
@@ -230,6 +239,7 @@ class Desk:
                     run.flush()
 
     def _tick(self) -> None:
+        self._take_answers()
         self._report_trouble = ""
         for run in list(self._register.open_runs):
             with self._writing_reports():

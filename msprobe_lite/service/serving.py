@@ -1,5 +1,6 @@
 """The server: sockets on the reactor's thread, everything else at the desk."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -21,6 +22,8 @@ from msprobe_lite.transport.server import FrameServer, MutualTLS, bind
 log = logging.getLogger(__name__)
 
 _HANG_UP_SECONDS = 2.0
+# Waiting calls are many small objects without cycles; at Python's 700, collecting takes a tenth of the intake's time.
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 def listener_for(options: ServerOptions) -> socket.socket:
@@ -60,6 +63,7 @@ class Server:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         self._reactor.callWhenRunning(on_listening)
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self.desk.ask(self.desk.recover)
         try:
             self._reactor.run(installSignalHandlers=False)
