@@ -69,6 +69,15 @@ def test_a_frame_that_cannot_be_stored_is_not_answered(monkeypatch):
     assert replies == [(Word.DENY, b"cannot store a frame: No space left on device")]
 
 
+@pytest.mark.parametrize(("length", "words"), [(None, [Word.OK]), (-1, [Word.DENY])])
+def test_only_a_stream_with_half_a_frame_is_interrupted(length, words):
+    replies = bytearray()
+    inbound = Inbound(lambda send_note: Bodies(), replies.extend)
+    inbound.feed(frame(1, b"first")[:length])
+    inbound.interrupt("there is no room")
+    assert [reply.word for reply in ReplyDecoder().feed(replies)] == words
+
+
 def test_an_oversized_frame_is_refused_at_its_header():
     bodies, (note,) = receive([struct.pack(">QQQQ32s", 1 << 40, 1, 0, 0, b""), frame(2, b"late")])
     assert not bodies

@@ -63,10 +63,13 @@ def test_many_tiny_bodies_fill_it_too(tmp_path, monkeypatch):
 
 def test_the_last_of_the_disk_is_left_to_the_reports(tmp_path):
     spool = Spool(tmp_path, SERVER)
-    for reserve, trouble in ((1 << 62, "the disk is full"), (0, "")):
-        spool._reserve = reserve
-        spool.check_disk()
-        assert spool.trouble == trouble
+    spool._reserve = 1 << 62
+    with pytest.raises(OSError, match="the disk is full"):
+        spooled(Appender(spool, b"head"), b"body")
+    assert (spool.trouble, segments(spool)) == ("the disk is full", [])
+    spool._reserve = 0
+    spool.check_disk()
+    assert not spool.trouble
 
 
 @given(st.lists(st.tuples(st.binary(max_size=40), st.booleans()), max_size=6), st.integers(0, 600), st.booleans())

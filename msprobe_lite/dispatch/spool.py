@@ -1,6 +1,7 @@
 """Bodies wait on disk until their verdicts are stored, so that queues carry only tickets and a restart loses none."""
 
 import contextlib
+import errno
 import os
 import secrets
 import shutil
@@ -21,6 +22,7 @@ SEGMENT_BYTES = 32 << 20
 # Left to the reports: a body leaves the spool only when its verdict is stored.
 RESERVE_BYTES = 64 << 20
 _PROBE_BYTES = 1 << 20
+_FULL = "the disk is full"
 
 
 class Spool:
@@ -33,7 +35,9 @@ class Spool:
         disk = shutil.disk_usage(parent)
         self._limit, self._reserve = min(limit, disk.free // 2), min(RESERVE_BYTES, disk.total // 8)
         self._holds: Counter[str] = Counter()
-        self._bytes = self._entries = self._written_since_check = 0
+        self._bytes = self._entries = 0
+        # As last measured, less what has been written since.
+        self._free = disk.free
         self._failed = False
         # Why the disk takes no more, if it does not.
         self.trouble = ""
@@ -81,17 +85,16 @@ class Spool:
             self.let_go(path)
 
     def check_disk(self) -> None:
-        self._written_since_check = 0
         try:
             if self._failed:  # a quota does not show in the free space
                 self._parent.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryFile(dir=self._parent) as probe:
                     probe.write(bytes(_PROBE_BYTES))
-            free = shutil.disk_usage(self._parent).free
+            self._free = shutil.disk_usage(self._parent).free
         except OSError as error:
             self.trouble = _reason(error) if self._failed else ""
         else:
-            self._failed, self.trouble = False, "the disk is full" if free < self._reserve else ""
+            self._failed, self.trouble = False, _FULL if self._free < self._reserve else ""
 
     def close(self, *, keep: bool = False) -> None:
         if not keep:
@@ -122,7 +125,13 @@ class Spool:
         return ticket
 
     def write(self, path: str, parts: list[Bytes], *, create: bool) -> None:
-        self._written_since_check += sum(map(len, parts))
+        size = sum(map(len, parts))
+        if self._free - size < self._reserve:
+            self.check_disk()
+        # What was on its way when intake paused may have half of the reserve, and no more.
+        if self._free - size < self._reserve // 2:
+            raise OSError(errno.ENOSPC, _FULL)
+        self._free -= size
         try:
             if create and not self.folder.exists():  # users clear the output folder between runs
                 old, self._lock = self._lock, claim(self.folder, self._owner)
@@ -131,8 +140,6 @@ class Spool:
         except OSError as error:
             self._failed, self.trouble = True, _reason(error)
             raise
-        if self._written_since_check > self._reserve // 4:
-            self.check_disk()
 
 
 class Appender:

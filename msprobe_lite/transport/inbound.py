@@ -53,6 +53,12 @@ class Inbound:
         if replies:
             self._send(b"".join(replies))
 
+    def interrupt(self, reason: str) -> None:
+        """Refuses the stream if it stands in the middle of a frame."""
+        if not self.refusal and not self._decoder.between_frames:
+            self.refusal = f"cannot store a frame: {reason}"
+            self._send(encode_note(Word.DENY, self.refusal.encode(errors="replace")))
+
     def close(self) -> None:
         self._receiver.discard()
         self._receiver.close()

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 # What has been read and not yet stored. The connections share it, but each may always have one read.
 BACKLOG_BYTES = 32 << 20
 # A client that hears nothing for a minute takes its connection for broken.
-WAIT_SECONDS = 10.0
+WAIT_SECONDS = 2.0
 _READ_BYTES = 512 << 10
 
 Submit = Callable[[Callable[[], None]], None]
@@ -116,6 +116,8 @@ class FrameServer(Factory):
     def _say_wait(self) -> None:
         for connection in self.connections if self.held or self.stopped else ():
             connection.transport.write(encode_note(Word.WAIT, self.trouble.encode(errors="replace")))
+            if self.trouble:
+                connection.interrupt()
 
     def hang_up(self) -> None:
         for connection in list(self.connections):
@@ -159,6 +161,15 @@ class _Connection(Protocol):
         if pause != self._paused and not self._closing:
             self._paused = pause
             (self.transport.pauseProducing if pause else self.transport.resumeProducing)()
+
+    def interrupt(self) -> None:
+        """Half a frame holds disk space that nothing but hanging up can free."""
+
+        def refuse() -> None:
+            self._inbound.interrupt("there is no room")
+            self._server.reactor.callFromThread(self._digested, 0, self._inbound.refusal)
+
+        self._server.submit(refuse)
 
     def hang_up(self) -> None:
         if not self._closing:
