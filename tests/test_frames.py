@@ -12,7 +12,7 @@ from msprobe_lite.transport.inbound import Inbound
 
 
 class Bodies(list):
-    def begin(self):
+    def begin(self, length, checksum):
         self.pieces = b""
 
     def write(self, piece):
@@ -20,6 +20,9 @@ class Bodies(list):
 
     def accept(self):
         self.append(self.pieces)
+
+    def flush(self):
+        pass
 
     def discard(self):
         self.pieces = b""
@@ -55,6 +58,24 @@ def test_a_damaged_body_is_answered_error_and_the_next_is_taken():
     bodies, replies = receive([frame(1, b"first")[:-1] + b"?", frame(2, b"second")])
     assert bodies == [b"second"]
     assert [reply.word for reply in replies] == [Word.ERROR, Word.OK]
+
+
+def test_a_frame_that_cannot_be_stored_is_not_answered(monkeypatch):
+    def fail(self):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Bodies, "flush", fail)
+    _, replies = receive([frame(1, b"first") + frame(2, b"second")])
+    assert replies == [(Word.DENY, b"cannot store a frame: No space left on device")]
+
+
+@pytest.mark.parametrize(("length", "words"), [(None, [Word.OK]), (-1, [Word.DENY])])
+def test_only_a_stream_with_half_a_frame_is_interrupted(length, words):
+    replies = bytearray()
+    inbound = Inbound(lambda send_note: Bodies(), replies.extend)
+    inbound.feed(frame(1, b"first")[:length])
+    inbound.interrupt("there is no room")
+    assert [reply.word for reply in ReplyDecoder().feed(replies)] == words
 
 
 def test_an_oversized_frame_is_refused_at_its_header():
