@@ -2,10 +2,11 @@
 
 import copy
 import sys
+import warnings
 
 import pytest
 import torch
-from support import ROOT, ServerProcess, capturing, read_csv, run
+from support import ROOT, ServerProcess, call_of, capturing, read_csv, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -107,3 +108,63 @@ def test_a_triton_kernel_is_judged_through_watch(tmp_path):
     assert (healthy.returncode, faulty.returncode) == (0, 1)
     assert "1 wrong operator, in 1 call" in faulty.stderr
     assert "the gradient of `x`" in faulty.stderr
+
+
+def syncs_in(work):
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return [f"{each.filename}:{each.lineno}" for each in caught if "synchroniz" in str(each.message)]
+
+
+def test_auto_never_waits_for_the_device():
+    model, tokens = Transformer().cuda(), torch.randint(3000, (8, 256), device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def steps():
+        for _ in range(3):
+            with torch.autocast("cuda", torch.bfloat16):
+                model(tokens).backward()
+            optimizer.step()
+
+    with torch.autograd.set_multithreading_enabled(False):
+        own = syncs_in(steps)
+        with capturing(model, everything=False, step_bytes=10**8) as calls:
+            assert [place for place in syncs_in(steps) if "forwarding" not in place][len(own) :] == []
+    assert sum(bool(call.pieces) for call in calls) > 30
+    assert calls.tally.capture_faults == 0
+    assert [found for found in calls.not_passing() if "random numbers" not in found[2]] == []
+
+
+@pytest.mark.parametrize("work", [torch.mm, torch.add, lambda x, y: x.bfloat16(), lambda x, y: x.softmax(1)])
+def test_a_call_that_is_plainly_right_takes_one_wait_on_the_server(work):
+    call = call_of(work, *torch.randn(2, 64, 64, device="cuda"))
+    assert check(call, "cuda").status is Status.PASS
+    assert len(syncs_in(lambda: check(call, "cuda"))) == 1
+
+
+def test_a_whole_step_can_be_captured_while_copies_are_on_their_way():
+    model, x, graph = nn.Linear(512, 512).cuda(), torch.randn(4096, 512, device="cuda"), torch.cuda.CUDAGraph()
+    optimizer, stream = torch.optim.AdamW(model.parameters(), capturable=True), torch.cuda.Stream()
+
+    def step():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    torch.cuda.synchronize()
+    with capturing(model, everything=False, steps=range(9)) as calls:
+        with torch.cuda.stream(stream):
+            step()
+            step()
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+        before = model.weight.clone()
+        graph.replay()
+    assert not torch.equal(model.weight, before)
+    assert (calls.tally.unseen, calls.tally.capture_faults, calls.tally.dropped) == (("graph replays",), 0, 0)
+    assert calls.not_passing() == []

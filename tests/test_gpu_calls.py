@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import SAMPLES, tampered
 
-from msprobe_lite.compare import check
+from msprobe_lite.compare import check, checking
 from msprobe_lite.records.call import Snapshot, leaves
 from msprobe_lite.records.call_codec import decode_call
 from msprobe_lite.records.result import Status
@@ -47,3 +47,20 @@ def test_no_miss(call):
 
     assert check(tampered(call, one_element)).status is Status.ERROR
     assert check(tampered(call, lambda values: values * 1.02)).status is Status.ERROR
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda values: values,
+        lambda values: values * (1 + 2 * torch.finfo(values.dtype).eps),
+        lambda values: values.nextafter(values * 0),
+        lambda values: values.half().to(values.dtype),
+    ],
+    ids=["as it was", "a small gain", "one step down", "through fp16"],
+)
+def test_a_glance_passes_only_what_the_full_rules_pass(monkeypatch, change):
+    calls = [tampered(call, change) for call in CALLS[::2] if main_output(call).numel()]
+    quick = [check(call) for call in calls]
+    monkeypatch.setattr(checking, "at_a_glance", lambda *_: None)
+    assert [repr(result) for result in quick] == [repr(check(call)) for call in calls]

@@ -7,7 +7,8 @@ import torch
 from support import SAMPLES, call_of, tampered
 
 from msprobe_lite.compare import check
-from msprobe_lite.compare.standards import apply_standard
+from msprobe_lite.compare.readout import Readout
+from msprobe_lite.compare.standards import queue_standard
 from msprobe_lite.operators.standards import standard_for
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import Status
@@ -30,7 +31,8 @@ def outcome(case):
         return torch.tensor(values, dtype=getattr(torch, case[dtype].removeprefix("torch.")))
 
     name = standard_for(f"aten.{case['api_name']}.default")
-    return apply_standard(name, tensor("npu", "dtype"), tensor("cpu", "cpu_dtype"), lambda: tensor("gpu", "dtype"))
+    sides = tensor("npu", "dtype"), tensor("cpu", "cpu_dtype"), lambda: tensor("gpu", "dtype")
+    return queue_standard(name, *sides, Readout())()
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case["upstream_bug"]])

@@ -47,7 +47,7 @@ class Bound:
         before = self._output.overwrote
         if before is None or before not in self._sensitivities.updated or before.shape != self._reference.shape:
             return None
-        return (self._reference - widen(before.tensor().to(self._replay.device))).nan_to_num(0, 0, 0)
+        return (self._reference - widen(self._replay.on(before))).nan_to_num(0, 0, 0)
 
     def allowed(self, draws: int, *, reduced: bool = False) -> Tensor:
         """With no draws, this is the part of the bound that costs no further run of the operator."""
@@ -128,8 +128,12 @@ class Bound:
     def _adds_equal_terms(self) -> bool:
         """Their rounding errors all lean one way, unless they are whole numbers and there are none."""
         inputs = [each.values.flatten() for each in self._replay.tensors.values() if each.dtype.is_floating_point]
-        samples = [values[:: len(values) // 256 + 1].double() for values in inputs]
-        return all(len(sample.unique()) <= 2 for sample in samples) and any(sample.frac().any() for sample in samples)
+        samples = []
+        for values in inputs:
+            samples.append(set(values[:: len(values) // 256 + 1].double().tolist()))
+            if len(samples[-1]) > 2:
+                return False
+        return any(value % 1 for sample in samples for value in sample)
 
     @cached_property
     def _lengths(self) -> Lengths:
@@ -183,9 +187,9 @@ class Bound:
         largest = self.size.new_ones(())
         for snapshot in self._replay.tensors.values():
             if snapshot.shape == self.size.shape:
-                largest = largest.maximum(widen(snapshot.tensor().to(largest.device)).abs().nan_to_num(0))
+                largest = largest.maximum(widen(self._replay.on(snapshot)).abs().nan_to_num(0))
             elif snapshot.nbytes:
-                largest = largest.maximum(widen(snapshot.values).abs().nan_to_num(0).max().to(largest))
+                largest = largest.maximum(widen(self._replay.on(snapshot)).abs().nan_to_num(0).max())
         return largest
 
     def _unmasked(self, values: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from msprobe_lite.compare.draws import judge_random
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
 from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
 from msprobe_lite.compare.floating import judge_floating
+from msprobe_lite.compare.glance import at_a_glance
 from msprobe_lite.compare.habits import habit_in
 from msprobe_lite.compare.numbers import is_inexact, real_dtype
 from msprobe_lite.compare.originals import Original, OriginalReplay
@@ -22,18 +23,20 @@ from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, sp
 from msprobe_lite.compare.overflow import overflow_in
 from msprobe_lite.compare.pieces import joined, of_the_whole, parts_of
 from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
-from msprobe_lite.compare.replay import CannotJudge, Replay, first_line, output_label
+from msprobe_lite.compare.replay import CannotJudge, Outcome, Replay, first_line, output_label
 from msprobe_lite.compare.sensitivity import Sensitivities
 from msprobe_lite.compare.traps import trap_in
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.lists import positionwise
 from msprobe_lite.operators.names import family
+from msprobe_lite.operators.releases import takes_either_side
 from msprobe_lite.operators.schemas import dtype_named_by
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import OutputResult, Result, Status
 
 _DEFAULT_POLICY = Policy()
+_PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool}
 
 
 def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFAULT_POLICY) -> Result:
@@ -145,6 +148,12 @@ def _verdicts(replay: Replay, policy: Policy) -> Iterator[OutputResult]:
 def _deterministic_verdicts(replay: Replay, policy: Policy) -> Iterator[OutputResult]:
     exact = kinds.is_exact(replay.call.op, replay.arguments)
     expected = replay.peer if exact else replay.wide
+    outputs = list(outputs_of(replay, expected, as_declared=True))
+    sensitivities = Sensitivities(replay, [output.label for output in outputs])
+    plain = _is_plain(replay, outputs, expected, policy)
+    if plain and (passed := at_a_glance(replay, outputs, expected, exact, sensitivities)):
+        yield from passed
+        return
     outputs = list(outputs_of(replay, expected))
     sensitivities = Sensitivities(replay, [output.label for output in outputs])
     for output in outputs:
@@ -154,6 +163,23 @@ def _deterministic_verdicts(replay: Replay, policy: Policy) -> Iterator[OutputRe
         yield verdict
     for output in spoiled_inputs(replay, expected):
         yield judge_unchanged(replay, output)
+
+
+def _is_plain(replay: Replay, outputs: list[Output], expected: Outcome, policy: Policy) -> bool:
+    """Whether the bound and the exact rule are all that apply."""
+    call = replay.call
+    if policy.standard == "msprobe" or call.changed.keys() - replay.written or ties.in_any_order(replay):
+        return False
+    if takes_either_side(call.op, call.device.versions, torch.__version__):
+        return False
+    for output in outputs:
+        got, due = output.got, replay.value(expected, output.label)
+        if not isinstance(got, Tensor) or output.free is not None or not got.numel() or got.dtype not in _PLAIN_DTYPES:
+            return False
+        special = is_free_factor(replay, output) or ties.may_tie(replay, output) or tolerance_for(policy, call.op, got)
+        if special or layout_mismatch(output, due, _due_dtype(replay, output, due)) or due.is_complex():
+            return False
+    return True
 
 
 def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivities, policy: Policy) -> OutputResult:

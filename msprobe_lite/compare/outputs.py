@@ -34,7 +34,7 @@ class Output:
         return OutputResult(self.label, status, rule, message, **figures)
 
 
-def outputs_of(replay: Replay, expected: Outcome) -> Iterator[Output]:
+def outputs_of(replay: Replay, expected: Outcome, *, as_declared: bool = False) -> Iterator[Output]:
     call = replay.call
     after = {label: call.changed.get(label, before) for label, before in replay.tensors.items()}
     unspecified = unspecified_outputs(call.op, replay.arguments)
@@ -46,7 +46,9 @@ def outputs_of(replay: Replay, expected: Outcome) -> Iterator[Output]:
             overwrote = next((replay.tensors[label] for label, now in after.items() if now is result), None)
             yield _output(replay, expected, output_label(position), result, overwrote)
     for label, now in after.items():
-        if not any(now is result for result in results) and is_written(replay, expected, label):
+        if any(now is result for result in results):
+            continue
+        if label in replay.written if as_declared else is_written(replay, expected, label):
             yield _output(replay, expected, label, now, replay.tensors[label])
 
 
@@ -54,8 +56,8 @@ def is_written(replay: Replay, expected: Outcome, label: str) -> bool:
     """By declaration, or because the reference was seen to write it, as batch norm writes its running statistics."""
     if label in replay.written:
         return True
-    before, after = replay.tensors[label].tensor(), expected[label]
-    return before.shape != after.shape or not bool(same(before.to(after.device), after).all())
+    before, after = replay.on(replay.tensors[label], expected[label].device), expected[label]
+    return before.shape != after.shape or not bool(same(before, after).all())
 
 
 def spoiled_inputs(replay: Replay, expected: Outcome) -> Iterator[Output]:
@@ -71,7 +73,7 @@ def spoiled_inputs(replay: Replay, expected: Outcome) -> Iterator[Output]:
 
 
 def _output(replay: Replay, expected: Outcome, label: str, got: Any, overwrote: Snapshot | None) -> Output:
-    output = Output(label, got.tensor().to(replay.device) if isinstance(got, Snapshot) else got, overwrote)
+    output = Output(label, replay.on(got) if isinstance(got, Snapshot) else got, overwrote)
     partly = expected.get(label)
     if isinstance(partly, Partly) and isinstance(output.got, Tensor):
         free = None if partly.free is None else partly.free.to(replay.device).expand(partly.value.shape)

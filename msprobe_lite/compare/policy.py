@@ -1,19 +1,22 @@
 """Applies the user's choices to our verdicts: upstream's standards, tolerances, and known issues."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 from torch import Tensor
 
 from msprobe_lite.compare.numbers import is_inexact, widen
 from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.readout import Readout
 from msprobe_lite.compare.replay import Replay
-from msprobe_lite.compare.standards import apply_standard
+from msprobe_lite.compare.standards import queue_standard
 from msprobe_lite.operators.kinds import CASTS
 from msprobe_lite.operators.names import family
 from msprobe_lite.operators.patterns import any_match, module_and_holders, operator_spellings
 from msprobe_lite.operators.standards import standard_for
 from msprobe_lite.records.call import short_name
 from msprobe_lite.records.policy import KnownIssue, Policy, Tolerance
-from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.records.result import OutputResult, Result, StandardResult, Status
 
 
 def _covers(entry: Tolerance | KnownIssue, op: str, dtype: str) -> bool:
@@ -26,20 +29,26 @@ def tolerance_for(policy: Policy, op: str, got: Tensor) -> Tolerance | None:
     return next(fitting, None) if is_inexact(got.dtype) else None
 
 
-def with_standard(verdict: OutputResult, policy: Policy, replay: Replay, output: Output, exact: bool) -> OutputResult:
-    """Adds the figures of upstream's standard, and lets it decide if the user said so."""
+def standard_of(replay: Replay, output: Output, exact: bool, readout: Readout) -> Callable[[], StandardResult | None]:
     got, op = output.got, replay.call.op
     moves = exact and family(op) not in CASTS
     reference = widen(replay.value(replay.peer if moves or not is_inexact(got.dtype) else replay.wide, output.label))
-    kept = slice(None) if output.free is None else ~output.free.flatten()
-    if reference.shape != got.shape or not len(own := got.flatten()[kept]):
-        return verdict
+
+    def counted(tensor: Tensor) -> Tensor:
+        return tensor.flatten() if output.free is None else tensor[~output.free]
+
+    if reference.shape != got.shape or not len(own := counted(got)):
+        return lambda: None
 
     def peer() -> Tensor:
-        peers: Tensor = replay.value(replay.peer, output.label)
-        return peers.to(got.dtype).flatten()[kept]
+        return counted(replay.value(replay.peer, output.label).to(got.dtype))
 
-    standard = apply_standard(standard_for(op), own, reference.flatten()[kept], peer)
+    return queue_standard(standard_for(op), own, counted(reference), peer, readout)
+
+
+def with_standard(verdict: OutputResult, policy: Policy, replay: Replay, output: Output, exact: bool) -> OutputResult:
+    """Adds the figures of upstream's standard, and lets it decide if the user said so."""
+    got, standard = output.got, standard_of(replay, output, exact, Readout())()
     verdict = replace(verdict, standard=standard)
     if policy.standard != "msprobe":
         return verdict

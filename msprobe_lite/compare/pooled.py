@@ -9,6 +9,7 @@ from torch import Tensor
 from msprobe_lite.compare.bound import Bound
 from msprobe_lite.compare.numbers import MASK_LEVEL, epsilon, is_narrow, rounded, ulp
 from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.readout import Readout
 from msprobe_lite.compare.replay import Replay
 from msprobe_lite.operators.names import families, family
 from msprobe_lite.records.call import Snapshot, leaves, short_name
@@ -19,6 +20,7 @@ SIGNIFICANT = 6.0
 # An update is wrong if, over and above rounding, it is off by this share.
 UPDATE_GAIN = 0.01
 _SAMPLE = 1 << 21
+_NARROWER = (torch.bfloat16, torch.float16, torch.float32)
 _ROUNDED_ONCE = families("add sub mul div sqrt")
 
 Verdict = tuple[Status, str]
@@ -89,7 +91,7 @@ def _wrong_update(sample: _Sample) -> Verdict | None:
 
 
 def _rounded_through_narrower(sample: _Sample) -> Verdict | None:
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+    for dtype in _NARROWER:
         if epsilon(dtype) <= epsilon(sample.dtype) or not torch.equal(rounded(sample.got, dtype), sample.got):
             continue
         error, size = (sample.got - sample.reference).abs(), sample.reference.abs()
@@ -145,3 +147,30 @@ def judge_pooled(pool: Pool) -> Verdict:
         return Status.PASS, ""
     sample = _Sample(pool)
     return next(filter(None, (test(sample) for test in _TESTS)), (Status.PASS, ""))
+
+
+def pooled_doubt(pool: Pool, error: Tensor, readout: Readout) -> Callable[[], bool]:
+    """Whether any of the tests could find something, in finite elements. Each of these is a test's first condition."""
+    got, reference, bound, dtype = pool.got, pool.reference, pool.bound, pool.output.got.dtype
+    doubts: list[Callable[[], bool]] = []
+    narrow, one_sided = (
+        dtype if is_narrow(dtype) else bound.narrow_dtype,
+        is_narrow(dtype) or _is_plain_elementwise(pool),
+    )
+    if narrow or bound.update is not None or one_sided:
+        excess = got - rounded(reference, dtype)
+    directions = [(reference, epsilon(narrow))] if narrow else []
+    directions += [] if bound.update is None else [(bound.update, max(UPDATE_GAIN, 2 * epsilon(dtype)))]
+    for along, limit in directions:
+        weights = (along / pool.allowed).masked_fill_((reference <= MASK_LEVEL) & (got == reference), 0)
+        gain = readout.later((weights * (excess / pool.allowed)).sum() / weights.square().sum())
+        doubts.append(lambda gain=gain, limit=limit: abs(gain()) > limit / 2)  # type: ignore[misc]
+    if one_sided:
+        misrounded, inexact = readout.later(excess.count_nonzero()), readout.later(error.count_nonzero())
+        doubts.append(lambda: misrounded() >= max(32, inexact() / 8))
+    narrower = [each for each in _NARROWER if epsilon(each) > epsilon(dtype)]
+    if narrower:
+        lost = readout.later((error / bound.ulp).max())
+        misfits = [readout.later((pool.output.got.to(each) != pool.output.got).any()) for each in narrower]
+        doubts.append(lambda: lost() > 4 and not all(misfit() for misfit in misfits))
+    return lambda: any(doubt() for doubt in doubts)

@@ -45,6 +45,7 @@ class Replay:
 
     def __init__(self, call: Call, device: torch.device, reading: str = "", reference: Reference | None = None) -> None:
         self.call, self.device, self._reading = call, device, reading
+        self._uploaded: dict[Snapshot, Tensor] = {}
         self._place = self.native_place = device
         self._reference = reference or reference_for(call.op)
         self._overload = schemas.find(call.op)
@@ -52,6 +53,18 @@ class Replay:
             _require_replayable(call, self._overload)
         self.arguments = schemas.with_defaults(self._overload, call.arguments) if self._overload else call.arguments
         self.tensors = {label: value for label, value in leaves(call.arguments) if isinstance(value, Snapshot)}
+
+    def on(self, snapshot: Snapshot, place: torch.device | None = None) -> Tensor:
+        """Not to be written. Each tensor goes to the judging device once, and nothing waits for that."""
+        values = self._values_on(snapshot, place or self.device)
+        return values if values.shape == snapshot.shape else values.expand(snapshot.shape)
+
+    def _values_on(self, snapshot: Snapshot, place: torch.device) -> Tensor:
+        if place.type == "cpu":
+            return snapshot.values
+        if snapshot not in self._uploaded:
+            self._uploaded[snapshot] = snapshot.values.to(place, non_blocking=True)
+        return self._uploaded[snapshot]
 
     @property
     def has_reference(self) -> bool:
@@ -161,8 +174,8 @@ class Replay:
                 if recorded not in built:
                     # Lengths and scalars that the caller kept on the host beside a device's tensors stay there.
                     on_host = recorded.device != self.call.device.type
-                    values = recorded.values.to(CPU if on_host else place, copy=True)
-                    values = alteration(recorded, values.to(in_precision(recorded.dtype, precision)))
+                    values = self._values_on(recorded, CPU if on_host else place)
+                    values = alteration(recorded, values.to(in_precision(recorded.dtype, precision), copy=True))
                     values = values if precision else _in_recorded_layout(values, recorded)
                     built[recorded] = values if values.shape == recorded.shape else values.expand(recorded.shape)
                 return built[recorded]
@@ -186,7 +199,9 @@ class Replay:
             value = value.value
         elif self._reference and isinstance(value, Tensor) and isinstance(partly := self.wide.get(label), Partly):
             value = partly.pick(value)
-        return value.to(self.device).resolve_conj().resolve_neg() if isinstance(value, Tensor) else value
+        if isinstance(value, Tensor) and (value.device != self.device or value.is_conj() or value.is_neg()):
+            return value.to(self.device).resolve_conj().resolve_neg()
+        return value
 
 
 def outcome_of(arguments: dict[str, Any], result: Any) -> Outcome:
@@ -210,6 +225,8 @@ def _require_replayable(call: Call, overload: schemas.Overload | None) -> None:
 
 def _in_recorded_layout(values: Tensor, recorded: Snapshot) -> Tensor:
     """The order of the axes selects the kernel. The fp64 run stays contiguous, so as not to share a layout's bug."""
+    if values.stride() == recorded.strides:
+        return values
     order = sorted(range(values.dim()), key=lambda axis: -(recorded.strides[axis] or math.inf))
     return values.permute(order).contiguous().permute([order.index(axis) for axis in range(values.dim())])
 

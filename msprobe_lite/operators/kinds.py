@@ -1,5 +1,6 @@
 """Which kind of work each family of operators does. A family that is in no set is ordinary floating-point work."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -107,6 +108,7 @@ def is_exact(op: str, arguments: dict[str, Any]) -> bool:
     return family(op) in EXACT
 
 
+@lru_cache(maxsize=4096)
 def is_pointwise(op: str) -> bool:
     found = find(op)
     return family(op) in _POINTWISE or (found is not None and torch.Tag.pointwise in found.tags)

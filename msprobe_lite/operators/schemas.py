@@ -1,5 +1,6 @@
 """What an operator's schema and tags say."""
 
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -46,6 +47,7 @@ _DTYPE_CODES = dict(
 _COMMUNICATOR_ARGUMENTS = ("hcom", "group")
 
 
+@lru_cache(maxsize=4096)
 def find(op: str) -> Overload | None:
     """The aten operator of that name, if this torch has it."""
     try:
@@ -61,6 +63,7 @@ def dtype_named_by(value: Any) -> torch.dtype | None:
     return value if isinstance(value, torch.dtype) else _DTYPE_CODES.get(value)
 
 
+@cache
 def why_nothing_to_check(op: Overload) -> str:
     """Empty for an operator that computes something."""
     name = family(str(op))
@@ -82,14 +85,19 @@ def communicates(op: Overload) -> bool:
     )
 
 
-def written_arguments(op: Overload) -> set[str]:
+@cache
+def written_arguments(op: Overload) -> frozenset[str]:
     """Those that the schema admits to writing."""
-    return {argument.name for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write}
+    return frozenset(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
 
 
 def with_defaults(op: Overload, arguments: dict[str, Any]) -> dict[str, Any]:
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments if _has_default(argument)}
-    return defaults | arguments
+    return _defaults(op) | arguments
+
+
+@cache
+def _defaults(op: Overload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments if _has_default(argument)}
 
 
 def _has_default(argument: Any) -> bool:

@@ -28,6 +28,9 @@ class Kind(IntEnum):
     NEWS = 5
 
 
+_KINDS = {kind.value: kind for kind in Kind}
+
+
 class Prefix(NamedTuple):
     kind: Kind
     # Repeats the frame's number, because the MD5 covers the body alone.
@@ -55,11 +58,11 @@ def read_prefix(body: Bytes) -> Prefix:
         raise FormatError(
             f"the body has format version {version} and this msprobe_lite reads {FORMAT_VERSION}; upgrade the reader"
         )
-    if kind not in list(Kind):
+    if kind not in _KINDS:
         raise FormatError(f"the body is of unknown kind {kind}")
     if header_bytes > MAX_HEADER_BYTES:
         raise FormatError(f"the body's header has {header_bytes} bytes; the limit is {MAX_HEADER_BYTES}")
-    return Prefix(Kind(kind), sequence, header_bytes)
+    return Prefix(_KINDS[kind], sequence, header_bytes)
 
 
 def read_header(body: Bytes, header_type: type[Header]) -> Header:
