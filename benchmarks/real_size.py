@@ -58,6 +58,7 @@ def rows_of(session):
 
 
 def first_step(training, link, options):
+    memory(training)
     plain, sent = statistics.median(timed(training, 3)), []
     before = memory(training)
     with msprobe.attach(training.model, **link) as session:
@@ -75,6 +76,7 @@ def first_step(training, link, options):
 
 
 def overhead(training, link, options):
+    memory(training)
     plain = timed(training, options.steps // 8)
     before = memory(training)
     with msprobe.attach(training.model, **link) as session:
@@ -97,6 +99,7 @@ def overhead(training, link, options):
 
 def checked_steps(training, link, options):
     """Every step checked, which shows a leak sooner."""
+    memory(training)
     plain = statistics.median(timed(training, 3))
     before = memory(training)
     with msprobe.attach(training.model, **link, steps="0-") as session:
@@ -183,7 +186,22 @@ def faults(training, link, options):
         print(f"{key}: {'found' if blamed and blamed <= FAULTS[key].operators else 'MISSED'} {sorted(blamed)}")
 
 
-TRIALS = {each.__name__: each for each in (first_step, overhead, checked_steps, tile, nan, faults)}
+def bare_mode(training, _link, _options):
+    """What torch itself costs under any dispatch mode."""
+
+    class Bare(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {})
+
+    memory(training)
+    plain = statistics.median(timed(training, 3))
+    before = memory(training)
+    with Bare():
+        seconds = statistics.median(timed(training, 3))
+    print(f"under a mode that only forwards: {seconds / plain:.2f}x; {extra_memory(training, before)}")
+
+
+TRIALS = {each.__name__: each for each in (bare_mode, first_step, overhead, checked_steps, tile, nan, faults)}
 
 
 def main():

@@ -1,9 +1,11 @@
 """`sample="auto"`: its budget, its pieces and its screens."""
 
 import copy
+import gc
 import math
 import random
 import re
+import weakref
 
 import pytest
 import torch
@@ -11,18 +13,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import capturing
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from msprobe_lite.capture import profiles, sampling, schedule
 from msprobe_lite.capture.cutting import rotating_indices
 from msprobe_lite.capture.schedule import Schedule
 from msprobe_lite.compare import check
+from msprobe_lite.records.call import tensors_in
 from msprobe_lite.records.call_codec import encode_call
 from msprobe_lite.records.result import Status
 from msprobe_lite.testing import FAULTS, inject
 from msprobe_lite.testing.device import _FaultyDevice
 
-# A piece then has 16 kB, and a call that cannot be cut 250 kB.
-SMALL = {"everything": False, "step_bytes": 4_000_000}
+# A piece then has 16 kB, and a call that cannot be cut 500 kB.
+SMALL = {"everything": False, "step_bytes": 8_000_000}
 EVERY_STEP = range(1000)
 
 
@@ -73,6 +77,26 @@ def test_pieces_of_a_healthy_run_pass_within_the_bytes_and_change_nothing(autoca
     assert sum(len(b"".join(encode_call(call, 1))) for call in calls if call.origin.step == 0) <= SMALL["step_bytes"]
     checked, seen, *_ = calls.tally.coverage
     assert (checked, calls.tally.capture_faults) == (seen, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_tensor_of_the_users_outlives_its_use(dtype):
+    class Made(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            made.extend(weakref.ref(tensor.untyped_storage()) for tensor in tensors_in(result) if not op.is_view)
+            return result
+
+    model, made = Tower().to(dtype), []
+    gc.disable()
+    try:
+        with Made(), capturing(model, **SMALL):
+            model(torch.randint(500, (3, 96))).backward()
+            model.zero_grad()
+            alive = [storage().nbytes() for storage in made if storage() is not None]
+    finally:
+        gc.enable()
+    assert (len(made) > 50, alive) == (True, [])
 
 
 @given(st.integers(2, 5000), st.data())
@@ -146,7 +170,7 @@ def test_a_generator_that_advances_too_little_shows_in_calls_that_are_cut():
 
 
 def test_what_is_too_large_and_cannot_be_cut_is_counted_by_name():
-    x = torch.ones(100_000)
+    x = torch.ones(200_000)
     with capturing(**SMALL) as calls:
         for _ in range(3):
             x.sum()
@@ -156,7 +180,7 @@ def test_what_is_too_large_and_cannot_be_cut_is_counted_by_name():
 
 def test_later_steps_rotate_through_call_sites_and_slices(monkeypatch):
     monkeypatch.setattr(Schedule, "allowance", lambda *_: 1000.0)
-    monkeypatch.setattr(sampling, "REPEAT_SHARE", 0.1)
+    monkeypatch.setattr(sampling, "REPEAT_SHARE", 0.05)
     model, covered = Tower(depth=12), []
     with capturing(model, **SMALL, steps=EVERY_STEP) as calls:
         for _ in range(4):
@@ -181,8 +205,8 @@ def test_ranks_take_different_sites_and_a_suspect_takes_more(monkeypatch):
             model(x)
             calls.watcher.finish()
             calls.suspects = {calls[0].signature: "output 0"} if suspect else {}
-            monkeypatch.setattr(sampling, "REPEAT_SHARE", 1)
-            monkeypatch.setattr(Schedule, "allowance", lambda *_: 1e-9)
+            monkeypatch.setattr(Schedule, "allowance", lambda *_: 1.0 if suspect else 1e-9)
+            monkeypatch.setattr(sampling, "REPEAT_SHARE", (4.5 * 1100) / 10**9)
             model(x)
         return {int(call.origin.module) for call in calls if call.origin.step == 1}
 

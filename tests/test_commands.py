@@ -85,7 +85,7 @@ def test_a_script_closes_at_exit_and_its_forked_loader_neither_captures_nor_clos
     done = run("python", TRAIN, "--attach", "--workers", "fork", env=environment)
     assert (done.returncode, done.stdout, done.stderr.count("no wrong operator\n")) == (0, "trained\n", 1)
     rows = rows_of(done)
-    assert {row["Step"] for row in rows} == {"0", "1", "2"}
+    assert {row["Step"] for row in rows} == {"0", "2"}
     assert "aten.cos.default" not in {row["Operator"] for row in rows}
 
 
@@ -175,11 +175,12 @@ def test_the_alias_hands_over_to_upstreams_package_wherever_it_is_on_the_path(tm
 def test_run_is_complete_when_a_pool_ends_its_workers(server):
     script = "import multiprocessing, torch\nwith multiprocessing.Pool(1) as pool: pool.map(torch.ones, [1, 2])"
     done = launched(server, "python", "-c", script)
-    assert (done.returncode, "2 checked" in done.stderr) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert [row["Operator"] for row in rows_of(done)].count("aten.ones.default") == 2
 
 
 def test_run_counts_the_calls_that_a_mistyped_pattern_left_out(server):
     done = launched(server, "python", TRAIN, options=("--include", "adddmm"))
     assert done.returncode == 2
-    assert "3 of 3 steps watched" in done.stderr
+    assert "2 of 3 steps watched" in done.stderr
     assert " 0 not sampled" not in done.stderr

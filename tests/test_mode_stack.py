@@ -150,3 +150,33 @@ def test_higher_order_operators_and_function_transforms_run():
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
     assert calls.tally.capture_faults == 0
+
+
+def test_an_unwatched_step_runs_its_modules_without_hooks():
+    model, hooked = nn.Sequential(nn.Linear(2, 1), nn.Tanh()), []
+    model[1].register_forward_hook(lambda *_: hooked.append(bool(nn.modules.module._global_forward_hooks)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with capturing(model, everything=False) as calls:
+        for _ in range(4):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+    assert hooked == [True, False, True, False]
+    assert [(call.origin.step, call.origin.module) for call in calls.named("tanh")] == [(0, "1"), (2, "1")]
+
+
+def test_our_handler_is_not_compiled_between_two_graphs():
+    graphs = []
+
+    def broken(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return torch._dynamo.disable(torch.tanh, recursive=False)(y).cos()
+
+    try:
+        with capturing(everything=False) as calls:
+            torch.compile(broken, backend=lambda graph, inputs: graphs.append(graph) or graph)(torch.ones(2))
+    finally:
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+    operators = {getattr(node.target, "__name__", node.target) for graph in graphs for node in graph.graph.nodes}
+    assert ("cos" in operators, "amax" in operators, calls.tally.capture_faults) == (True, False, 0)

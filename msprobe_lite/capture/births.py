@@ -1,7 +1,7 @@
 """Screens every output of a checked step, and names the calls in which a NaN or an infinity first appears."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +10,13 @@ from torch import Tensor
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.courier import Courier
 from msprobe_lite.capture.ledger import Ledger
-from msprobe_lite.capture.places import Place
+from msprobe_lite.capture.places import Place, origin_at
 from msprobe_lite.capture.profiles import Profile, Traits
-from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.snapshots import unobserved
 from msprobe_lite.capture.staging import Staged
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.names import family
-from msprobe_lite.records.origin import Origin, Phase
+from msprobe_lite.records.origin import Phase
 
 SCREENED = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _SLOTS = 2048
@@ -26,16 +25,8 @@ _MOST_BIRTHS = 4
 _storage = torch._C._storage_id  # type: ignore[attr-defined]
 
 
-class Sighting(NamedTuple):
-    profile: Profile
-    traits: Traits
-    site: int
-    step: int
-    phase: Phase
-    place: Place
-    # Whether it was taken, and whether what was taken shows any NaN of its.
-    taken: bool
-    shown: bool
+# The call's site, step, phase and place; whether it was taken; and whether what was taken shows any NaN of its.
+Sighting = tuple[int, int, Phase, Place, bool, bool]
 
 
 class _Slots:
@@ -45,17 +36,20 @@ class _Slots:
         with torch.inference_mode(False):
             self.buffer = torch.zeros(_SLOTS, dtype=like.dtype, device=like.device)
             self.each = self.buffer.unbind()
-        self.used = 0
+        self.dtype, self.used = like.dtype, 0
 
 
 class _Flag(NamedTuple):
+    """Kept as a plain tuple, unless its step has a NaN."""
+
     slots: _Slots
     slot: int
     label: int | str
-    outputs: list[int]
+    outputs: Sequence[int]
     inputs: list[int]
     # Whether an argument is itself a NaN or an infinity.
     asked_for: bool
+    traits: Traits
     sighting: Sighting
 
 
@@ -70,37 +64,47 @@ class Births:
     def __init__(self, ledger: Ledger, courier: Courier, on_birth: Callable[[], None]) -> None:
         self._ledger, self._courier, self._on_birth = ledger, courier, on_birth
         self._slots: dict[tuple[torch.device, torch.dtype], _Slots] = {}
-        self._flags: list[_Flag] = []
+        self._flags: list[tuple[Any, ...]] = []
         # By storage, whether what was last written there is spoilt.
         self._spoilt: dict[int, bool] = {}
         self._step, self._births = -1, 0
         self.has_loss_scaler = False
 
-    def screen(self, sighting: Sighting, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        profile, unscreened = sighting.profile, sighting.traits.unscreened or ()
-        outputs: Iterable[tuple[int | str, Any]]
-        if profile.returns_nothing:
-            named = profile.named(args, kwargs)
-            outputs = [(name, named.get(name)) for name in profile.argument_names if name in profile.written]
-        else:
-            outputs = enumerate(result) if type(result) is tuple else ((0, result),)
+    def screen(
+        self, profile: Profile, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, at: Sighting
+    ) -> None:
         inputs, asked_for = [], False
         for value in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(value, Tensor):
-                if value.dtype in SCREENED:
-                    inputs.append(_storage(value))
-            elif type(value) is float:
-                asked_for |= not math.isfinite(value)
-            elif type(value) is list and value and isinstance(value[-1], Tensor):
-                inputs += [_storage(each) for each in value if each is not None and each.dtype in SCREENED]
+            kind = type(value)
+            if kind is float:
+                asked_for = asked_for or not math.isfinite(value)
+            elif kind is list:
+                if value and isinstance(value[-1], Tensor):
+                    inputs += [_storage(each) for each in value if each is not None]
+            elif kind is not int and isinstance(value, Tensor) and value.dtype in SCREENED:
+                inputs.append(_storage(value))
         with unobserved():
-            for label, output in outputs:
-                for group in () if label in unscreened else _groups(output, sighting.traits.on_host):
+            # Most calls give one tensor, of the same kind as the last time.
+            slots = traits.slots
+            if (
+                slots
+                and type(result) is Tensor
+                and result.dtype is slots.dtype
+                and slots.used < _SLOTS
+                and result.numel()
+            ):
+                slot, slots.used = slots.used, slots.used + 1
+                torch.amax(result, (), out=slots.each[slot])
+                self._flags.append((slots, slot, 0, (_storage(result),), inputs, asked_for, traits, at))
+                return
+            for label, output in _outputs(profile, args, kwargs, result):
+                for group in () if label in (traits.unscreened or ()) else _groups(output, traits.on_host):
                     slots = self._free_slots(group[0])
                     values = group[0] if len(group) == 1 else largest_magnitudes(group)
                     slot, slots.used = slots.used, slots.used + 1
                     torch.amax(values, (), out=slots.each[slot])
-                    self._flags.append(_Flag(slots, slot, label, [*map(_storage, group)], inputs, asked_for, sighting))
+                    self._flags.append((slots, slot, label, [*map(_storage, group)], inputs, asked_for, traits, at))
+                    traits.slots = slots if output is result else None
 
     def _free_slots(self, like: Tensor) -> _Slots:
         slots = self._slots.get(key := (like.device, like.dtype))
@@ -124,16 +128,17 @@ class Births:
                 slots.used = 0
         self._courier.when_copied(places, lambda: self._read(flags, copies))
 
-    def _read(self, flags: list[_Flag], copies: dict[_Slots, Staged]) -> None:
+    def _read(self, flags: list[tuple[Any, ...]], copies: dict[_Slots, Staged]) -> None:
         with unobserved():
             maxima = {slots: copy.snapshot.values.tolist() for slots, copy in copies.items()}
-        if all(largest < math.inf for values in maxima.values() for largest in values) and not self._spoilt:
+        is_clean = all(largest < math.inf for values in maxima.values() for largest in values)
+        if is_clean and (not flags or flags[0][-1][1] != self._step):
             return
         last, inherited = None, False
-        for flag in flags:
+        for flag in map(_Flag._make, flags):
             sighting, largest = flag.sighting, maxima[flag.slots][flag.slot]
-            if sighting.step != self._step:
-                self._step, self._births, self._spoilt = sighting.step, 0, {}
+            if (step := sighting[1]) != self._step:
+                self._step, self._births, self._spoilt = step, 0, {}
             if sighting is not last:
                 last, inherited = sighting, any(map(self._spoilt.get, flag.inputs))
             spoilt = not largest < math.inf
@@ -145,27 +150,34 @@ class Births:
                 self._spoilt[storage] = spoilt or (storage in flag.inputs and self._spoilt.get(storage, False))
 
     def _is_innocent(self, flag: _Flag, largest: float) -> bool:
-        name = family(flag.sighting.profile.name)
+        name = family(flag.traits.signature.op)
         unwritten = name in kinds.WRITES_IN_PART and flag.outputs[0] in set(flag.inputs) - self._spoilt.keys()
-        routine = self.has_loss_scaler and flag.sighting.phase == "backward"
+        routine = self.has_loss_scaler and flag.sighting[2] == "backward"
         moved = name in kinds.EXACT and name not in kinds.CASTS
         return flag.asked_for or unwritten or name in kinds.LEAVES_GAPS or (largest == math.inf and (routine or moved))
 
     def _report(self, flag: _Flag, largest: float) -> None:
-        sighting, signature = flag.sighting, flag.sighting.traits.signature
+        (site, step, phase, place, taken, shown), signature = flag.sighting, flag.traits.signature
         self._births += 1
-        if sighting.shown or self._births > _MOST_BIRTHS:
+        if shown or self._births > _MOST_BIRTHS:
             return
         label = f"output {flag.label}" if isinstance(flag.label, int) else flag.label
         plan = "" if signature.tripped else ", so it is taken in the next step"
         message = f"{largest} first appears in `{label}` of this call; its inputs were not kept{plan}"
-        origin = Origin(current_rank(), sighting.step, sighting.phase, *sighting.place)
-        self._ledger.counts["not sampled"] -= not sighting.taken
-        self._ledger.warn(sighting.profile.name, origin, devices.describe(sighting.traits.device), label, message)
-        signature.urgent = sighting.site
+        self._ledger.counts["not sampled"] -= not taken
+        self._ledger.warn(
+            signature.op, origin_at(place, step, phase), devices.describe(flag.traits.device), label, message
+        )
+        signature.urgent = site
         if not signature.tripped:
             signature.tripped = True
             self._on_birth()
+
+
+def _outputs(profile: Profile, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterable[tuple[Any, Any]]:
+    if not profile.returns_nothing:
+        return enumerate(result) if type(result) is tuple else ((0, result),)
+    return [(name, value) for name, value in profile.named(args, kwargs).items() if name in profile.written]
 
 
 def _groups(output: Any, on_host: bool) -> Iterable[list[Tensor]]:

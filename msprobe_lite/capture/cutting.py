@@ -68,10 +68,12 @@ class _PieceInFlight:
         taken_result = cut.result(result, indices, memo)
         self.copier.queue_after(taken_result, taken)
         self._staged = {axis: Staged(index, waits=False) for axis, index in indices.items()}
-        shapes, self._wholes = _shapes(arguments, result), {}
-        for label in _shapes(taken, taken_result):
-            whole_label, axes = cut.whole_index(label)
-            self._wholes[label] = Whole(whole_label, shapes.get(whole_label, ()), axes)
+        outputs = ((f"output {position}", value) for position, (_, value) in enumerate(leaves(taken_result)))
+        self._wholes = {}
+        for label, value in (*leaves(taken), *outputs):
+            if isinstance(value, Tensor):
+                whole_label, axes = cut.whole_index(label)
+                self._wholes[label] = Whole(whole_label, _shape_of(whole_label, arguments, result), axes)
         del self._cut, self._indices, self._memo  # and with them the device's memory
 
     def finished(self) -> Piece:
@@ -79,9 +81,13 @@ class _PieceInFlight:
         return Piece(self.copier.arguments, *self.copier.outcome(), indices, self._wholes)
 
 
-def _shapes(arguments: Arguments, result: Any) -> dict[str, tuple[int, ...]]:
-    outputs = ((f"output {position}", value) for position, (_, value) in enumerate(leaves(result)))
-    return {label: tuple(value.shape) for label, value in (*leaves(arguments), *outputs) if isinstance(value, Tensor)}
+def _shape_of(label: str, arguments: Arguments, result: Any) -> tuple[int, ...]:
+    name, _, position = label.removesuffix("]").partition("[")
+    if label.startswith("output "):
+        whole = [value for _, value in leaves(result)][int(label.split()[1])]
+    else:
+        whole = arguments[name][int(position)] if position and name in arguments else arguments.get(name)
+    return tuple(whole.shape) if isinstance(whole, Tensor) else ()
 
 
 class Cutter:
@@ -140,7 +146,7 @@ class Cutter:
                 indices[along[0]] = suspects[dim] if along[1] == 1 else suspects[dim][:1] // along[1]
         indices |= {axis: torch.zeros(1, dtype=torch.long, device=self._device) for axis in cut.axes.keys() - indices}
         most = max(map(len, indices.values()), default=1)
-        while most > 1 and cut.nbytes({axis: min(len(index), most) for axis, index in indices.items()}) > limit:
+        while most > 1 and cut.nbytes({axis: min(len(index), most) for axis, index in indices.items()}) > 2 * limit:
             most //= 2
         piece = _PieceInFlight(cut, arguments, {axis: index[:most] for axis, index in indices.items()}, self._cap)
         piece.queue_after(arguments, result, gather_again=False)

@@ -3,6 +3,7 @@
 import logging
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 NAME = "step.gradients.default"
 # A loss scaler that is still skipping at this scale is not curing anything.
 _HOPELESS_SCALE = 1.0
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class GradientCheck:
@@ -38,21 +38,18 @@ class GradientCheck:
         self._trips = 0
 
     def add(self, parameters: Iterable[Tensor]) -> None:
-        groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+        groups: defaultdict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         with unobserved(), torch.no_grad():
             for parameter in parameters:
-                if (grad := parameter.grad) is None:
-                    continue
-                if type(grad) not in _PLAIN:
-                    grad = getattr(grad, "_local_tensor", grad)
-                    if hasattr(grad, "__tensor_flatten__") or isinstance(grad, torch._subclasses.FakeTensor):
-                        continue
-                if grad.dtype in SCREENED and grad.layout is torch.strided and grad.numel() and not grad.is_meta:
-                    grads, owners = groups.setdefault((grad.device, grad.dtype), ([], []))
+                grad: Any = parameter.grad
+                if type(grad) is not Tensor:
+                    grad = getattr(grad, "_local_tensor", None)  # a DTensor's shard
+                if type(grad) is Tensor and not grad.is_sparse and grad.numel():
+                    grads, owners = groups[grad.device, grad.dtype]
                     grads.append(grad)
                     owners.append(parameter)
-            for (device, _), (grads, owners) in groups.items():
-                if not devices.is_capturing_graph(device):
+            for (device, dtype), (grads, owners) in groups.items():
+                if dtype in SCREENED and device.type != "meta" and not devices.is_capturing_graph(device):
                     self._queued.append((largest_magnitudes(grads), owners))
 
     def end_step(self, step: int) -> None:

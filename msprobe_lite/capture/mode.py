@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _hide_from_compiler(mode: Any) -> None:
+    """Torch does that with two wrappers, which cost every call. A newer one can mark the code itself."""
+    types, bare = importlib.import_module("torch._dynamo.types"), inspect.unwrap(mode.__torch_dispatch__)
+    with_callees = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(bare.__code__, with_callees)
+    mode.__torch_dispatch__ = bare
+
+
 class Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -26,6 +35,7 @@ class Mode(TorchDispatchMode):
         # Torch imports this at a mode's first call, which fails if that call comes from the user's import of it.
         with contextlib.suppress(Exception):
             importlib.import_module("torch._dynamo")
+            _hide_from_compiler(Mode)
         self._handler = handler
         self.thread: int | None = threading.get_ident()
         self._beneath = _get_current_dispatch_mode_stack()

@@ -67,22 +67,26 @@ class Modules:
         self._names: _ByIdentity[_Name] = _ByIdentity()
         # Not weak references: one on a parameter makes `torch.utils.swap_tensors` refuse it.
         self._owners: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
-        self._stack = _Stack()
+        self.stack = _Stack()
         self._models_given = self._has_main_model = bool(models)
         for position, model in enumerate(models):
             self._name_tree(model, str(position) if len(models) > 1 else "", is_model=True)
 
     @property
     def current(self) -> Running | None:
-        entries = self._stack.entries
-        # No hook tells us of a forward that Ctrl-C has ended.
+        entries = self.forget_ended()
+        return entries[-1] if entries else None
+
+    def forget_ended(self) -> list[Running]:
+        """No hook tells us of a forward that Ctrl-C has ended."""
+        entries = self.stack.entries
         while entries and not is_running(entries[-1].frame):
             entries.pop()
-        return entries[-1] if entries else None
+        return entries
 
     def is_inner(self, module: nn.Module) -> bool:
         """Whether it is called by another, as far as can be told at no cost."""
-        entries = self._stack.entries
+        entries = self.stack.entries
         return bool(entries) and entries[0].identity != id(module)
 
     def enter(self, module: nn.Module, frame: FrameType) -> bool:
@@ -93,12 +97,12 @@ class Modules:
         path = name.path if name else parent.path if parent else ""
         was_in_model, is_model = bool(parent and parent.in_model), bool(name and name.is_model)
         graph_task = torch._C._current_graph_task_id()
-        self._stack.entries.append(Running(id(module), path, was_in_model or is_model, graph_task, frame))
+        self.stack.entries.append(Running(id(module), path, was_in_model or is_model, graph_task, frame))
         return is_model and not was_in_model and graph_task == -1
 
     def leave(self, module: nn.Module) -> None:
         # Compiled code can swallow either hook, so the two do not always pair up.
-        entries = self._stack.entries
+        entries = self.stack.entries
         for depth in reversed(range(len(entries))):
             if entries[depth].identity == id(module):
                 del entries[depth:]

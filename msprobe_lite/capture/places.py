@@ -8,14 +8,15 @@ from bisect import bisect_right
 from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from msprobe_lite.capture.frames import frames
 from msprobe_lite.capture.modules import Modules
-from msprobe_lite.records.call import leaves
-from msprobe_lite.records.origin import Phase
+from msprobe_lite.capture.ranks import current_rank
+from msprobe_lite.records.call import tensors_in
+from msprobe_lite.records.origin import Origin, Phase
 
 _TRAIL_LENGTH = 200_000
 _KEPT_BETWEEN_STEPS = 10_000
@@ -25,11 +26,15 @@ _LIBRARIES = tuple(
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _next_sequence_number = torch._C._autograd._get_sequence_nr
+_graph_task = torch._C._current_graph_task_id
+
+# The module, the file and the line. A plain tuple, since one is made for every call.
+Place = tuple[str, str, int]
 
 
-class Place(NamedTuple):
-    module: str = ""
-    source: str = ""
+def origin_at(place: Place, step: int, phase: Phase) -> Origin:
+    module, filename, line = place
+    return Origin(current_rank(), step, phase, module, f"{filename}:{line}" if filename else "")
 
 
 @cache
@@ -38,11 +43,13 @@ def _is_users(filename: str) -> bool:
     return not standard and not filename.startswith(_LIBRARIES) and f"{os.sep}torch_npu{os.sep}" not in filename
 
 
-def _users_line() -> str:
-    frame: FrameType | None = sys._getframe(3)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+def _at_users_line(module: str) -> Place:
+    frame: FrameType | None = sys._getframe(5)  # those before are ours
+    while frame is not None:
+        if _is_users(filename := frame.f_code.co_filename):
+            return module, filename, frame.f_lineno
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+    return module, "", 0
 
 
 def _called_by_checkpoint() -> bool:
@@ -60,6 +67,8 @@ class _Trail:
 
     def __init__(self) -> None:
         self.ends: list[int] = []
+        # For a recomputation, the backward pass that made it. Only a pass nested in that one runs its nodes.
+        self.graph_task = -1
         self._places: list[Place | None] = []
 
     def extend(self, end: int, place: Place | None) -> None:
@@ -88,52 +97,61 @@ class Places:
         self._forward.extend(_next_sequence_number(), None)
 
     def phase(self, in_optimizer: bool) -> Phase:
-        graph_task = torch._C._current_graph_task_id()
+        graph_task = _graph_task()
         if graph_task == -1:
             return "optimizer" if in_optimizer and self._modules.current is None else "forward"
-        running = self._modules.current
+        running = self._modules.current if self._modules.stack.entries else None
         if (running and running.graph_task == graph_task) or (torch.is_grad_enabled() and _called_by_checkpoint()):
             return "recompute"
         return "backward"
 
-    def note(self, phase: Phase) -> None:
-        """To be called for every operator: views make autograd nodes too."""
+    def note(self, phase: Phase) -> Place | None:
+        """To be called for every operator, since views make autograd nodes too. Returns the place of a new node."""
         if phase == "forward":
-            self._recomputed.clear()
             trail = self._forward
+            if self._recomputed:
+                self._recomputed.clear()
         elif phase == "recompute":
             trail = self._recomputed.setdefault(threading.get_ident(), _Trail())
+            trail.graph_task = _graph_task()
         else:
-            return
+            return None
         number = _next_sequence_number()
         if not trail.ends:
             trail.extend(number - 1, None)
-        if number > trail.ends[-1]:
-            trail.extend(number, self._here())
+        if number <= trail.ends[-1]:
+            return None
+        trail.extend(number, place := self._here())
+        return place
 
     def locate(self, phase: Phase, arguments: tuple[Any, ...], optimizer: str) -> Place:
         if phase == "backward":
             return self._of_node(torch._C._current_autograd_node())
         if phase == "optimizer":
             # Two members of a list tell whether it belongs to one module.
-            ends = (value[:: max(1, len(value) - 1)] if isinstance(value, list) else value for value in arguments)
-            tensors = (value for _, value in leaves(list(ends)) if isinstance(value, torch.Tensor))
-            owners = set(filter(None, map(self._modules.owner_of, tensors)))
-            return Place(owners.pop() if len(owners) == 1 else optimizer, _users_line())
+            ends = [value[:: max(1, len(value) - 1)] if isinstance(value, list) else value for value in arguments]
+            return self._owned(set(filter(None, map(self._modules.owner_of, tensors_in(ends)))), optimizer)
         return self._here()
 
+    def _owned(self, owners: set[str], optimizer: str) -> Place:
+        return _at_users_line(owners.pop() if len(owners) == 1 else optimizer)
+
     def _here(self) -> Place:
-        running = self._modules.current
-        return Place(running.path if running else "", _users_line())
+        entries = self._modules.stack.entries
+        # An inner module is taken on trust. Where Ctrl-C has ended one, the first call of a signature clears it away.
+        running = entries[-1] if len(entries) > 1 else self._modules.current
+        return _at_users_line(running.path if running else "")
 
     def _of_node(self, node: Any) -> Place:
         if node is None:
             return self._here()
         name = node.name()
         if name.endswith("AccumulateGrad"):
-            return Place(self._modules.owner_of(node.variable), _users_line())
+            return _at_users_line(self._modules.owner_of(node.variable))
         # An in-place call on a view gets its node when the call has returned, not before it starts.
         number, made_after_call = node._sequence_nr(), name.endswith("CopySlices")
-        recomputed = self._recomputed.get(threading.get_ident())
+        recomputed = self._recomputed.get(threading.get_ident()) if self._recomputed else None
+        if recomputed and recomputed.graph_task >= _graph_task():
+            recomputed = None
         found = (recomputed and recomputed.find(number, made_after_call)) or self._forward.find(number, made_after_call)
-        return found or Place("", _users_line())
+        return found or _at_users_line("")

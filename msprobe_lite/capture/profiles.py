@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from msprobe_lite.capture import devices
@@ -18,7 +17,7 @@ from msprobe_lite.operators.schemas import (
     written_arguments,
 )
 from msprobe_lite.operators.unspecified import unscreened_outputs
-from msprobe_lite.records.call import leaves
+from msprobe_lite.records.call import tensors_in
 
 CPU = torch.device("cpu")
 # Their kernels take lazy conjugates even of real inputs.
@@ -53,10 +52,12 @@ class Traits:
     is_plain: bool
     # The positions of the results that the NaN screen leaves out. None if it leaves the whole call out.
     unscreened: set[int] | None
+    # Where the screen put its last lone result.
+    slots: Any = None
 
     @classmethod
     def of(cls, signature: Signature, arguments: dict[str, Any], profile: Profile | None) -> "Traits":
-        tensors = [value for _, value in leaves(arguments) if isinstance(value, Tensor)]
+        tensors = tensors_in(arguments)
         places = (*(tensor.device for tensor in tensors), arguments.get("device"))
         device = next((place for place in places if isinstance(place, torch.device) and place.type != "cpu"), CPU)
         has_data = device.type != "meta" and not any(isinstance(tensor, FakeTensor) for tensor in tensors)

@@ -4,6 +4,7 @@
 """
 
 import multiprocessing
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
@@ -13,14 +14,14 @@ import torch
 from torch.utils.data import get_worker_info
 
 from msprobe_lite.capture import devices
-from msprobe_lite.capture.births import Births, Sighting
+from msprobe_lite.capture.births import Births
 from msprobe_lite.capture.courier import Courier
 from msprobe_lite.capture.draws import Draws
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.gradient_check import GradientCheck
 from msprobe_lite.capture.ledger import Ledger, Sink
 from msprobe_lite.capture.modules import Modules
-from msprobe_lite.capture.places import Place, Places
+from msprobe_lite.capture.places import Place, Places, origin_at
 from msprobe_lite.capture.profiles import Profile, Traits
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.reruns import may_rerun, rerun
@@ -35,12 +36,14 @@ from msprobe_lite.capture.taking import Take
 from msprobe_lite.operators.factors import factors_of
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing import Misfit
-from msprobe_lite.records.call import Call, leaves
+from msprobe_lite.records.call import Call, tensors_in
 from msprobe_lite.records.origin import Origin, Phase
 from msprobe_lite.records.result import api_name
 from msprobe_lite.records.summary import Tally
 
+_FIRST_PID = os.getpid()
 _REMEMBERED_SIGNATURES = 50_000
+_is_grad_enabled = torch.is_grad_enabled
 _FAKE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
 
 Args = tuple[Any, ...]
@@ -55,6 +58,7 @@ class Recorder:
     ) -> None:
         self._selection, self._modules, self._steps, self._sink = selection, modules, steps, sink
         self.sampler, self.places, self.ledger = Sampler(selection), Places(modules), Ledger(sink)
+        is_child = multiprocessing.parent_process() is not None or is_helping_process() or os.getpid() != _FIRST_PID
         self.schedule = Schedule(selection.overhead)
         self.courier = Courier(lambda error: self.ledger.fault("reading a copy", error))
         self.births = Births(self.ledger, self.courier, on_doubt)
@@ -63,6 +67,8 @@ class Recorder:
         self.last_watched: int | None = None
         self._trains_on_cpu = False
         self._filters = bool(selection.include or selection.exclude)
+        # Only a process that multiprocessing has started can turn out to be a loader's worker.
+        self._may_be_left_out = selection.ranks is not None or is_child
         self._profiles: dict[int, Profile] = {}
         self._traits: dict[int, Traits] = {}
         self._draws = Draws()
@@ -86,32 +92,45 @@ class Recorder:
 
     def handle(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
         """Only the operator and its device can raise from here: those errors are the user's."""
-        sighting, is_plain = None, False
+        traits, is_plain = None, False
         try:
-            if (profile := self._profiles.get(id(op))) is None:
-                profile = self._profiles[id(op)] = Profile(op)
-            if not self._is_left_out():
+            profile = self._profiles.get(id(op)) or self._profiles.setdefault(id(op), Profile(op))
+            if self._may_be_left_out and self._is_left_out():
+                pass
+            elif profile.nothing_to_check:
+                if _is_grad_enabled():
+                    self.places.note(self.places.phase(self._steps.is_updating))
+                self.ledger.passed_over[profile.nothing_to_check] += 1
+                is_plain = profile.is_stock
+            else:
                 phase = self.places.phase(self._steps.is_updating)
-                self.places.note(phase)
-                if profile.nothing_to_check:
-                    self.ledger.passed_over[profile.nothing_to_check] += 1
-                    is_plain = profile.is_stock
-                else:
-                    sighting, is_plain = self._sight(profile, phase, args, kwargs)
+                values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+                key = signature(profile.name, phase, values)
+                known = self._traits.get(key) or self._new_traits(
+                    key, phase, values, profile.named(args, kwargs), profile
+                )
+                place, is_plain = self.places.note(phase), known.is_plain
+                if self._is_watched(known, phase):
+                    place = place or self.places.locate(phase, args, self._steps.optimizer_name)
+                    if profile.updates_loss_scale:
+                        self.births.has_loss_scaler = True
+                        self.gradients.follow_loss_scale(args[0])
+                    if not self._filters or self._is_admitted(profile.name, place):
+                        site, step = known.signature.calls, self._steps.number
+                        traits, taken = known, self._is_taken(known.signature, values)
         except Exception as error:
+            traits = None
             self.ledger.fault(str(op), error)
             self.ledger.counts["dropped"] += 1
-        if sighting is None:
-            return op(*args, **kwargs) if is_plain else forward(op, args, kwargs)
-        if sighting.taken:
-            result, sighting = self._take(sighting, args, kwargs)
+        if traits is not None and taken and place:
+            result, shown = self._take(profile, traits, site, origin_at(place, step, phase), args, kwargs)
         else:
-            result = op(*args, **kwargs) if is_plain else forward(op, args, kwargs)
-        if sighting.traits.unscreened is not None and not self._selection.everything:
+            result, shown = op._op(*args, **kwargs) if is_plain else forward(op, args, kwargs), False
+        if traits is not None and place and traits.unscreened is not None and not self._selection.everything:
             try:
-                self.births.screen(sighting, args, kwargs, result)
+                self.births.screen(profile, traits, args, kwargs, result, (site, step, phase, place, taken, shown))
             except Exception as error:
-                sighting.traits.unscreened = None
+                traits.unscreened = None
                 self.ledger.fault(str(op), error)
         return result
 
@@ -120,14 +139,15 @@ class Recorder:
         phase = self.places.phase(self._steps.is_updating)
         values = (*tensors.values(), *settings, torch.is_grad_enabled())
         key = signature(name, phase, values)
-        traits = self._traits.get(key) or self._new_traits(key, name, phase, values, tensors, None)
+        traits = self._traits.get(key) or self._new_traits(key, phase, values, tensors, name)
         if self._is_left_out() or not self._is_watched(traits, phase):
             return None
         place, site = self.places.locate(phase, (), self._steps.optimizer_name), traits.signature.calls
-        if not self._is_admitted(name, place) or not self._is_taken(traits.signature, False, 0):
+        if not self._is_admitted(name, place) or not self._is_taken(traits.signature, ()):
             return None
         self.sampler.charge(traits.signature, site, 0.0, 0)
-        return self._heading(name, traits, phase, place)
+        origin = origin_at(place, self._steps.number, phase)
+        return Call(name, origin, devices.describe(traits.device), signature=traits.signature.key)
 
     def send_unrecorded(self, call: Call | None, error: Exception) -> None:
         if call is None:
@@ -139,27 +159,11 @@ class Recorder:
         ranks = self._selection.ranks
         return (ranks is not None and current_rank() not in ranks) or is_helping_process()
 
-    def _sight(self, profile: Profile, phase: Phase, args: Args, kwargs: Kwargs) -> tuple[Sighting | None, bool]:
-        values = (*args, *kwargs, *kwargs.values()) if kwargs else args
-        key = signature(profile.name, phase, values)
-        if (traits := self._traits.get(key)) is None:
-            traits = self._new_traits(key, profile.name, phase, values, profile.named(args, kwargs), profile)
-        if not self._is_watched(traits, phase):
-            return None, traits.is_plain
-        if profile.updates_loss_scale:
-            self.births.has_loss_scaler = True
-            self.gradients.follow_loss_scale(args[0])
-        place, known = self.places.locate(phase, args, self._steps.optimizer_name), traits.signature
-        if self._filters and not self._is_admitted(profile.name, place):
-            return None, traits.is_plain
-        site = known.calls
-        nbytes = _bytes_in([args, kwargs]) if self._selection.everything else self._selection.call_bytes
-        taken = self._is_taken(known, self._awaits_rerun(known), nbytes if nbytes <= MAX_CALL_BYTES else 0)
-        return Sighting(profile, traits, site, self._steps.number, phase, place, taken, False), traits.is_plain
+    def _new_traits(self, key: int, phase: Phase, values: Args, arguments: Kwargs, what: Profile | str) -> Traits:
+        """`what` is an operator's profile, or the name of a user's function."""
+        profile, name = (None, what) if isinstance(what, str) else (what, what.name)
+        self._modules.forget_ended()
 
-    def _new_traits(
-        self, key: int, name: str, phase: Phase, values: Args, arguments: Kwargs, profile: Profile | None
-    ) -> Traits:
         def new() -> Signature:
             work = sum(factors.work for factors in factors_of(name, arguments)[:1])
             early = phase == "optimizer" and not self._steps.completed
@@ -201,17 +205,18 @@ class Recorder:
         return "" if watched else "on the host"
 
     def _is_admitted(self, name: str, place: Place) -> bool:
-        admitted = self._selection.admits(name, place.module)
+        admitted = self._selection.admits(name, place[0])
         self.ledger.counts["not sampled"] += not admitted
         return admitted
 
     def _awaits_rerun(self, known: Signature) -> bool:
         return known.key in self._sink.suspects and known.key not in self._rerun
 
-    def _is_taken(self, known: Signature, is_suspect: bool, nbytes: int) -> bool:
-        known.calls += 1
-        if self.sampler.takes(known, known.calls - 1, is_suspect):
-            if self._sink.has_room(nbytes + self.courier.backlog):
+    def _is_taken(self, known: Signature, values: Args) -> bool:
+        site, known.calls = known.calls, known.calls + 1
+        if self.sampler.takes(known, site, bool(self._sink.suspects) and self._awaits_rerun(known)):
+            nbytes = _bytes_in(values) if self._selection.everything else self._selection.call_bytes
+            if self._sink.has_room((nbytes if nbytes <= MAX_CALL_BYTES else 0) + self.courier.backlog):
                 return True
             if self._selection.everything:
                 self.ledger.counts["dropped"] += 1
@@ -222,19 +227,18 @@ class Recorder:
         self.ledger.counts["not sampled"] += 1
         return False
 
-    def _heading(self, name: str, traits: Traits, phase: Phase, place: Place) -> Call:
-        origin = Origin(current_rank(), self._steps.number, phase, *place)
-        return Call(name, origin, devices.describe(traits.device), signature=traits.signature.key)
-
-    def _take(self, sighting: Sighting, args: Args, kwargs: Kwargs) -> tuple[Any, Sighting]:
-        profile, traits, known = sighting.profile, sighting.traits, sighting.traits.signature
+    def _take(
+        self, profile: Profile, traits: Traits, site: int, origin: Origin, args: Args, kwargs: Kwargs
+    ) -> tuple[Any, bool]:
+        """Runs the call. Returns its result, and whether what was taken shows any NaN in that."""
+        known = traits.signature
         waits = self._selection.everything and not profile.communicates
         if waits:
             devices.wait_for(traits.device)
         began, take = perf_counter(), None
-        call = Call(profile.name, Origin(0, sighting.step, sighting.phase, *sighting.place))
+        call = Call(profile.name, origin, signature=known.key)
         try:
-            call = self._heading(profile.name, traits, sighting.phase, sighting.place)
+            call = replace(call, device=devices.describe(traits.device))
             if profile.communicates:
                 raise Unrecordable("it communicates with other ranks, so one rank's record cannot replay it")
             arguments = profile.named(args, kwargs)
@@ -257,9 +261,9 @@ class Recorder:
             call, take = self._without_tensors(call, error, known), None
         self._deliver(call, take)
         if take is not None and take.wants_next_draw:
-            known.urgent = sighting.site + 1
-        self.sampler.charge(known, sighting.site, seconds + perf_counter() - began, take.nbytes if take else 0)
-        return result, sighting._replace(shown=take is not None and take.shows_any_nan)
+            known.urgent = site + 1
+        self.sampler.charge(known, site, seconds + perf_counter() - began, take.nbytes if take else 0)
+        return result, take is not None and take.shows_any_nan
 
     def _deliver(self, call: Call, take: Take | None) -> None:
         def deliver() -> None:
@@ -292,7 +296,7 @@ class Recorder:
 
 
 def _bytes_in(values: Any) -> int:
-    return sum(stored_bytes(value) for _, value in leaves(values) if isinstance(value, torch.Tensor))
+    return sum(stored_bytes(value) for value in tensors_in(values))
 
 
 def is_helping_process() -> bool:

@@ -9,7 +9,7 @@ from msprobe_lite.capture.ranks import current_rank, world_size
 from msprobe_lite.capture.selection import Selection
 
 # The share of a step's bytes that may go to signatures which have been checked before.
-REPEAT_SHARE = 0.25
+REPEAT_SHARE = 1 / 16
 # Ends the watch in a program where nothing else does.
 STEP_CALLS = 200_000
 # What a call costs that is only counted and screened, and what a frame costs beside its tensors.
@@ -20,6 +20,8 @@ _SHAPES_IN_A_BUCKET = 4
 _MOST_BUCKETS = 20_000
 _MOST_SITES = 1 << 12
 _SITES_OF_A_SUSPECT = 4
+# A first visit also loads kernels and fills caches, so it says little of what the next will cost.
+_SECOND_VISIT_SECONDS = 1.5e-3
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +46,8 @@ class Signature:
     # A bit for each site that has been checked.
     covered: int = 0
     wanted: set[int] = field(default_factory=set)
+    # Among them, one that is taken even if the step has run out of time.
+    first_wanted: int | None = None
     # The site to take in the next checked step, whatever it costs.
     urgent: int | None = None
     # What the last visit cost.
@@ -82,7 +86,7 @@ class Sampler:
         present = [signature for signature in self._signatures if signature.calls]
         for signature in self._signatures:
             signature.sites, signature.calls = max(signature.sites, min(signature.calls, _MOST_SITES)), 0
-            signature.wanted.clear()
+            signature.wanted, signature.first_wanted = set(), None
         self._plan([signature for signature in present if signature.rotates and signature.visits], suspects)
 
     def _plan(self, signatures: list[Signature], suspects: Container[int]) -> None:
@@ -102,18 +106,27 @@ class Sampler:
         waiting = [(turn(signature), number) for number, signature in enumerate(signatures)]
         heapq.heapify(waiting)
         while waiting and (seconds > 0 or waiting[0][0] < 0):
-            signature = signatures[number := heapq.heappop(waiting)[1]]
+            priority, number = heapq.heappop(waiting)
+            signature = signatures[number]
             if signature.nbytes > room:
                 continue
             seconds, room = seconds - signature.seconds, room - signature.nbytes
             start = rank * max(1, signature.sites // ranks)
-            signature.wanted.add((start + signature.visits + len(signature.wanted)) % signature.sites)
+            signature.wanted.add(site := (start + signature.visits + len(signature.wanted)) % signature.sites)
+            if priority < 0 and signature.first_wanted is None:
+                signature.first_wanted = site
             if len(signature.wanted) < signature.sites:
                 heapq.heappush(waiting, (turn(signature), number))
 
     def takes(self, signature: Signature, site: int, is_suspect: bool) -> bool:
         if self._selection.everything:
             return True
+        if (
+            signature.visits
+            and self._steps_begun > 1
+            and not (signature.wanted or is_suspect or site == signature.urgent)
+        ):
+            return False
         if self._bytes + self._selection.piece_bytes > self._selection.step_bytes:
             return False
         if site == signature.urgent or (is_suspect and signature.rotates):
@@ -121,7 +134,7 @@ class Sampler:
         if not signature.visits:
             return self._steps_begun == 1 or self.seconds < 2 * self._allowance
         if self._steps_begun > 1:
-            return site in signature.wanted
+            return site in signature.wanted and (self._on_repeats < self._allowance or site == signature.first_wanted)
         return signature.rotates and not self._repeats_are_spent(signature.nbytes)
 
     def room(self) -> int:
@@ -134,15 +147,14 @@ class Sampler:
             self._bytes_on_repeats += nbytes
         self.seconds += seconds
         self._bytes += nbytes
-        # A first visit also loads kernels and fills caches, which no later one has to.
-        signature.seconds = min(seconds, signature.seconds or self._allowance / 16)
+        signature.seconds = seconds if signature.visits else min(seconds, _SECOND_VISIT_SECONDS)
         signature.nbytes = nbytes
         signature.visits += 1
         signature.covered |= 1 << site % _MOST_SITES
         if site == signature.urgent:
             signature.urgent = None
 
-    def _repeats_are_spent(self, more: int = 0) -> bool:
+    def _repeats_are_spent(self, more: int = 2 * FRAME_BYTES) -> bool:
         room = REPEAT_SHARE * self._selection.step_bytes - self._bytes_on_repeats
         return self._on_repeats >= self._allowance or more >= room
 

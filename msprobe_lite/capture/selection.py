@@ -26,7 +26,7 @@ class Selection:
     @property
     def piece_bytes(self) -> int:
         """A larger call is cut down to this, so that a step has room for some hundreds of signatures."""
-        return self.step_bytes // 256
+        return self.step_bytes // 512
 
     @property
     def call_bytes(self) -> int:

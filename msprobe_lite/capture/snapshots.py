@@ -20,6 +20,7 @@ from msprobe_lite.records.call import (
     short_name,
     span_of,
     stored_shape,
+    tensors_in,
 )
 from msprobe_lite.records.call_codec import is_plain_value
 
@@ -108,7 +109,7 @@ class Copier:
             return {label: count for label, around in self._surroundings.items() if (count := around.trampled())}
 
     def _staged(self, values: Any, copies: dict[Any, Staged]) -> Any:
-        tensors = [value for _, value in leaves(values) if isinstance(value, Tensor)]
+        tensors = tensors_in(values)
         views = {id(tensor): self._view_of(tensor) for tensor in tensors}
         new = {views[id(tensor)]: tensor for tensor in tensors if views[id(tensor)] not in copies}
         self.nbytes += sum(map(stored_bytes, new.values()))

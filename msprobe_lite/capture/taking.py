@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.snapshots import Copier, stored_bytes, unobserved
 from msprobe_lite.capture.staging import Staged
 from msprobe_lite.operators.slicing import Cut
-from msprobe_lite.records.call import Call, leaves
+from msprobe_lite.records.call import Call, tensors_in
 
 # In bytes. The first draw of a signature is kept at length, and the next is sought in it by its start.
 _START_OF_A_DRAW = 1 << 16
@@ -46,10 +47,10 @@ class Take:
         self._note_generator()
 
     def _cuts(self, limit: int, cap: int, turn: random.Random) -> list[tuple[Cut, int]]:
-        tensors = [value for _, value in leaves(self._arguments) if isinstance(value, Tensor)]
-        if any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
+        tensors = tensors_in(self._arguments)
+        if any(map(Tensor.is_conj, tensors)) or any(map(Tensor.is_neg, tensors)):
             return []  # beneath a dispatch mode, a gather would not see these bits
-        inputs_fit = sum(map(stored_bytes, tensors)) <= limit
+        inputs_fit = all(total <= limit for total in accumulate(map(stored_bytes, tensors)))
         if inputs_fit and self._signature.small:
             return []
         cuts = choose_cuts(self._profile.op, self._arguments, limit, cap, turn)
@@ -70,8 +71,7 @@ class Take:
         return not isinstance(self._source, Cutter) or self._source.looked_for_nan
 
     def queue_after(self, result: Any, *, is_doubted: bool) -> None:
-        values = (value for _, value in leaves([self._arguments, result]))
-        self.devices = {value.device for value in values if isinstance(value, Tensor)}
+        self.devices = {tensor.device for tensor in tensors_in([self._arguments, result])}
         if isinstance(self._source, Copier):
             self._source.queue_after(result)
         else:

@@ -26,10 +26,21 @@ from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.records.summary import Tally
 
+_OVERLOAD = torch._ops.OpOverload
 # More than any call costs us that is not taken.
 _MOST_SECONDS_A_CALL = 300e-6
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
+
+
+def _has_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and getattr(dynamo, "counters", {}).get("stats", {}).get("unique_graphs"))
+
+
+def _remove(hooks: list[Any]) -> None:
+    while hooks:
+        hooks.pop().remove()
 
 
 class Watcher:
@@ -44,6 +55,7 @@ class Watcher:
         )
         self._mode = Mode(self._dispatch)
         self._hooks: list[Any] = []
+        self._module_hooks: list[Any] = []
         self._step_seen = self._number_seen = self._suspects = 0
         self._models = [weakref.ref(model) for model in models]
         self._checks_gradients = selection.admits(gradient_check.NAME, "")
@@ -57,11 +69,10 @@ class Watcher:
         # Hooks on the modules themselves would be copied and pickled with them, and would turn off fast paths.
         warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
         self._hooks = [
-            register_module_forward_pre_hook(self._before_module),
-            register_module_forward_hook(self._after_module, always_call=True),
             register_optimizer_step_pre_hook(self._before_optimizer),
             register_optimizer_step_post_hook(self._after_optimizer),
         ]
+        self._follow_modules()
         self._decide()
         if self._watching:
             self._mode.join(even_in_inference=True)
@@ -96,13 +107,12 @@ class Watcher:
         return self._recorder if self._watching and not is_looking_away() and not transformed else None
 
     def tally(self) -> Tally:
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        if dynamo and getattr(dynamo, "counters", {}).get("stats", {}).get("unique_graphs"):
+        if _has_compiled():
             self._recorder.ledger.unseen.add("compiled code")
         return self._recorder.tally()
 
     def _dispatch(self, op: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not isinstance(op, torch._ops.OpOverload):
+        if not isinstance(op, _OVERLOAD):
             if self._watching:
                 self._recorder.ledger.unseen.add(f"the inside of {op}")
             return op(*args, **kwargs)
@@ -142,8 +152,23 @@ class Watcher:
         outermost = self._modules.current is None
         if self._modules.enter(module, frame):
             self._model_starts(module)
+            if self._can_do_without_modules():
+                self._modules.leave(module)
+                _remove(self._module_hooks)
         elif outermost:
             self._settle()
+
+    def _follow_modules(self) -> None:
+        if not self._module_hooks and not self._stopped:
+            self._module_hooks = [
+                register_module_forward_pre_hook(self._before_module),
+                register_module_forward_hook(self._after_module, always_call=True),
+            ]
+
+    def _can_do_without_modules(self) -> bool:
+        """Until the optimizer ends this step. Compiled code would be compiled again without the hooks."""
+        idle = not (self._watching or self._paused or self._mode.on_stack or self._recorder.births.has_loss_scaler)
+        return idle and self._has_seen_optimizer and not _has_compiled()
 
     def _model_starts(self, model: nn.Module) -> None:
         """A step that goes on and on stops being watched, but not before it has shown a backward pass."""
@@ -214,6 +239,7 @@ class Watcher:
     def _settle(self, may_unhook: bool = True, may_begin: bool = False) -> None:
         """Torch iterates over its optimizer hooks without a copy, so they cannot be removed from inside one."""
         if not self._stopped:
+            self._follow_modules()
             if self._steps.completed > self._step_seen:
                 may_begin = True
                 self._end_step()
@@ -233,8 +259,8 @@ class Watcher:
         else:
             self._mode.leave()
         if self._stopped and not self._mode.on_stack and may_unhook and not self._steps.optimizer_name:
-            while self._hooks:
-                self._hooks.pop().remove()
+            _remove(self._hooks)
+            _remove(self._module_hooks)
 
     def _is_own_rank(self) -> bool:
         ranks = self._selection.ranks

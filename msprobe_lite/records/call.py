@@ -1,6 +1,6 @@
 """One operator call, with its tensors copied to the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ _DTYPE_NAMES = """
 """
 # An old torch lacks some of them.
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _DTYPE_NAMES.split() if hasattr(torch, name)}
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (list, tuple, dict)
 
 
 def short_name(constant: object) -> str:
@@ -118,18 +120,33 @@ def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 def leaves(value: Any, label: str = "") -> Iterator[tuple[str, Any]]:
     """Everything in nested lists and dicts, with a label such as `tensors[2]`."""
     if isinstance(value, dict):
-        for name, item in value.items():
-            yield from leaves(item, name)
-    elif isinstance(value, list | tuple):
-        for position, item in enumerate(value):
-            yield from leaves(item, f"{label}[{position}]")
+        items: Iterable[tuple[str, Any]] = value.items()
+    elif isinstance(value, _SEQUENCES):
+        items = [(f"{label}[{position}]", item) for position, item in enumerate(value)]
     else:
         yield label, value
+        return
+    for item in items:
+        if isinstance(item[1], _CONTAINERS):
+            yield from leaves(item[1], item[0])
+        else:
+            yield item
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Quicker than `leaves`, where no label is needed."""
+    found = []
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, _SEQUENCES) else (value,):
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS):
+            found += tensors_in(item)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {name: map_leaves(function, item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [map_leaves(function, item) for item in value]
     return function(value)

@@ -1,10 +1,12 @@
 """What a server shows: a live progress line, and each run's table above it."""
 
+import contextlib
 import logging
 import shutil
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
 from msprobe_lite.records.result import Status
 from msprobe_lite.records.summary import Summary
@@ -26,8 +28,14 @@ class Display(logging.Handler):
         desk.on_tick, desk.on_end = self._show_progress, self._show_end
         logging.getLogger("msprobe_lite").handlers = [self]
 
+    @contextlib.contextmanager
+    def _showing(self) -> Iterator[None]:
+        # A terminal or a pipe that has gone is no reason to stop judging.
+        with self._screen, contextlib.suppress(OSError):
+            yield
+
     def emit(self, record: logging.LogRecord) -> None:
-        with self._screen:
+        with self._showing():
             self.clear()
             print(f"msprobe_lite: {self.format(record)}", file=sys.stderr, flush=True)
 
@@ -43,7 +51,7 @@ class Display(logging.Handler):
             f"{verdicts[Status.SKIP]:,} skipped, {progress.queued:,} queued"
         )
         busy = verdicts and (progress.clients or progress.queued)
-        with self._screen:
+        with self._showing():
             if self._live:
                 print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="", flush=True)
             elif busy and line != self._line and time.monotonic() - self._shown_at > _LOG_SECONDS:
@@ -54,6 +62,6 @@ class Display(logging.Handler):
         self.summaries = [*self.summaries[-999:], summary]
         hosts = sorted({client.hello.host for client in run.clients})
         title = f"run {run.name}" if run.name else f"run on {hosts[0]}" + (" and others" if hosts[1:] else "")
-        with self._screen:
+        with self._showing():
             self.clear()
             print_summary(summary, sys.stdout, printable(title))

@@ -76,15 +76,19 @@ class Cut:
                 indices[axis] = derived.function(piece)
 
         def take(label: str, value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [take(f"{label}[{position}]", item) for position, item in enumerate(value)]
             if not isinstance(value, Tensor):
                 return value
             if _name(label) in self._signature.outs and not value.numel():
                 return value.new_empty(value.shape)
             return _taken(piece, value, self._layouts[label], memo)
 
-        taken = {name: take(name, value) for name, value in piece.arguments.items()}
+        # Not by recursion: a closure that names itself would keep the user's tensors alive until a collection.
+        taken = {
+            name: [take(f"{name}[{position}]", item) for position, item in enumerate(value)]
+            if isinstance(value, list | tuple)
+            else take(name, value)
+            for name, value in piece.arguments.items()
+        }
         return taken | {name: new(piece) if callable(new) else new for name, new in self._plan.plain.items()}
 
     def result(self, result: Any, indices: Indices, memo: Memo | None = None) -> Any:
