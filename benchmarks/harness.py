@@ -62,6 +62,8 @@ def verdicts(call, judge):
 
 def _assert_close_fails(call, judge):
     """With its default tolerances, against the judge's result in the call's own dtypes."""
+    if call.pieces:
+        return None
     try:
         replay = Replay(call, torch.device(judge))
         if is_random(call.op, replay.arguments):

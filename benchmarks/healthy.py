@@ -19,7 +19,7 @@ PRECISIONS = ("fp32", *AUTOCASTS, "tf32", "pure-bf16")
 CHECKERS = ("ours", "assert_close", "upstream")
 
 
-def calls_of_a_step(name, precision, device, seed):
+def calls_of_a_step(name, precision, device, seed, step_bytes):
     """The third step, when the optimizer has state and the weights have moved."""
     from zoo import OPTIMIZERS, build
 
@@ -45,7 +45,7 @@ def calls_of_a_step(name, precision, device, seed):
 
     step()
     step()
-    with capturing(model) as calls:
+    with capturing(model, step_bytes=step_bytes) as calls:
         step()
     start_worker()
     return calls
@@ -54,7 +54,7 @@ def calls_of_a_step(name, precision, device, seed):
 def trial(name, precision, options):
     counts, notes, bodies = Counter(), [], []
     try:
-        calls = calls_of_a_step(name, precision, options.device, options.seed)
+        calls = calls_of_a_step(name, precision, options.device, options.seed, options.step_bytes)
     except Exception as error:
         return counts, [f"{name} {precision} does not run on {options.device}: {str(error)[:150]}"], bodies
     generator = torch.Generator().manual_seed(options.seed)
@@ -97,6 +97,7 @@ def main():
     parser.add_argument("--precisions", nargs="+", default=PRECISIONS[:3], choices=PRECISIONS)
     parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--no-damage", action="store_true", help="count false alarms only")
+    parser.add_argument("--step-bytes", type=int, default=2**40, help="a low figure has the calls cut into pieces")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", metavar="FILE", help="save a call of each kind that did not pass")
     parser.add_argument("--keep-all", action="store_true", help="save those that passed too")

@@ -98,20 +98,20 @@ def overhead(training, link, options):
 
 
 def checked_steps(training, link, options):
-    """Every step checked, which shows a leak sooner."""
+    """Every other step checked, which shows a leak sooner."""
     memory(training)
     plain = statistics.median(timed(training, 3))
     before = memory(training)
-    with msprobe.attach(training.model, **link, steps="0-") as session:
-        timed(training, options.trials // 4)
+    with msprobe.attach(training.model, **link, steps=range(0, 10**4, 2)) as session:
+        timed(training, options.trials // 4 * 2)
         early = extra_memory(training, before)
-        seconds = timed(training, options.trials // 4 * 9)
+        seconds = timed(training, options.trials // 4 * 18)[::2]
         late = extra_memory(training, before)
         if options.profile:
             with cProfile.Profile() as profile, torch.autograd.set_multithreading_enabled(False):
                 timed(training, 3)
             pstats.Stats(profile).sort_stats("tottime").print_stats(45)
-    print(f"all steps checked: {statistics.median(seconds) / plain:.2f}x; {session.summary.errors} errors")
+    print(f"many checked steps: {statistics.median(seconds) / plain:.2f}x; {session.summary.errors} errors")
     print(f"memory after {options.trials // 4}: {early}; after ten times as many: {late}")
 
 
@@ -141,9 +141,10 @@ def tile(training, link, options):
             row, column = (chance.randrange(size - 15) for size in output.shape)
             output[row : row + 16, column : column + 16] = 0
 
-    with Spoiling(training.device) as device, msprobe.attach(training.model, **link, steps="0-") as session:
+    steps = range(1, 2 * options.trials, 2)  # each has an ordinary step before it, and so its usual allowance
+    with Spoiling(training.device) as device, msprobe.attach(training.model, **link, steps=steps) as session:
         device.spoil = zero_a_tile
-        timed(training, options.trials)
+        timed(training, 2 * options.trials)
     wrong = [row for row in rows_of(session) if row["status"] == "error"]
     found = {row["Step"] for row in wrong if row["Module"] == "lm_head" and row["Phase"] == "forward"}
     print(f"tile: an error in {len(found)} of {options.trials} checked steps, {len(wrong)} errors in all")

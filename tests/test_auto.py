@@ -70,8 +70,8 @@ def test_pieces_of_a_healthy_run_pass_within_the_bytes_and_change_nothing(autoca
     plain = Tower()
     watched = copy.deepcopy(plain)
     with capturing(watched, **SMALL) as calls:
-        ends = fit(watched, [96] * 3, autocast)
-    assert all(map(torch.equal, ends, fit(plain, [96] * 3, autocast)))
+        ends = fit(watched, [96] * 11, autocast)
+    assert all(map(torch.equal, ends, fit(plain, [96] * 11, autocast)))
     assert calls.not_passing() == []
     assert {call.op.split(".")[1] for call in calls if call.pieces} >= {"addmm", "mm", "gelu", "_foreach_addcdiv_"}
     assert sum(len(b"".join(encode_call(call, 1))) for call in calls if call.origin.step == 0) <= SMALL["step_bytes"]
@@ -229,10 +229,10 @@ def test_the_schedule_keeps_to_its_share_and_uses_it(monkeypatch, overhead, cost
     plan, checked, is_due = Schedule(overhead), [], True
     for step in range(12800):
         checked += [step] * is_due
-        clock[0] += 1 + cost * is_due + 500 * (step == 2)  # a pause of the user's
+        clock[0] += 1 + cost * is_due + 500 * (step == 10)  # a pause of the user's
         plan.end_step(1.1 * cost if is_due else None)
         is_due = plan.is_due(step + 1)
-    assert checked[:2] == [0, 2]
+    assert checked[:2] == [0, 10]
     assert overhead / 8 < (len(checked) - 1) * cost / 12800 <= overhead
 
 
@@ -268,20 +268,21 @@ def gradient_rows(calls):
     return [check(call) for call in calls if call.op.startswith("step.")]
 
 
-def test_gradients_are_checked_in_every_step_and_a_trip_forces_the_next(caplog):
+@pytest.mark.parametrize(("name", "module"), [("weight", "0"), ("bias", "")])
+def test_gradients_are_checked_in_every_step_and_a_trip_forces_the_next(caplog, name, module):
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     with capturing(model, everything=False) as calls:
         for step in range(9):
             optimizer.zero_grad()
             model(torch.ones(3)).backward()
-            model[0].bias.grad[1] = math.inf if step == 5 else 0.0
+            getattr(model[0], name).grad[1] = math.inf if step == 5 else 0.0
             optimizer.step()
-            model[0].bias.data.nan_to_num_()
+            getattr(model[0], name).data.nan_to_num_()
     (row,) = gradient_rows(calls)
-    assert (row.status, row.origin.step, row.origin.module) == (Status.WARNING, 5, "0")
+    assert (row.status, row.origin.step, row.origin.module) == (Status.WARNING, 5, module)
     assert 'steps="5"' in row.message and row.message in caplog.text
-    assert {call.origin.step for call in calls.named("addmm")} == {0, 2, 6}
+    assert {call.origin.step for call in calls.named("addmm")} == {0, 6}
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -85,7 +85,7 @@ def test_a_script_closes_at_exit_and_its_forked_loader_neither_captures_nor_clos
     done = run("python", TRAIN, "--attach", "--workers", "fork", env=environment)
     assert (done.returncode, done.stdout, done.stderr.count("no wrong operator\n")) == (0, "trained\n", 1)
     rows = rows_of(done)
-    assert {row["Step"] for row in rows} == {"0", "2"}
+    assert {row["Step"] for row in rows} == {"0"}
     assert "aten.cos.default" not in {row["Operator"] for row in rows}
 
 
@@ -182,5 +182,5 @@ def test_run_is_complete_when_a_pool_ends_its_workers(server):
 def test_run_counts_the_calls_that_a_mistyped_pattern_left_out(server):
     done = launched(server, "python", TRAIN, options=("--include", "adddmm"))
     assert done.returncode == 2
-    assert "2 of 3 steps watched" in done.stderr
+    assert "1 of 3 steps watched" in done.stderr
     assert " 0 not sampled" not in done.stderr

@@ -111,10 +111,10 @@ def test_a_mode_beneath_us_stays_and_does_not_see_our_copies():
 def test_on_unwatched_steps_the_mode_is_off_the_stack():
     model, depths = nn.Linear(2, 2), []
     with capturing(model, everything=False):
-        for _ in range(10):
+        for _ in range(12):
             model(torch.ones(2))
             depths.append(depth())
-    assert depths == [1, 0, 1, 0, 0, 0, 0, 0, 0, 0]
+    assert depths == [1, *[0] * 9, 1, 0]
 
 
 def test_compile_still_compiles_and_the_summary_says_what_went_unseen():
@@ -156,7 +156,7 @@ def test_an_unwatched_step_runs_its_modules_without_hooks():
     model, hooked = nn.Sequential(nn.Linear(2, 1), nn.Tanh()), []
     model[1].register_forward_hook(lambda *_: hooked.append(bool(nn.modules.module._global_forward_hooks)))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with capturing(model, everything=False) as calls:
+    with capturing(model, everything=False, steps={0, 2}) as calls:
         for _ in range(4):
             model(torch.ones(2)).backward()
             optimizer.step()

@@ -58,11 +58,9 @@ def test_a_device_that_does_not_repeat_itself_is_told_from_one_that_does(server)
 
     x = torch.ones(5)
     with _FaultyDevice({"mul_": flaky}), msprobe.attach(**server.options) as session:
-        for _ in range(2):
-            session.step()
         x.mul_(1.0)
         wait_until(lambda: session.summary.errors)
-        session.step()  # `auto` would not watch step 3, but for the suspect
+        session.step()  # `auto` would not watch step 1, but for the suspect
         x.mul_(1.0)
     (finding,) = session.summary.findings
     assert finding.repeats is False

@@ -130,7 +130,7 @@ class Births:
 
     def _read(self, flags: list[tuple[Any, ...]], copies: dict[_Slots, Staged]) -> None:
         with unobserved():
-            maxima = {slots: copy.snapshot.values.tolist() for slots, copy in copies.items()}
+            maxima = {slots: copy.numbers() for slots, copy in copies.items()}
         is_clean = all(largest < math.inf for values in maxima.values() for largest in values)
         if is_clean and (not flags or flags[0][-1][1] != self._step):
             return

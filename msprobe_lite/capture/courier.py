@@ -46,7 +46,6 @@ class Courier:
         events = [(device, devices.event_on(device)) for device in places if devices.has_events(device)]
         self._bytes_in += nbytes
         self._waiting.append(_Errand(events, action, nbytes))
-        self.poll()
 
     def poll(self) -> None:
         if not (self._waiting or self._done) or not self._polling.acquire(blocking=False):

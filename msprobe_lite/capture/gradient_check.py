@@ -3,9 +3,8 @@
 import logging
 import math
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +24,27 @@ log = logging.getLogger(__name__)
 NAME = "step.gradients.default"
 # A loss scaler that is still skipping at this scale is not curing anything.
 _HOPELESS_SCALE = 1.0
+# Each tensor costs the host more than a vector this long costs the device, so such vectors are joined first.
+_SHORT_VECTOR = 1 << 14
+_REMEMBERED_GROUPINGS = 4096
+
+
+class _Group(NamedTuple):
+    """The positions of the gradients that share a device and a dtype."""
+
+    device: torch.device
+    large: list[int]
+    small: list[int]
+
+
+def _grouped(grads: list[Any]) -> list[_Group]:
+    groups: dict[tuple[torch.device, torch.dtype], _Group] = {}
+    for position, grad in enumerate(grads):
+        is_dense = type(grad) is Tensor and grad.layout is torch.strided and not grad.is_meta
+        if is_dense and grad.dtype in SCREENED and grad.numel():
+            group = groups.setdefault((grad.device, grad.dtype), _Group(grad.device, [], []))
+            (group.small if grad.dim() == 1 and len(grad) <= _SHORT_VECTOR else group.large).append(position)
+    return list(groups.values())
 
 
 class GradientCheck:
@@ -33,24 +53,27 @@ class GradientCheck:
     def __init__(self, ledger: Ledger, courier: Courier, modules: Modules, on_trip: Callable[[], None]) -> None:
         self._ledger, self._courier, self._modules, self._on_trip = ledger, courier, modules, on_trip
         self._queued: list[tuple[Tensor, list[Tensor]]] = []
+        self._groups: dict[tuple[Any, ...], list[_Group]] = {}
         self._scale: weakref.ref[Tensor] | None = None
         self._is_spoilt = self._scale_is_hopeless = False
         self._trips = 0
 
-    def add(self, parameters: Iterable[Tensor]) -> None:
-        groups: defaultdict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    def add(self, parameters: list[Tensor]) -> None:
         with unobserved(), torch.no_grad():
-            for parameter in parameters:
-                grad: Any = parameter.grad
-                if type(grad) is not Tensor:
-                    grad = getattr(grad, "_local_tensor", None)  # a DTensor's shard
-                if type(grad) is Tensor and not grad.is_sparse and grad.numel():
-                    grads, owners = groups[grad.device, grad.dtype]
-                    grads.append(grad)
-                    owners.append(parameter)
-            for (device, dtype), (grads, owners) in groups.items():
-                if dtype in SCREENED and device.type != "meta" and not devices.is_capturing_graph(device):
-                    self._queued.append((largest_magnitudes(grads), owners))
+            grads: list[Any] = [parameter.grad for parameter in parameters]
+            key = (id(parameters[0]) if parameters else 0, *map(type, grads))
+            if key not in self._groups and len(self._groups) >= _REMEMBERED_GROUPINGS:
+                self._groups.clear()
+            if set(key[1:]) - {Tensor, type(None)}:
+                grads = [getattr(grad, "_local_tensor", grad) for grad in grads]  # a DTensor's shard
+            # Taken out while it is in use, so that one which no longer fits is made anew.
+            groups = self._groups.pop(key, None) or _grouped(grads)
+            for device, large, small in groups:
+                if not devices.is_capturing_graph(device):
+                    tensors = [grads[position] for position in large]
+                    tensors += [torch.cat([grads[position] for position in small])] if small else []
+                    self._queued.append((largest_magnitudes(tensors), [parameters[position] for position in large]))
+            self._groups[key] = groups
 
     def end_step(self, step: int) -> None:
         places = {magnitudes.device for magnitudes, _ in self._queued}
@@ -63,14 +86,14 @@ class GradientCheck:
 
     def _read(self, step: int, copies: list[tuple[Staged, list[Tensor]]], device: torch.device) -> None:
         with unobserved():
-            read = [(copy.snapshot.values.tolist(), owners) for copy, owners in copies]
+            read = [(copy.numbers(), owners) for copy, owners in copies]
         was_spoilt, self._is_spoilt = self._is_spoilt, not all(all(map(math.isfinite, values)) for values, _ in read)
         if self._is_spoilt and not was_spoilt:
-            pairs = [pair for values, owners in read for pair in zip(values, owners, strict=True)]
+            pairs = (pair for values, owners in read for pair in zip(values, owners, strict=False))
             spoilt = [owner for largest, owner in pairs if not math.isfinite(largest)]
             # Backward runs from the last parameter to the first, so the last that is spoilt is nearest the source.
-            module = self._modules.owner_of(spoilt[-1])
-            self._report(step, device, module, f"{len(spoilt):,} of its {len(pairs):,} gradients are not finite")
+            module = self._modules.owner_of(spoilt[-1]) if spoilt else ""
+            self._report(step, device, module, "its gradients are not finite")
 
     def follow_loss_scale(self, scale: Tensor) -> None:
         self._scale = weakref.ref(scale)
@@ -80,12 +103,12 @@ class GradientCheck:
         scale = self._scale() if self._scale else None
         if scale is not None and not devices.is_capturing_graph(device := scale.device):
             with unobserved():
-                copy = Staged(scale, waits=False)
+                copy = Staged(scale.view(()), waits=False)
             self._courier.when_copied([device], lambda: self._read_scale(step, copy, device))
 
     def _read_scale(self, step: int, copy: Staged, device: torch.device) -> None:
         with unobserved():
-            scale = copy.snapshot.values.item()
+            scale = copy.numbers()
         was_hopeless, self._scale_is_hopeless = self._scale_is_hopeless, scale < _HOPELESS_SCALE
         if self._scale_is_hopeless and not was_hopeless:
             self._report(step, device, "", f"its gradients are not finite even at a loss scale of {2 * scale:g}")

@@ -25,7 +25,7 @@ from msprobe_lite.capture.places import Place, Places, origin_at
 from msprobe_lite.capture.profiles import Profile, Traits
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.reruns import may_rerun, rerun
-from msprobe_lite.capture.sampling import PASSING_SECONDS, Sampler, Signature
+from msprobe_lite.capture.sampling import Sampler, Signature
 from msprobe_lite.capture.schedule import Schedule
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.signatures import bucket, signature
@@ -165,7 +165,7 @@ class Recorder:
         self._modules.forget_ended()
 
         def new() -> Signature:
-            work = sum(factors.work for factors in factors_of(name, arguments)[:1])
+            work = sum(factors.work for factors in factors_of(name, arguments)[:1]) if phase == "forward" else 0
             early = phase == "optimizer" and not self._steps.completed
             rotates = profile is not None and not profile.communicates
             return Signature(key, name, work, rotates, early_visits=int(early))
@@ -184,7 +184,7 @@ class Recorder:
             self.last_watched = step
             self.ledger.counts["watched steps"] += 1
             self.ledger.counts["steps reached"] = step + 1
-            sampler.begin_step(self.schedule.allowance(sampler.calls * PASSING_SECONDS), self._sink.suspects)
+            sampler.begin_step(self.schedule.allowance(), self._sink.suspects)
         sampler.calls += 1
         if phase == "backward":
             sampler.saw_backward = True
@@ -278,6 +278,9 @@ class Recorder:
             return
         try:
             self.courier.when_copied(take.devices if take else (), deliver, 1 + (take.nbytes if take else 0))
+            # Our threads would compete with this one for Python's lock, so a later step's calls wait for its end.
+            if self.sampler.is_first_step or self.courier.backlog > self._selection.call_bytes:
+                self.courier.poll()
         except Exception as error:
             self.ledger.counts["dropped"] += 1
             self.ledger.fault(call.op, error)

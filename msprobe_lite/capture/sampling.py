@@ -13,7 +13,7 @@ REPEAT_SHARE = 1 / 16
 # Ends the watch in a program where nothing else does.
 STEP_CALLS = 200_000
 # What a call costs that is only counted and screened, and what a frame costs beside its tensors.
-PASSING_SECONDS = 30e-6
+_PASSING_SECONDS = 30e-6
 FRAME_BYTES = 1 << 10
 # Further shapes in one bucket count as call sites of the last of these.
 _SHAPES_IN_A_BUCKET = 4
@@ -28,7 +28,7 @@ _SECOND_VISIT_SECONDS = 1.5e-3
 class Signature:
     key: int
     op: str
-    # The multiplications of a matrix product.
+    # The multiplications of a matrix product in the forward pass.
     work: int = 0
     # False for what is checked once alone, being slow or too large.
     rotates: bool = True
@@ -99,7 +99,7 @@ class Sampler:
             planned = len(signature.wanted)
             if signature.key in suspects and planned < _SITES_OF_A_SUSPECT:
                 return -2 + planned / _SITES_OF_A_SUSPECT
-            if signature.work > heaviest / 2 and not planned:
+            if signature.work == heaviest > 0 and not planned:
                 return -1
             return (signature.visits - signature.early_visits + planned) / math.sqrt(signature.sites)
 
@@ -137,6 +137,10 @@ class Sampler:
             return site in signature.wanted and (self._on_repeats < self._allowance or site == signature.first_wanted)
         return signature.rotates and not self._repeats_are_spent(signature.nbytes)
 
+    @property
+    def is_first_step(self) -> bool:
+        return self._steps_begun == 1
+
     def room(self) -> int:
         return self._selection.step_bytes - self._bytes
 
@@ -160,7 +164,7 @@ class Sampler:
 
     @property
     def spent(self) -> bool:
-        over_time = self.seconds + self.calls * PASSING_SECONDS >= self._allowance
+        over_time = self.seconds + self.calls * _PASSING_SECONDS >= self._allowance
         return not self._selection.everything and (over_time or self._repeats_are_spent())
 
     @property

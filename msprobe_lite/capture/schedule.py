@@ -6,12 +6,12 @@ from collections import deque
 
 # Ranks do not talk to each other. Each period divides the next, so those that measure otherwise still check together.
 _PERIODS = (1, 2, 10, 50, *(100 << doublings for doublings in range(40)))
-# The first step after step 0 that has had an ordinary one before it, to measure against.
-_OFFSET = 2
+# By this step the optimizer has state, step 0 has been sent, and there are ordinary steps to measure against.
+_OFFSET = 10
 # The rest pays for what every step has: the hooks, and the check of its gradients.
 _SHARE_FOR_CHECKS = 0.75
-# What a checked step may spend on taking calls again: a share of an ordinary step, and at least these seconds.
-_REPEAT_SHARE, _LEAST_SECONDS, _UNMEASURED_SECONDS = 0.4, 0.02, 0.25
+# What a checked step may spend on taking calls again: the overhead of so many steps, and at least these seconds.
+_REPEAT_STEPS, _LEAST_SECONDS, _UNMEASURED_SECONDS = 15, 0.015, 0.25
 
 
 class Schedule:
@@ -26,12 +26,10 @@ class Schedule:
         self._checked: deque[int] = deque([0], maxlen=2)
         self._period = 1
 
-    def allowance(self, least_step: float) -> float:
-        """The first steps are slow, so until there are more, what their calls must take at least stands in."""
+    def allowance(self) -> float:
         if not self._ordinary:
             return _UNMEASURED_SECONDS
-        share = _REPEAT_SHARE * statistics.median(self._ordinary)
-        return max(share if len(self._ordinary) > 2 else min(share, least_step), _LEAST_SECONDS)
+        return max(_REPEAT_STEPS * self._overhead * statistics.median(self._ordinary), _LEAST_SECONDS)
 
     def end_step(self, most_cost: float | None) -> None:
         """`most_cost` is None for an unwatched step. It keeps a pause of the user's from being taken for our cost."""

@@ -1,6 +1,7 @@
 """One tensor on its way to the host."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +48,10 @@ class Staged:
     @property
     def nbytes(self) -> int:
         return self._values.numel() * self._values.element_size()
+
+    def numbers(self) -> Any:
+        """Of a contiguous tensor."""
+        return self._values.tolist()
 
     def has_same_bits(self, other: "Staged") -> bool:
         one, two = self._values, other._values

@@ -205,7 +205,7 @@ class Watcher:
     def _check_gradients(self, optimizer: Any) -> None:
         # A fused optimizer is called even for a step that the loss scaler skips, and is told so in `found_inf`.
         if self._wants_gradients() and getattr(optimizer, "found_inf", None) is None:
-            self._recorder.gradients.add(each for group in optimizer.param_groups for each in group["params"])
+            self._recorder.gradients.add([each for group in optimizer.param_groups for each in group["params"]])
         elif self._wants_gradients():
             self._recorder.gradients.check_loss_scale(self._steps.number)
 
@@ -223,7 +223,7 @@ class Watcher:
             self._check_this_step()
         if not self._has_seen_optimizer and self._wants_gradients() and torch.is_grad_enabled():
             models = filter(None, (model() for model in self._models))
-            recorder.gradients.add(parameter for model in models for parameter in model.parameters())
+            recorder.gradients.add([parameter for model in models for parameter in model.parameters()])
         recorder.births.flush()
         recorder.gradients.end_step(self._number_seen)
         self._on_step()
@@ -244,7 +244,8 @@ class Watcher:
                 may_begin = True
                 self._end_step()
             self._number_seen = self._steps.number
-            self._recorder.courier.poll()
+            if may_begin or not self._watching:
+                self._recorder.courier.poll()
             # A doubt, or new suspects, earn one more checked step that does not wait for the schedule.
             in_vain = self._recorder.last_watched == self._steps.completed and self._watching
             if may_begin and not in_vain and (self._has_doubt or len(self._sink.suspects) > self._suspects):

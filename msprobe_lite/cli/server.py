@@ -38,6 +38,7 @@ def serve(
         str | None, Option(metavar="ADDR", help="The address to listen on.  [default: all with --tls, else loopback]")
     ] = None,
     devices: Devices = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Judge on the GPUs of this Ray cluster.")] = None,
     standard: Standard = None,
     bench_modules: BenchModules = None,
     cert_names: CertNames = None,
@@ -47,7 +48,7 @@ def serve(
 ) -> None:
     """Recompute and judge the operator calls that training jobs send. SIGTERM and Ctrl-C finish the queue first."""
     given = {"port": port, "tls": tls, "out": out, "host": host, "devices": devices, "standard": standard}
-    optional = {"bench_modules": bench_modules, "cert_names": cert_names, "insecure": insecure}
+    optional = {"ray": ray, "bench_modules": bench_modules, "cert_names": cert_names, "insecure": insecure}
     _serve(server_options(given | {key: value or None for key, value in optional.items()}, config))
 
 
@@ -64,7 +65,7 @@ def _serve(options: ServerOptions) -> None:
     if options.tls:
         prepare_certificates(options.tls, options.cert_names)
     tls = MutualTLS(options.tls) if options.tls else None
-    bound, devices = listener.getsockname()[0], worker_devices(options.devices)
+    bound, devices = listener.getsockname()[0], worker_devices(options.devices, options.ray)
     server = Server(listener, tls, options.out, devices, options.policy)
     display = Display(server.desk)
 

@@ -43,6 +43,7 @@ SECTIONS: dict[str, Readers] = {
         "insecure": values.flag,
         "cert_names": values.words,
         "standard": values.one_of("bound", "msprobe"),
+        "ray": values.text,
         "bench_modules": values.modules,
     },
     "tolerance": {

@@ -46,6 +46,7 @@ class ServerOptions:
     tls: Path | None = None
     out: Path = field(default_factory=_default_out)
     devices: tuple[str, ...] = ()
+    ray: str | None = None
     insecure: bool = False
     cert_names: tuple[str, ...] = ()
     policy: Policy = field(default_factory=Policy)

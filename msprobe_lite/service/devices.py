@@ -8,8 +8,10 @@ _CORES_PER_WORKER = 4
 _MOST_CPU_WORKERS = 4
 
 
-def worker_devices(asked: Sequence[str]) -> list[str]:
+def worker_devices(asked: Sequence[str], ray: str | None = None) -> list[str]:
     """Every GPU by default. A lone `cpu` stands for as many workers as the cores can feed."""
+    if ray:
+        return [f"ray:{ray}"]
     devices = list(asked) or _gpus() or ["cpu"]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if devices == ["cpu"]:
