@@ -31,7 +31,7 @@ class Calls(list):
 @contextlib.contextmanager
 def capturing(*models, everything=False, step_bytes=2**40):
     """Without `everything`, the first call of each signature."""
-    sampling.REPEAT_SHARE = 0
+    share, sampling.REPEAT_SHARE = sampling.REPEAT_SHARE, 0
     calls = Calls()
     watcher = Watcher(models, Selection(everything, steps=range(10**6), step_bytes=step_bytes), calls, lambda: None)
     watcher.start()
@@ -40,6 +40,7 @@ def capturing(*models, everything=False, step_bytes=2**40):
     finally:
         watcher.stop(same_block_as_start=True)
         watcher.finish()
+        sampling.REPEAT_SHARE = share
 
 
 def start_worker(threads=1):

@@ -58,7 +58,7 @@ def trial(name, precision, options):
     except Exception as error:
         return counts, [f"{name} {precision} does not run on {options.device}: {str(error)[:150]}"], bodies
     generator = torch.Generator().manual_seed(options.seed)
-    for call in calls:
+    for number, call in enumerate(calls, sum(name.encode())):
         result, wrong = verdicts(call, options.judge)
         counts.update([result.status.word, "calls", *_tallied("healthy", wrong)])
         if result.status is not Status.PASS:
@@ -70,7 +70,8 @@ def trial(name, precision, options):
                 options.keep_all and sum(tensor.nbytes for tensor in tensors) > 2000
             ) or result.status is not Status.PASS:
                 bodies.append((kind, body_of(call)))
-        for damage in DAMAGES if result.status is not Status.SKIP and not options.no_damage else ():
+        is_damaged = options.damage_every and number % options.damage_every == 0
+        for damage in DAMAGES if result.status is not Status.SKIP and is_damaged else ():
             if (broken := damaged(call, damage, generator)) is not None:
                 after, wrong = verdicts(broken, options.judge)
                 counts.update(_tallied(damage, wrong))
@@ -87,6 +88,15 @@ def _tallied(what, wrong):
     return judged + [(what, checker, "wrong") for checker in CHECKERS if wrong[checker]]
 
 
+def print_totals(counts, options):
+    print(f"\n{options.device} judged by {options.judge}: {counts['trials']} trials, torch {torch.__version__}")
+    for status in ("error", "Warning", "SKIP"):
+        print(f"{status}: {share(counts[status], counts['calls'])}")
+    for what in ("healthy", *DAMAGES):
+        figures = (f"{c} {share(counts[what, c, 'wrong'], counts[what, c, 'judged'])}" for c in CHECKERS)
+        print(f"{what}, called wrong: {'; '.join(figures)}", flush=True)
+
+
 def main():
     from zoo import ZOO
 
@@ -96,8 +106,9 @@ def main():
     parser.add_argument("--models", nargs="+", default=list(ZOO))
     parser.add_argument("--precisions", nargs="+", default=PRECISIONS[:3], choices=PRECISIONS)
     parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
-    parser.add_argument("--no-damage", action="store_true", help="count false alarms only")
+    parser.add_argument("--damage-every", type=int, default=1, help="damage one call in so many; 0 for none")
     parser.add_argument("--step-bytes", type=int, default=2**40, help="a low figure has the calls cut into pieces")
+    parser.add_argument("--progress", action="store_true", help="print the totals after each trial")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", metavar="FILE", help="save a call of each kind that did not pass")
     parser.add_argument("--keep-all", action="store_true", help="save those that passed too")
@@ -109,12 +120,9 @@ def main():
         for more_counts, notes, more_bodies in (future.result() for future in as_completed(trials)):
             counts, bodies = counts + more_counts, bodies + more_bodies
             print(*(f"{note}\n" for note in notes), sep="", end="", flush=True)
-    print(f"\n{options.device} judged by {options.judge}: {counts['trials']} trials, torch {torch.__version__}")
-    for status in ("error", "Warning", "SKIP"):
-        print(f"{status}: {share(counts[status], counts['calls'])}")
-    for what in ("healthy", *DAMAGES):
-        figures = (f"{c} {share(counts[what, c, 'wrong'], counts[what, c, 'judged'])}" for c in CHECKERS)
-        print(f"{what}, called wrong: {'; '.join(figures)}")
+            if options.progress:
+                print_totals(counts, options)
+    print_totals(counts, options)
     if options.keep:
         smallest = dict(sorted(bodies, key=lambda pair: -len(pair[1])))
         save_bodies(options.keep, smallest.values(), 15 << 20)

@@ -13,16 +13,20 @@ import random
 import statistics
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
 import torch
+from harness import body_of, capturing
 from real_models import MODELS, Training
 from servers import serving
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import msprobe_lite as msprobe
+from msprobe_lite.compare import check
 from msprobe_lite.operators.schemas import why_nothing_to_check
+from msprobe_lite.records.call_codec import decode_call
 from msprobe_lite.testing import FAULTS, inject
 
 # The catalogue's faults that fire on every call of an operator which the model uses.
@@ -202,13 +206,28 @@ def bare_mode(training, _link, _options):
     print(f"under a mode that only forwards: {seconds / plain:.2f}x; {extra_memory(training, before)}")
 
 
-TRIALS = {each.__name__: each for each in (bare_mode, first_step, overhead, checked_steps, tile, nan, faults)}
+def judging(training, _link, _options):
+    """How fast this device judges a first step's calls, from their bytes."""
+    with capturing(training.model, step_bytes=10**9) as calls:
+        training.step()
+    bodies = [bytearray(body_of(call)) for call in calls]
+    for _ in range(2):  # the first round loads the kernels
+        began = time.perf_counter()
+        results = [check(decode_call(body), training.device) for body in bodies]
+        seconds = time.perf_counter() - began
+    print(
+        f"judging: {len(bodies)} calls, {sum(map(len, bodies)) / 1e6:.0f} MB, in {seconds:.2f} s; "
+        f"{dict(Counter(result.status.word for result in results))}"
+    )
+
+
+TRIALS = {each.__name__: each for each in (judging, bare_mode, first_step, overhead, checked_steps, tile, nan, faults)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", metavar="|".join(TRIALS))
-    parser.add_argument("--model", default="gpt2", choices=MODELS)
+    parser.add_argument("--model", choices=MODELS, action="extend", nargs=1)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--judge", default="cpu", help="the server's --devices")
     parser.add_argument("--steps", type=int, default=400)
@@ -217,13 +236,14 @@ def main():
     parser.add_argument("--profile", action="store_true", help="show where the time of a checked step goes")
     options = parser.parse_args()
     with serving(options.judge) as link:
-        training = Training(options.model, options.device, options.small)
-        timed(training, 3)
-        memory(training)
-        print(f"{options.model} on {options.device}, judged on {options.judge}, torch {torch.__version__}")
-        for name in options.only or TRIALS:
-            TRIALS[name](training, link, options)
-            sys.stdout.flush()
+        for model in list(options.model or MODELS):
+            options.model = model
+            training = Training(options.model, options.device, options.small)
+            timed(training, 3)
+            print(f"{options.model} on {options.device}, judged on {options.judge}, torch {torch.__version__}")
+            for name in options.only or TRIALS:
+                TRIALS[name](training, link, options)
+                sys.stdout.flush()
 
 
 if __name__ == "__main__":

@@ -108,18 +108,21 @@ def test_rotating_indices_are_distinct_and_hold_both_ends(length, data):
     assert count < 3 or {0, length - 1} <= set(indices)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("into", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("form", ["mm", "addmm", "bmm"])
-def test_a_zeroed_tile_is_found_and_placed_in_the_whole_tensor(form, dtype):
+def test_a_zeroed_tile_is_found_and_placed_in_the_whole_tensor(form, dtype, into):
     left, right, bias = (torch.randn(shape, dtype=dtype) for shape in ((3, 600, 32), (3, 32, 2000), (2000,)))
     operands = {"mm": (left[0], right[0]), "addmm": (bias + 20, left[0], right[0]), "bmm": (left, right)}[form]
     fault = spoiling(lambda output: (output[1] if form == "bmm" else output)[301:317, 777:793].zero_())
+    out = getattr(torch, form)(*operands).neg() if into else None
     with _FaultyDevice({form: fault}), capturing(**SMALL) as calls:
-        getattr(torch, form)(*operands)
+        getattr(torch, form)(*operands, out=out)
     (result,) = findings(calls)
     *batch, row, column = map(int, re.search(r"worst at \[(.*?)\]", result.message)[1].split(","))
     assert (result.status, batch, 301 <= row < 317, 777 <= column < 793) == (Status.ERROR, [1] * len(batch), True, True)
-    assert "columns 777 to 792" in result.message
+    assert result.message.endswith("they are all zero")
+    assert dtype == torch.bfloat16 or "only in rows 301 to 316 and columns 777 to 792" in result.message
     assert result.outputs[0].shape[-2:] == (600, 2000)
 
 
@@ -222,6 +225,48 @@ def test_changing_lengths_share_buckets():
     assert calls.tally.coverage[:2] == (8, 8)
 
 
+def test_the_last_two_axes_are_two_signatures():
+    x = torch.ones(3, 3)
+    with capturing(everything=False) as calls:
+        x.softmax(-1), x.softmax(-2)
+    assert calls.tally.coverage[:2] == (2, 2)
+
+
+def test_each_kind_of_step_is_checked_soon():
+    maker, critic = nn.Sequential(nn.Linear(2, 2), nn.Softplus()), nn.Linear(2, 1)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in (critic, maker)]
+    with capturing(everything=False) as calls:
+        for step in range(8):
+            made = maker(torch.ones(2))
+            critic(made if step % 2 else made.detach()).backward()
+            optimizers[step % 2].step()
+        with torch.no_grad():
+            maker(torch.ones(5, 2))
+    assert [call.origin.step for call in calls.named("softplus_backward")] == [3]
+    assert calls.named("softplus")[-1].origin.step == 8
+
+
+def test_the_first_step_of_decoding_is_checked():
+    model = nn.Linear(2, 2)
+    with capturing(model, everything=False) as calls, torch.no_grad():
+        for length in (9, 1, 1, 1):
+            model(torch.ones(length, 2))
+    assert [call.origin.step for call in calls.named("addmm")] == [0, 1]
+
+
+def test_chained_optimizers_and_sparse_gradients_name_their_step():
+    model = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 1))
+    optimizers = [torch.optim.SGD(part.parameters(), 0.0) for part in reversed(model)]
+    with capturing(model, everything=False) as calls:
+        for step in range(4):
+            model.zero_grad()
+            model(torch.tensor([1])).backward()
+            model[0].weight.grad._values().mul_(math.nan if step == 3 else 1)
+            for optimizer in optimizers:
+                optimizer.step()
+    assert [(row.origin.step, row.origin.module) for row in gradient_rows(calls)] == [(3, "0")]
+
+
 @pytest.mark.parametrize(("overhead", "cost"), [(0.02, 2.5), (0.02, 30), (0.1, 2.5), (0.005, 1)])
 def test_the_schedule_keeps_to_its_share_and_uses_it(monkeypatch, overhead, cost):
     clock = [0.0]
@@ -257,11 +302,12 @@ def test_masks_and_unwritten_memory_do_not_trip_the_screen_nor_hide_a_later_nan(
     cache, x, first = torch.full((4, 4), math.nan), torch.ones(4, 4), torch.tensor([0])
     with capturing(everything=False) as calls:
         for sign in (1.0, 1.0, -1.0):
+            (0 * x / 0).nan_to_num_().sum()
             x.masked_fill(x > 0, -math.inf).add(x)
             torch.full_like(x, math.nan).mul(x).nan_to_num()
             cache.index_copy_(0, first, x[:1])
             (sign * x).sqrt()
-    assert [result.op for result in findings(calls)] == ["aten.sqrt.default"]
+    assert [result.op for result in findings(calls)] == ["aten.div.Tensor"] * 2 + ["aten.sqrt.default"]
 
 
 def gradient_rows(calls):

@@ -438,3 +438,15 @@ def test_a_short_draw_that_comes_twice_is_wrong():
         torch.randint(10, (60,))
     assert_verdict(calls[1], Status.PASS)
     assert_verdict(tampered(calls[1], lambda _: first), Status.ERROR, "advances too little")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128, torch.bfloat16])
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])
+def test_a_few_draws_are_never_suspect(draw, dtype):
+    for count in (1, 2, 3) * 10:
+        assert_verdict(call_of(draw, count, dtype=dtype), Status.PASS)
+
+
+def test_a_tensor_that_a_list_updates_twice_has_no_one_right_value():
+    weight = torch.ones(3)
+    assert_verdict(call_of(torch._foreach_add_, [weight, weight], 1.0), Status.SKIP, "twice")

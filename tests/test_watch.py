@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 
 import pytest
 import torch
@@ -196,3 +197,39 @@ def test_a_reference_that_does_not_fit_is_refused_at_once():
         msprobe.watch(FusedNorm(), reference=nn.Linear(2, 2))
     with pytest.raises(msprobe.MsprobeError, match="needs reference="):
         msprobe.watch(torch.exp)
+
+
+def test_a_reference_leaves_no_trace_on_the_module_its_hooks_or_pythons_generator(rows):
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Linear(4, 4)
+
+        def forward(self, x):
+            self.aux = (scores := self.gate(x)).square().mean()
+            return scores.tanh()
+
+    router, fired = msprobe.watch(Router(), reference=Router.forward), []
+    router.gate.register_forward_hook(lambda *_: fired.append(None))
+    assert rows(lambda: router(torch.randn(3, 4)).sum().backward()) == PASSES
+    assert (router.aux.dtype, router.aux.requires_grad, len(fired)) == (torch.float32, True, 1)
+
+    state, noisy = random.getstate(), msprobe.watch(torch.exp, lambda x: x.exp() + 0 * random.random())
+    assert (rows(lambda: noisy(torch.ones(2)))[0][1], random.getstate()) == ("SKIP", state)
+
+
+def test_hooks_that_the_user_adds_later_are_no_fault_of_the_port(rows):
+    norm = msprobe.watch(FusedNorm(), reference=Norm())
+    norm.register_forward_pre_hook(lambda _, args: (args[0] + 1,))
+
+    def work():
+        for _ in range(2):
+            (y := norm(torch.randn(2, 32))).register_hook(lambda grad: grad * 0.1)
+            y.sum().backward()
+
+    assert rows(work) == PASSES
+
+
+def test_a_gradient_that_goes_round_the_port_is_a_skip(rows):
+    linear = msprobe.watch(nn.Linear(4, 4), reference=nn.Linear.forward)
+    assert [row[1] for row in rows(lambda: linear(torch.randn(2, 3, 4)).relu_().sum().backward())] == ["pass", "SKIP"]

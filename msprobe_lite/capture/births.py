@@ -12,6 +12,7 @@ from msprobe_lite.capture.courier import Courier
 from msprobe_lite.capture.ledger import Ledger
 from msprobe_lite.capture.places import Place, origin_at
 from msprobe_lite.capture.profiles import Profile, Traits
+from msprobe_lite.capture.sampling import Signature
 from msprobe_lite.capture.snapshots import unobserved
 from msprobe_lite.capture.staging import Staged
 from msprobe_lite.operators import kinds
@@ -21,7 +22,7 @@ from msprobe_lite.records.origin import Phase
 SCREENED = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _SLOTS = 2048
 # One step's NaNs have few sources. More than these are weights that were spoilt before.
-_MOST_BIRTHS = 4
+_MOST_BIRTHS = 8
 _storage = torch._C._storage_id  # type: ignore[attr-defined]
 
 
@@ -67,7 +68,8 @@ class Births:
         self._flags: list[tuple[Any, ...]] = []
         # By storage, whether what was last written there is spoilt.
         self._spoilt: dict[int, bool] = {}
-        self._step, self._births = -1, 0
+        self._step = -1
+        self._named: set[Signature] = set()
         self.has_loss_scaler = False
 
     def screen(
@@ -138,7 +140,7 @@ class Births:
         for flag in map(_Flag._make, flags):
             sighting, largest = flag.sighting, maxima[flag.slots][flag.slot]
             if (step := sighting[1]) != self._step:
-                self._step, self._births, self._spoilt = step, 0, {}
+                self._step, self._named, self._spoilt = step, set(), {}
             if sighting is not last:
                 last, inherited = sighting, any(map(self._spoilt.get, flag.inputs))
             spoilt = not largest < math.inf
@@ -146,21 +148,21 @@ class Births:
                 inherited = True  # one report will do for all its outputs
                 self._report(flag, largest)
             for storage in flag.outputs:
-                # A clean write into one part of a storage leaves the rest as it was.
-                self._spoilt[storage] = spoilt or (storage in flag.inputs and self._spoilt.get(storage, False))
+                self._spoilt[storage] = spoilt
 
     def _is_innocent(self, flag: _Flag, largest: float) -> bool:
         name = family(flag.traits.signature.op)
         unwritten = name in kinds.WRITES_IN_PART and flag.outputs[0] in set(flag.inputs) - self._spoilt.keys()
         routine = self.has_loss_scaler and flag.sighting[2] == "backward"
         moved = name in kinds.EXACT and name not in kinds.CASTS
-        return flag.asked_for or unwritten or name in kinds.LEAVES_GAPS or (largest == math.inf and (routine or moved))
+        came_in = flag.asked_for or flag.traits.crosses
+        return came_in or unwritten or name in kinds.LEAVES_GAPS or (largest == math.inf and (routine or moved))
 
     def _report(self, flag: _Flag, largest: float) -> None:
         (site, step, phase, place, taken, shown), signature = flag.sighting, flag.traits.signature
-        self._births += 1
-        if shown or self._births > _MOST_BIRTHS:
+        if shown or signature in self._named or len(self._named) >= _MOST_BIRTHS:
             return
+        self._named.add(signature)
         label = f"output {flag.label}" if isinstance(flag.label, int) else flag.label
         plan = "" if signature.tripped else ", so it is taken in the next step"
         message = f"{largest} first appears in `{label}` of this call; its inputs were not kept{plan}"

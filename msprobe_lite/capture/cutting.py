@@ -13,11 +13,12 @@ from msprobe_lite.operators import slicing
 from msprobe_lite.operators.factors import factors_of
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing import Cut
-from msprobe_lite.records.call import Piece, Whole, leaves
+from msprobe_lite.records.call import Piece, Whole, leaves, tensors_in
 
 Arguments = dict[str, Any]
 Indices = dict[str, Tensor]
 
+_storage = torch._C._storage_id  # type: ignore[attr-defined]
 # Of a list: the first, the last, and the others in turn.
 _POSITIONS = 4
 # How many are tried, where some are too large to be of use.
@@ -122,7 +123,9 @@ class Cutter:
         factors = factors_of(op, arguments) if screens_products else []
         if not (factors or screens_extremes):
             return
-        outputs = [value for _, value in leaves(result)]
+        outputs, out = [value for _, value in leaves(result)], arguments.get("out")
+        if out is not None and sum(_storage(tensor) == _storage(out) for tensor in tensors_in(arguments)) > 1:
+            return
         for cut, limit in cuts:
             position = next((n for n, output in enumerate(outputs) if _is_screened(cut, n, output)), None)
             if position is None:
@@ -155,7 +158,7 @@ class Cutter:
     def finished(self) -> tuple[Piece, ...]:
         pieces = [piece.finished() for piece in self._pieces]
         # A schema may hide a write, and then what was gathered after the call is not what the call was given.
-        return tuple(pieces[: self._early] if any(piece.changed for piece in pieces) else pieces)
+        return tuple(pieces[: self._early] if any(piece.changed.keys() - {"out"} for piece in pieces) else pieces)
 
 
 def _is_screened(cut: Cut, position: int, output: Any) -> bool:

@@ -55,10 +55,14 @@ class GradientCheck:
         self._queued: list[tuple[Tensor, list[Tensor]]] = []
         self._groups: dict[tuple[Any, ...], list[_Group]] = {}
         self._scale: weakref.ref[Tensor] | None = None
-        self._is_spoilt = self._scale_is_hopeless = False
-        self._trips = 0
+        self._last_spoilt: int | None = None
+        self._scale_is_hopeless = self._has_sparse = False
+        self._trips = self._step = 0
 
-    def add(self, parameters: list[Tensor]) -> None:
+    def add(self, step: int, parameters: list[Tensor]) -> None:
+        if step != self._step:
+            self.flush()
+            self._step = step
         with unobserved(), torch.no_grad():
             grads: list[Any] = [parameter.grad for parameter in parameters]
             key = (id(parameters[0]) if parameters else 0, *map(type, grads))
@@ -66,8 +70,12 @@ class GradientCheck:
                 self._groups.clear()
             if set(key[1:]) - {Tensor, type(None)}:
                 grads = [getattr(grad, "_local_tensor", grad) for grad in grads]  # a DTensor's shard
+            if self._has_sparse or key not in self._groups:
+                self._has_sparse |= any(grad is not None and grad.is_sparse for grad in grads)
+                grads = [grad._values() if grad is not None and grad.is_sparse else grad for grad in grads]
             # Taken out while it is in use, so that one which no longer fits is made anew.
-            groups = self._groups.pop(key, None) or _grouped(grads)
+            known = self._groups.pop(key, None)
+            groups = _grouped(grads) if known is None or self._has_sparse else known
             for device, large, small in groups:
                 if not devices.is_capturing_graph(device):
                     tensors = [grads[position] for position in large]
@@ -75,11 +83,11 @@ class GradientCheck:
                     self._queued.append((largest_magnitudes(tensors), [parameters[position] for position in large]))
             self._groups[key] = groups
 
-    def end_step(self, step: int) -> None:
+    def flush(self) -> None:
         places = {magnitudes.device for magnitudes, _ in self._queued}
         if not places or any(map(devices.is_capturing_graph, places)):
             return
-        queued, self._queued = self._queued, []
+        step, queued, self._queued = self._step, self._queued, []
         with unobserved():
             copies = [(Staged(magnitudes, waits=False), owners) for magnitudes, owners in queued]
         self._courier.when_copied(places, lambda: self._read(step, copies, next(iter(places))))
@@ -87,8 +95,10 @@ class GradientCheck:
     def _read(self, step: int, copies: list[tuple[Staged, list[Tensor]]], device: torch.device) -> None:
         with unobserved():
             read = [(copy.numbers(), owners) for copy, owners in copies]
-        was_spoilt, self._is_spoilt = self._is_spoilt, not all(all(map(math.isfinite, values)) for values, _ in read)
-        if self._is_spoilt and not was_spoilt:
+        if all(all(map(math.isfinite, values)) for values, _ in read):
+            return
+        last, self._last_spoilt = self._last_spoilt, step
+        if last is None or not 0 <= step - last <= 1:
             pairs = (pair for values, owners in read for pair in zip(values, owners, strict=False))
             spoilt = [owner for largest, owner in pairs if not math.isfinite(largest)]
             # Backward runs from the last parameter to the first, so the last that is spoilt is nearest the source.

@@ -38,6 +38,7 @@ class GradientTap:
         self._awaited: Counter[str] = Counter()
         self._views: set[int] = set()
         self._hooks: list[Any] = []
+        self._awaits_end = False
 
     def listen(
         self, outputs: list[Any], done: Callable[[Incoming, Outgoing], None], failed: Callable[..., None]
@@ -56,7 +57,7 @@ class GradientTap:
         for edge, place in ends.items():
             if self._is_inner(edge):
                 self._views |= {place} if outputs[place]._base is not None else set()
-                self._hooks.append(outputs[place].register_hook(partial(self._shielded, self._enters, place)))
+                self._hooks.append(edge[0].register_prehook(partial(self._shielded, self._enters, place, edge[1])))
         self._hooks += [node.register_hook(partial(self._shielded, self._leave, to)) for node, to in exits.items()]
         self._edges.clear()  # or the graph would be kept alive by its own hooks
 
@@ -91,16 +92,21 @@ class GradientTap:
             self._unhook()
             self._failed(error)
 
-    def _enters(self, place: int, grad: Tensor | None) -> None:
-        if grad is not None:
-            if not self._incoming:
-                torch.autograd.Variable._execution_engine.queue_callback(partial(self._shielded, self._finish))
-            self._incoming[place] = snapshot_of(grad)
+    def _enters(self, place: int, number: int, grads: tuple[Tensor | None, ...]) -> None:
+        self._await_end()
+        if (grad := grads[number]) is not None:
+            self._incoming[place] = _dense(grad)
+
+    def _await_end(self) -> None:
+        if not self._awaits_end:
+            self._awaits_end = True
+            torch.autograd.Variable._execution_engine.queue_callback(partial(self._shielded, self._finish))
 
     def _leave(self, exits: list[tuple[int, str, Node]], grads: tuple[Tensor | None, ...], _incoming: Any) -> None:
+        self._await_end()
         for position, name, target in exits:
             if (grad := grads[position]) is not None:
-                self._outgoing[name].append(snapshot_of(grad))
+                self._outgoing[name].append(_dense(grad))
             self._awaited[name] -= grad is not None or _is_wanted(target)
 
     def _finish(self) -> None:
@@ -115,6 +121,10 @@ class GradientTap:
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def _dense(grad: Tensor) -> Snapshot:
+    return snapshot_of(grad.to_dense() if grad.is_sparse else grad)
 
 
 def _has_node(value: Any) -> bool:

@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.sampling import Signature
+from msprobe_lite.operators.kinds import CASTS
 from msprobe_lite.operators.names import family
 from msprobe_lite.operators.schemas import (
     Overload,
@@ -32,8 +33,9 @@ class Profile:
         self.nothing_to_check, self.communicates = why_nothing_to_check(op), communicates(op)
         undeclared = () if "backward" in self.name else _WRITTEN_UNDECLARED.intersection(self.argument_names)
         self.written = written_arguments(op).union(undeclared)
+        self.only_written = {"out"} if self.is_stock else set()
         self.returns_nothing = not op._schema.returns
-        self.updates_loss_scale = family(self.name) == "_amp_update_scale"
+        self.is_loss_scalers = family(self.name).startswith("_amp_")
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.argument_names, args, strict=False)) | kwargs
@@ -52,6 +54,8 @@ class Traits:
     is_plain: bool
     # The positions of the results that the NaN screen leaves out. None if it leaves the whole call out.
     unscreened: set[int] | None
+    # Whether it copies between the host and the device, and so may not be done when it returns.
+    crosses: bool
     # Where the screen put its last lone result.
     slots: Any = None
 
@@ -69,4 +73,6 @@ class Traits:
             if not profile.communicates:
                 unscreened = unscreened_outputs(profile.name, with_defaults(profile.op, arguments))
         question = devices.capture_question(device) if has_data else None
-        return cls(signature, device, device == CPU, has_data, question, is_plain, unscreened)
+        crosses = device != CPU and CPU in places and family(signature.op) in CASTS
+        signature.rotates &= not crosses
+        return cls(signature, device, device == CPU, has_data, question, is_plain, unscreened, crosses)

@@ -112,9 +112,8 @@ class Recorder:
                 place, is_plain = self.places.note(phase), known.is_plain
                 if self._is_watched(known, phase):
                     place = place or self.places.locate(phase, args, self._steps.optimizer_name)
-                    if profile.updates_loss_scale:
-                        self.births.has_loss_scaler = True
-                        self.gradients.follow_loss_scale(args[0])
+                    if profile.is_loss_scalers:
+                        self._note_loss_scaler(args[0])
                     if not self._filters or self._is_admitted(profile.name, place):
                         site, step = known.signature.calls, self._steps.number
                         traits, taken = known, self._is_taken(known.signature, values)
@@ -155,6 +154,11 @@ class Recorder:
         else:
             self.ledger.send(self._without_tensors(replace(call, arguments={}), error))
 
+    def _note_loss_scaler(self, first_argument: Any) -> None:
+        self.births.has_loss_scaler = True
+        if isinstance(first_argument, torch.Tensor):
+            self.gradients.follow_loss_scale(first_argument)
+
     def _is_left_out(self) -> bool:
         ranks = self._selection.ranks
         return (ranks is not None and current_rank() not in ranks) or is_helping_process()
@@ -184,7 +188,7 @@ class Recorder:
             self.last_watched = step
             self.ledger.counts["watched steps"] += 1
             self.ledger.counts["steps reached"] = step + 1
-            sampler.begin_step(self.schedule.allowance(), self._sink.suspects)
+            sampler.begin_step(self.schedule.allowance(), self._sink.suspects, self.schedule.is_new_kind(step))
         sampler.calls += 1
         if phase == "backward":
             sampler.saw_backward = True
@@ -232,7 +236,7 @@ class Recorder:
     ) -> tuple[Any, bool]:
         """Runs the call. Returns its result, and whether what was taken shows any NaN in that."""
         known = traits.signature
-        waits = self._selection.everything and not profile.communicates
+        waits = (self._selection.everything or traits.crosses) and not profile.communicates
         if waits:
             devices.wait_for(traits.device)
         began, take = perf_counter(), None
@@ -279,7 +283,7 @@ class Recorder:
         try:
             self.courier.when_copied(take.devices if take else (), deliver, 1 + (take.nbytes if take else 0))
             # Our threads would compete with this one for Python's lock, so a later step's calls wait for its end.
-            if self.sampler.is_first_step or self.courier.backlog > self._selection.call_bytes:
+            if self.sampler.takes_all_new or self.courier.backlog > self._selection.call_bytes:
                 self.courier.poll()
         except Exception as error:
             self.ledger.counts["dropped"] += 1

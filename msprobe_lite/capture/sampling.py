@@ -64,7 +64,7 @@ class Sampler:
         self._allowance = self._on_repeats = 0.0
         self._bytes = self._bytes_on_repeats = self._calls_before = 0
         self.calls, self.seconds = 0, 0.0
-        self.saw_backward = False
+        self.saw_backward = self.takes_all_new = False
 
     def signature_in(self, bucket: int, key: int, new: Callable[[], Signature]) -> Signature:
         shapes = self._buckets.setdefault(bucket if len(self._buckets) < _MOST_BUCKETS else self._nearest(bucket), [])
@@ -77,9 +77,10 @@ class Sampler:
     def _nearest(self, bucket: int) -> int:
         return bucket if bucket in self._buckets else 0
 
-    def begin_step(self, allowance: float, suspects: Container[int]) -> None:
+    def begin_step(self, allowance: float, suspects: Container[int], is_new_kind: bool) -> None:
         """`allowance` is the time that this step may spend on signatures which have been checked before."""
         self._steps_begun += 1
+        self.takes_all_new = is_new_kind or self._steps_begun == 1
         self._allowance, self._on_repeats = allowance, 0.0
         self._bytes = self._bytes_on_repeats = self.calls = self._calls_before = 0
         self.seconds, self.saw_backward = 0.0, False
@@ -132,14 +133,10 @@ class Sampler:
         if site == signature.urgent or (is_suspect and signature.rotates):
             return True
         if not signature.visits:
-            return self._steps_begun == 1 or self.seconds < 2 * self._allowance
+            return self.takes_all_new or self.seconds < 2 * self._allowance
         if self._steps_begun > 1:
             return site in signature.wanted and (self._on_repeats < self._allowance or site == signature.first_wanted)
         return signature.rotates and not self._repeats_are_spent(signature.nbytes)
-
-    @property
-    def is_first_step(self) -> bool:
-        return self._steps_begun == 1
 
     def room(self) -> int:
         return self._selection.step_bytes - self._bytes

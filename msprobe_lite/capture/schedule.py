@@ -3,11 +3,15 @@
 import statistics
 import time
 from collections import deque
+from collections.abc import Hashable
 
 # Ranks do not talk to each other. Each period divides the next, so those that measure otherwise still check together.
 _PERIODS = (1, 2, 10, 50, *(100 << doublings for doublings in range(40)))
 # By this step the optimizer has state, step 0 has been sent, and there are ordinary steps to measure against.
 _OFFSET = 10
+# So many further steps may be checked for being of a new kind.
+_MOST_KINDS = 8
+_LONGEST_ROUND = 7
 # The rest pays for what every step has: the hooks, and the check of its gradients.
 _SHARE_FOR_CHECKS = 0.75
 # What a checked step may spend on taking calls again: the overhead of so many steps, and at least these seconds.
@@ -24,7 +28,14 @@ class Schedule:
         self._most_cost = 0.0
         # Two, because a chained optimizer reopens the step that has just ended.
         self._checked: deque[int] = deque([0], maxlen=2)
-        self._period = 1
+        self._period, self._due_at, self._turns = 1, 0, 0
+        self._new_kind_at = -1
+        # By what ends a step, or by a model and its grad mode. Those that no checked step has had are new.
+        self._checked_kinds: set[Hashable] = set()
+        self._endings: set[Hashable] = set()
+        self._last_ending: Hashable = None
+        self._before_new_kinds: set[Hashable] = set()
+        self._granted = 0
 
     def allowance(self) -> float:
         if not self._ordinary:
@@ -51,9 +62,34 @@ class Schedule:
             cost = min(sum(max(0.0, seconds - ordinary) for seconds in self._last_checked), self._most_cost)
             each_step = _SHARE_FOR_CHECKS * self._overhead * ordinary
             self._period = next((period for period in _PERIODS if period * each_step >= cost), _PERIODS[-1])
-        return (step - _OFFSET) % self._period == 0
+        if (step - _OFFSET) % self._period == 0 and step > self._due_at:
+            # Where steps of several kinds take turns, an even period would always meet the same one.
+            self._turns += 1
+            self._due_at = step + (self._turns % _LONGEST_ROUND if len(self._endings) > 1 else 0)
+        return step == self._due_at
 
-    def check(self, step: int) -> None:
+    def ends_before_a_new_kind(self, ending: Hashable, was_checked: bool) -> bool:
+        """Whether, last time, a step that ended so was followed by one of a kind that has never been checked."""
+        if len(self._endings) < _MOST_KINDS:
+            self._endings.add(ending)
+        if self.is_unchecked(ending, was_checked):
+            self._before_new_kinds.add(self._last_ending)
+        self._last_ending = ending
+        wanted = ending in self._before_new_kinds
+        self._before_new_kinds.discard(ending)
+        return wanted
+
+    def is_unchecked(self, kind: Hashable, is_checked_now: bool) -> bool:
+        if is_checked_now and len(self._checked_kinds) < 4 * _MOST_KINDS:
+            self._checked_kinds.add(kind)
+        return not is_checked_now and kind not in self._checked_kinds and self._granted < _MOST_KINDS
+
+    def is_new_kind(self, step: int) -> bool:
+        return step == self._new_kind_at
+
+    def check(self, step: int, is_new_kind: bool = False) -> None:
+        if is_new_kind:
+            self._new_kind_at, self._granted = step, self._granted + 1
         if step not in self._checked:
             self._checked.append(step)
 

@@ -35,14 +35,12 @@ def extreme_of(output: Tensor) -> Suspects:
 def worst_of_product(output: Tensor, factors: Factors) -> Suspects:
     """The rows whose sums disagree most with `left @ right.sum(-1)`, and the columns that a second product doubts."""
     left, right, shape = factors.left, factors.right, output.shape
-    sums = torch.cat([part.sum(-1, keepdim=True, dtype=torch.float32) for part in _chunks(right)], -2)
-    due = factors.alpha * torch.cat([part.float() @ sums for part in _chunks(left)], -2)
+    sums = torch.cat([part.sum(-1, keepdim=True, dtype=_wide(part)) for part in _chunks(right)], -2)
+    due = factors.alpha * torch.cat([part.to(sums.dtype) @ sums for part in _chunks(left)], -2)
     term = None if factors.term is None else factors.term.expand(shape)
     if term is not None:
         due += factors.beta * _row_sums(term)
-    sizes = torch.cat(
-        [torch.linalg.vector_norm(part, 2, -1, True, dtype=torch.float32) for part in _chunks(output)], -2
-    )
+    sizes = torch.cat([torch.linalg.vector_norm(part, 2, -1, True, dtype=_wide(part)) for part in _chunks(output)], -2)
     # Against the row's own size, since that sets its rounding. A row that should not be zero and is comes first.
     doubts = ((_row_sums(output) - due).abs() / (sizes + torch.finfo(torch.float32).tiny)).squeeze(-1)
     found = {}
@@ -56,11 +54,15 @@ def worst_of_product(output: Tensor, factors: Factors) -> Suspects:
         )
     rows = _ranked(doubts, _WORST)
     # Transposed, so that a kernel's fault does not fall on the same elements again.
-    again = factors.alpha * (right.mT @ left.index_select(0, rows).mT).mT.float()
+    again = factors.alpha * (right.mT @ left.index_select(0, rows).mT).mT.to(sums.dtype)
     if term is not None:
         again += factors.beta * term.index_select(0, rows)
     gaps = (output.index_select(0, rows) - again).abs_() / (again.abs().mean(1, keepdim=True) + 1e-30)
     return found | {len(shape) - 2: rows, len(shape) - 1: _ranked(gaps.amax(0), _WORST)}
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _member(batch: Any, index: Tensor, rank: int) -> Any:
@@ -72,7 +74,7 @@ def _member(batch: Any, index: Tensor, rank: int) -> Any:
 def _row_sums(matrix: Tensor) -> Tensor:
     if not matrix.stride(-2):  # a bias
         matrix = matrix[..., :1, :]
-    return torch.cat([part.sum(-1, keepdim=True, dtype=torch.float32) for part in _chunks(matrix)], -2)
+    return torch.cat([part.sum(-1, keepdim=True, dtype=_wide(part)) for part in _chunks(matrix)], -2)
 
 
 def _chunks(matrix: Tensor) -> Iterator[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PLAIN = frozenset({int, bool, str, type(None), torch.dtype, torch.memory_format, torch.device})
+_PLAIN = frozenset({bool, str, type(None), torch.dtype, torch.memory_format, torch.device})
 # Up to here a number is an axis or a mode, and above it a length or a position.
 _SMALL = 8
 # Kernels treat a length that is no multiple of this in a tail of their own.
@@ -18,7 +18,9 @@ def signature(op: str, phase: str, values: Iterable[Any]) -> int:
     parts: list[Any] = [op, phase]
     for value in values:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind is int:
+            parts.append(2 * value)  # -1 and -2 have the same hash
+        elif kind in _PLAIN:
             parts.append(value)
         elif isinstance(value, Tensor):
             try:
@@ -45,6 +47,6 @@ def _roughly(value: Any) -> Hashable:
         return value.dtype, value.device, _roughly(list(value.shape)), tuple(order)
     if isinstance(value, list | tuple):
         return tuple(map(_roughly, value if len(value) <= _SMALL else (len(value), value[0], value[-1])))
-    if type(value) is int and abs(value) > _SMALL:
-        return value.bit_length(), value % _TILE == 0
+    if type(value) is int:
+        return (value.bit_length(), value % _TILE == 0) if abs(value) > _SMALL else 2 * value
     return value if type(value) in _PLAIN else type(value).__name__

@@ -75,7 +75,7 @@ class Take:
         if isinstance(self._source, Copier):
             self._source.queue_after(result)
         else:
-            screens = not self._profile.written
+            screens = self._profile.written <= self._profile.only_written
             extremes = screens and (is_doubted or not self._signature.visits)
             with unobserved():
                 self._source.queue_after(self._call.op, result, screens_products=screens, screens_extremes=extremes)

@@ -27,6 +27,8 @@ from msprobe_lite.capture.steps import Steps
 from msprobe_lite.records.summary import Tally
 
 _OVERLOAD = torch._ops.OpOverload
+# Of a step that shows no backward pass, so many forwards are watched whatever they cost.
+_WATCHED_FORWARDS = 4
 # More than any call costs us that is not taken.
 _MOST_SECONDS_A_CALL = 300e-6
 
@@ -56,7 +58,8 @@ class Watcher:
         self._mode = Mode(self._dispatch)
         self._hooks: list[Any] = []
         self._module_hooks: list[Any] = []
-        self._step_seen = self._number_seen = self._suspects = 0
+        self._step_seen = self._number_seen = self._suspects = self._reruns_of_model = 0
+        self._last_optimizer: int | None = None
         self._models = [weakref.ref(model) for model in models]
         self._checks_gradients = selection.admits(gradient_check.NAME, "")
         self._has_doubt = self._has_seen_optimizer = self._checks_after_closure = False
@@ -89,7 +92,7 @@ class Watcher:
         recorder = self._recorder
         with contextlib.suppress(RuntimeError):  # the device has failed, which the user's own next call reports
             self._shielded(recorder.births.flush)
-            self._shielded(recorder.gradients.end_step, self._steps.number)
+            self._shielded(recorder.gradients.flush)
         recorder.ledger.counts["dropped"] += recorder.courier.finish()
 
     def poll(self) -> None:
@@ -118,7 +121,10 @@ class Watcher:
             return op(*args, **kwargs)
         if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # DTensor and its like then show us their local calls
-        if not self._watching or self._recorder.sampler.overdue:
+        if not self._watching:
+            return forward(op, args, kwargs)
+        if self._recorder.sampler.overdue:
+            self._recorder.ledger.counts["not sampled"] += 1
             return forward(op, args, kwargs)
         return self._recorder.handle(op, args, kwargs)
 
@@ -175,12 +181,20 @@ class Watcher:
         sampler, again = self._recorder.sampler, self._steps.model_starts(model)
         if again and self._wants_gradients():
             self._recorder.gradients.check_loss_scale(self._steps.number)
+        self._reruns_of_model = self._reruns_of_model + 1 if again else 0
         if sampler.saw_backward:
             self._paused |= again and (sampler.spent or sampler.overdue)
-        elif self._paused or sampler.overdue:
+        elif self._paused or sampler.overdue or (self._reruns_of_model >= _WATCHED_FORWARDS and sampler.spent):
             self._paused = not torch.is_grad_enabled()
             sampler.renew()
         self._settle(may_begin=True)
+        # Without an optimizer, a second forward is often another kind of work: the first step of decoding.
+        is_second = self._steps.completed == 1 and not self._has_seen_optimizer and not torch.is_grad_enabled()
+        kind = (id(model), torch.is_grad_enabled(), is_second)
+        if not self._stopped and self._recorder.schedule.is_unchecked(kind, self._watching or self._paused):
+            self._check_this_step(is_new_kind=True)
+            self._settle()
+            self._recorder.schedule.is_unchecked(kind, self._watching)
 
     def _optimizer_starts(self, optimizer: Any, frame: FrameType, has_closure: bool) -> None:
         outermost = not self._steps.is_updating
@@ -196,6 +210,7 @@ class Watcher:
         if self._checks_after_closure:
             self._check_gradients(optimizer)
         self._steps.optimizer_ends(optimizer, frame)
+        self._last_optimizer = id(optimizer)
         self._settle(may_unhook=False)
 
     def _wants_gradients(self) -> bool:
@@ -205,7 +220,9 @@ class Watcher:
     def _check_gradients(self, optimizer: Any) -> None:
         # A fused optimizer is called even for a step that the loss scaler skips, and is told so in `found_inf`.
         if self._wants_gradients() and getattr(optimizer, "found_inf", None) is None:
-            self._recorder.gradients.add([each for group in optimizer.param_groups for each in group["params"]])
+            self._recorder.gradients.add(
+                self._steps.number, [each for group in optimizer.param_groups for each in group["params"]]
+            )
         elif self._wants_gradients():
             self._recorder.gradients.check_loss_scale(self._steps.number)
 
@@ -219,20 +236,24 @@ class Watcher:
         recorder.schedule.end_step(2 * sampler.seconds + sampler.calls * _MOST_SECONDS_A_CALL if was_watched else None)
         sampler.renew()
         sampler.saw_backward = False
-        if recorder.schedule.is_due(self._step_seen):
-            self._check_this_step()
-        if not self._has_seen_optimizer and self._wants_gradients() and torch.is_grad_enabled():
+        is_new_kind = recorder.schedule.ends_before_a_new_kind(self._last_optimizer, was_watched)
+        if recorder.schedule.is_due(self._step_seen) or is_new_kind:
+            self._check_this_step(is_new_kind)
+        by_hand = not (self._has_seen_optimizer or recorder.births.has_loss_scaler) and torch.is_grad_enabled()
+        if by_hand and self._wants_gradients():
             models = filter(None, (model() for model in self._models))
-            recorder.gradients.add([parameter for model in models for parameter in model.parameters()])
+            recorder.gradients.add(
+                self._number_seen, [parameter for model in models for parameter in model.parameters()]
+            )
         recorder.births.flush()
-        recorder.gradients.end_step(self._number_seen)
+        recorder.gradients.flush()
         self._on_step()
 
-    def _check_this_step(self) -> None:
+    def _check_this_step(self, is_new_kind: bool = False) -> None:
         if self._selection.everything or self._selection.steps is not None or not self._is_own_rank():
             return
         if self._sink.has_room(self._selection.step_bytes // 4):
-            self._recorder.schedule.check(self._steps.completed)
+            self._recorder.schedule.check(self._steps.completed, is_new_kind)
         else:
             self._recorder.ledger.hold_back()
 

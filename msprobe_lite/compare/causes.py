@@ -45,7 +45,9 @@ class Evidence:
 
 def _not_written(evidence: Evidence) -> str:
     before = evidence.output.overwrote
-    if before is None or before.shape != evidence.wrong.shape:
+    # A piece that a screen chose has its `out` as it was after the call.
+    taken_late = evidence.replay.call.pieces and "out" in evidence.replay.arguments
+    if before is None or before.shape != evidence.wrong.shape or taken_late:
         return ""
     kept = same(widen(before.tensor().to(evidence.wrong.device))[evidence.wrong], evidence.got)
     return "they still hold their old values" if kept.all() else ""

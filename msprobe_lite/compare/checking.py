@@ -28,7 +28,7 @@ from msprobe_lite.compare.sensitivity import Sensitivities
 from msprobe_lite.compare.traps import trap_in
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.lists import positionwise
-from msprobe_lite.operators.names import family
+from msprobe_lite.operators.names import bare_name, family
 from msprobe_lite.operators.releases import takes_either_side
 from msprobe_lite.operators.schemas import dtype_named_by
 from msprobe_lite.records.call import Call
@@ -111,6 +111,9 @@ def _warning(result: Result, message: str) -> Result:
 
 
 def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) -> Result:
+    members = call.arguments.get("self") if bare_name(call.op).endswith("_") else None
+    if isinstance(members, list) and len(set(members)) < len(members):
+        raise CannotJudge("it updates one tensor twice, in an order that is the device's own")
     verdicts = [
         of_the_whole(call, msgspec.structs.replace(verdict, label=relabel(verdict.label)))
         for part, relabel in positionwise(call)

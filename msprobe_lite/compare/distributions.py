@@ -84,7 +84,7 @@ def _within(low: Tensor, high: Tensor) -> Tensor:
 def _misfit(low: Tensor, high: Tensor, slack: float) -> str:
     """Kolmogorov and Smirnov's test. Each draw stands for the shares between its `low` and its `high`."""
     reach = float(high.max() - low.min()) + 4 * slack
-    if reach < 1 and low.numel() * math.log(reach) < -LOG_ODDS - math.log(low.numel()):
+    if reach < 1 and (low.numel() - 1) * math.log(max(reach, 1e-300)) < -LOG_ODDS - math.log(low.numel()):
         return f"its {low.numel():,} draws all lie within {reach:.2%} of their distribution"
     low, high = (shares.flatten()[:: (low.numel() // _SAMPLE) | 1].sort().values for shares in (low, high))
     ranks = torch.arange(len(low), dtype=torch.float64, device=low.device) / len(low)

@@ -1,5 +1,6 @@
 """One call of a watched port. Its original is code, which never travels, so it is judged here."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -99,7 +100,7 @@ class PortCall:
         return leaves, self._binding.outputs(given, forward)
 
     def _judge_gradients(self, incoming: Incoming, outgoing: Outgoing) -> None:
-        if not outgoing:
+        if not (incoming and outgoing):
             return
         given = {f"the gradient of output {place}": grad for place, grad in incoming.items()}
 
@@ -109,7 +110,10 @@ class PortCall:
             total = torch.stack([(output * grad.conj()).real.sum().double() for output, grad in pairs]).sum()
             wanted = [leaves[name] for name in outgoing]
             grads = torch.autograd.grad(total, wanted, allow_unused=True)
-            return [torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(wanted, grads, strict=True)]
+            return [
+                torch.zeros_like(leaf) if grad is None else grad.to_dense()
+                for leaf, grad in zip(wanted, grads, strict=True)
+            ]
 
         inputs = self._call.arguments
         totals = [_total(parts, inputs[name]) for name, parts in outgoing.items()]
@@ -131,8 +135,13 @@ class PortCall:
 
     def _send(self, call: Call, judged: Callable[[], Result]) -> None:
         # A fresh thread has none of the user's modes, autocast or saved-tensor hooks.
+        began = time.perf_counter()
         with ThreadPoolExecutor(1, initializer=_set_apart) as apart:
             verdict = apart.submit(judged).result()
+        self._recorder.sampler.seconds += time.perf_counter() - began
+        if verdict.status is Status.ERROR and self._binding.left_out_hooks:
+            reason = "it differs from its reference, which runs without the hooks on its submodules"
+            verdict = Result.skipped(call.op, call.origin, f"{reason}: {verdict.message}")
         self._recorder.ledger.send(Call(call.op, call.origin, call.device, signature=call.signature, verdict=verdict))
 
 

@@ -74,7 +74,12 @@ class _ModuleHooks:
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not is_compiling():
             self._calls.pop(threading.get_ident(), None)  # left by a forward that raised
-            if call := _begin(self._port, module, args, kwargs):
+            hooks = module._forward_pre_hooks
+            if hooks[next(reversed(hooks))] != self.before:
+                # A hook that was added later may change the inputs. From the next call on, we follow it.
+                ours = next(key for key, hook in hooks.items() if hook == self.before)
+                hooks[ours] = hooks.pop(ours)
+            elif call := _begin(self._port, module, args, kwargs):
                 self._calls[threading.get_ident()] = call
 
     def after(self, _module: nn.Module, _args: Any, _kwargs: Any, result: Any) -> None:
