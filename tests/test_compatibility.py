@@ -12,8 +12,10 @@ from support import ROOT, SAMPLES, ServerProcess, read_csv, run, wait_until
 import msprobe_lite
 from msprobe_lite import testing
 from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.call_codec import decode_call
 from msprobe_lite.records.messages import decode_message
 from msprobe_lite.report.csv_files import result_row
+from msprobe_lite.report.evidence import evidence_path
 from msprobe_lite.report.run_report import RunReport
 from msprobe_lite.report.store import Store
 from msprobe_lite.transport.frames import ReplyDecoder, Word
@@ -64,6 +66,16 @@ def test_a_version_1_store_opens_whole(tmp_path):
     resumed = RunReport(tmp_path, "sample")
     resumed.close()
     assert (resumed.summary().wrong_operators, resumed.summary().tally.sent) == (["Aten.abs"], len(rows))
+
+
+def test_version_1_evidence_is_found_and_later_evidence_is_refused_by_name(tmp_path):
+    folder = shutil.copytree(V1, tmp_path / "v1")
+    kept = evidence_path(folder / STORE, 0, "Aten.abs.0")
+    assert kept.read_bytes() in (V1 / "calls.msprobe").read_bytes()
+    assert decode_call(bytearray(kept.read_bytes())).op == "aten.abs.default"
+    kept.with_name("format.json").write_text('{"version": 99}')
+    with pytest.raises(FormatError, match="evidence version 99"):
+        evidence_path(folder / STORE, 0, "Aten.abs.0")
 
 
 def test_a_later_store_is_refused_by_name(tmp_path):

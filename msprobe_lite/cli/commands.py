@@ -85,7 +85,8 @@ def check(
     options = server_options(given, config)
     files = recordings_in(path)
     require_writable(options.out, "--out")
-    desk = Desk(options.out, worker_devices(options.devices), options.policy, holds_runs=True)
+    workers = worker_devices(options.devices)
+    desk = Desk(options.out, workers, options.policy, holds_runs=True, evidence_bytes=options.evidence_bytes)
     display = Display(desk)
     try:
         intact = judge_recordings(desk, files)

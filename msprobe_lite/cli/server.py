@@ -42,12 +42,16 @@ def serve(
     standard: Standard = None,
     bench_modules: BenchModules = None,
     cert_names: CertNames = None,
+    evidence_bytes: Annotated[
+        str | None, Option(metavar="SIZE", help="How much of its wrong calls a run may keep.  [default: 2GB]")
+    ] = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
     config: Config = None,
     _version: Version = False,
 ) -> None:
     """Recompute and judge the operator calls that training jobs send. SIGTERM and Ctrl-C finish the queue first."""
     given = {"port": port, "tls": tls, "out": out, "host": host, "devices": devices, "standard": standard}
+    given |= {"evidence_bytes": evidence_bytes}
     optional = {"ray": ray, "bench_modules": bench_modules, "cert_names": cert_names, "insecure": insecure}
     _serve(server_options(given | {key: value or None for key, value in optional.items()}, config))
 
@@ -66,7 +70,7 @@ def _serve(options: ServerOptions) -> None:
         prepare_certificates(options.tls, options.cert_names)
     tls = MutualTLS(options.tls) if options.tls else None
     bound, devices = listener.getsockname()[0], worker_devices(options.devices, options.ray)
-    server = Server(listener, tls, options.out, devices, options.policy)
+    server = Server(listener, tls, options.out, devices, options.policy, evidence_bytes=options.evidence_bytes)
     display = Display(server.desk)
 
     def announce() -> None:

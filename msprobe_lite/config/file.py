@@ -45,6 +45,7 @@ SECTIONS: dict[str, Readers] = {
         "standard": values.one_of("bound", "msprobe"),
         "ray": values.text,
         "bench_modules": values.modules,
+        "evidence_bytes": values.quota,
     },
     "tolerance": {
         "operator": values.patterns,

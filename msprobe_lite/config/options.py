@@ -9,7 +9,7 @@ from typing import Any
 from msprobe_lite.config import file, values
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.values import Numbers
-from msprobe_lite.records.policy import DEFAULT_OVERHEAD, DEFAULT_STEP_BYTES, Policy
+from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, DEFAULT_OVERHEAD, DEFAULT_STEP_BYTES, Policy
 
 DEFAULT_OUT = "msprobe_reports"
 
@@ -49,6 +49,7 @@ class ServerOptions:
     ray: str | None = None
     insecure: bool = False
     cert_names: tuple[str, ...] = ()
+    evidence_bytes: int = DEFAULT_EVIDENCE_BYTES
     policy: Policy = field(default_factory=Policy)
 
 

@@ -142,6 +142,13 @@ def size(value: Any) -> int:
     return round(number)
 
 
+def quota(value: Any) -> int:
+    number = _number(value, _BYTES)
+    if number is None or not 0 <= number <= 2**62:
+        raise ValueError("a number of bytes from 0, as in 500_000_000 or '500MB'")
+    return round(number)
+
+
 def _number(value: Any, units: dict[str, float]) -> float | None:
     if isinstance(value, int | float):
         return None if isinstance(value, bool) else float(min(value, 2**64))

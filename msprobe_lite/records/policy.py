@@ -4,6 +4,7 @@ import msgspec
 
 DEFAULT_OVERHEAD = 0.02
 DEFAULT_STEP_BYTES = 10**9
+DEFAULT_EVIDENCE_BYTES = 2 * 10**9
 
 
 class Tolerance(msgspec.Struct, frozen=True):

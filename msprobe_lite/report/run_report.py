@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES
 from msprobe_lite.records.result import Result, api_name
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.report.csv_files import RankFiles
+from msprobe_lite.report.evidence import Evidence, Exhibit
 from msprobe_lite.report.scoreboard import Scoreboard
 from msprobe_lite.report.store import ClientRow, Progress, Row, Store
 
@@ -24,14 +26,22 @@ class RunReport:
     Only `commit`, `flush` and `close` write. After an `OSError` they lose nothing, and can be called again.
     """
 
-    def __init__(self, directory: Path, name: str | None, earlier: Path | None = None) -> None:
-        self._directory, self.name = directory, name
+    def __init__(
+        self,
+        directory: Path,
+        name: str | None,
+        earlier: Path | None = None,
+        evidence_bytes: int = DEFAULT_EVIDENCE_BYTES,
+    ) -> None:
+        self._directory, self.name, self._evidence_bytes = directory, name, evidence_bytes
+        self._exhibits: dict[tuple[str, int], Exhibit] = {}
         self._start_empty()
         if not (earlier and self.go_on_with(earlier)) and name and (store := Store.resume(directory, name)):
             self._load(store)
 
     def _start_empty(self) -> None:
         self._store: Store | None = None
+        self._evidence: Evidence | None = None
         self.path: Path | None = None
         self.progress: dict[str, Progress] = {}
         # The clients that had said goodbye when the store was opened.
@@ -57,6 +67,10 @@ class RunReport:
     def add(self, client: str, sequence: int, result: Result) -> None:
         self._rows.append(Row(client, sequence, self._count(client, result), result))
 
+    def offer_evidence(self, client: str, sequence: int, exhibit: Exhibit) -> None:
+        """For a wrong or doubtful call, before its row is added. The body must stay until that row is committed."""
+        self._exhibits[client, sequence] = exhibit
+
     def set_client(self, client: str, rank: int, host: str, tally: Tally, finished: bool) -> None:
         self._tallies[client] = tally
         self._clients[client] = ClientRow(rank, host, tally, finished)
@@ -69,11 +83,11 @@ class RunReport:
         if not (self._rows or self._clients or (self._progress and self.path)):
             return
         try:
-            self._open().write(self._rows, self._clients, self._progress)
+            self._write(self._open())
         except FormatError as error:
             log.warning("%s; the run goes on in a new one", error)
             self._let_go()
-            self._create().write(self._rows, self._clients, self._progress)
+            self._write(self._create())
         rows, self._rows, self._clients, self._progress = self._rows, [], {}, {}
         for row in () if self._csvs_are_stale else rows:
             self._files_of(row.result.origin.rank).add(row.name, row.result)
@@ -98,6 +112,17 @@ class RunReport:
         tally = Tally.total(self._tallies.values()) if client is None else self._tallies.get(client, Tally())
         files = (str(path) for rank in sorted(board.ranks & self._files.keys()) for path in self._files[rank].paths)
         return board.summary(tally, files, incomplete)
+
+    def _write(self, store: Store) -> None:
+        shown = [row for row in self._rows if (row.client, row.sequence) in self._exhibits]
+        if shown:
+            store.enroll({row.client for row in shown})
+            self._evidence = self._evidence or Evidence(store.path, self._evidence_bytes)
+            for row in sorted(shown, key=lambda row: -row.result.status):
+                self._evidence.keep(row, self._exhibits[row.client, row.sequence])
+        store.write(self._rows, self._clients, self._progress)
+        for row in shown:
+            del self._exhibits[row.client, row.sequence]
 
     def _load(self, store: Store) -> None:
         self._store, self.path = store, store.path
@@ -131,7 +156,7 @@ class RunReport:
     def _let_go(self) -> None:
         if self._store:
             self._store.close()
-            self._store = None
+            self._store = self._evidence = None
 
     def _count(self, client: str, result: Result) -> str:
         """Returns the call's name."""

@@ -158,13 +158,23 @@ class Store:
             if rows:
                 self._database.execute("UPDATE run SET csv_bytes = NULL WHERE csv_bytes IS NOT NULL")
 
+    def enroll(self, clients: Collection[str]) -> None:
+        """From now on `find` leads these clients here, even if none of their rows gets stored."""
+        with self._writing():
+            self._database.executemany("INSERT OR IGNORE INTO progress VALUES (?, 0, '[]')", zip(clients))
+
     def set_csv_bytes(self, size: int) -> None:
         with self._writing():
             self._database.execute("UPDATE run SET csv_bytes = ?", (size,))
 
     def rows(self) -> Iterator[Row]:
-        query = "SELECT * FROM calls ORDER BY id"
-        for _, client, sequence, name, op, *origin, status, message, packed in self._database.execute(query):
+        return self._rows("SELECT * FROM calls ORDER BY id")
+
+    def row(self, rank: int, name: str) -> Row | None:
+        return next(self._rows("SELECT * FROM calls WHERE rank = ? AND name = ? LIMIT 1", rank, name), None)
+
+    def _rows(self, query: str, *values: object) -> Iterator[Row]:
+        for _, client, sequence, name, op, *origin, status, message, packed in self._database.execute(query, values):
             details = msgspec.structs.astuple(msgspec.msgpack.decode(packed, type=_Details))
             yield Row(client, sequence, name, Result(op, Origin(*origin), _STATUSES[status], message, *details))
 

@@ -20,9 +20,10 @@ from msprobe_lite.dispatch.spool import Spool
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.messages import Hello
 from msprobe_lite.records.origin import Heading
-from msprobe_lite.records.policy import Policy
+from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, Policy
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.records.summary import Summary
+from msprobe_lite.report.evidence import Exhibit
 from msprobe_lite.service.arrivals import HEAD_BYTES, Arrival, read_arrival, read_hello
 from msprobe_lite.service.judging import new_judge
 from msprobe_lite.service.register import Register
@@ -49,7 +50,14 @@ class Desk:
     """The callbacks run on the desk's thread. With `holds_runs`, no run ends before `close`."""
 
     def __init__(
-        self, out: Path, devices: Sequence[str], policy: Policy, *, holds_runs: bool = False, owner: Owner = _CHECK
+        self,
+        out: Path,
+        devices: Sequence[str],
+        policy: Policy,
+        *,
+        holds_runs: bool = False,
+        owner: Owner = _CHECK,
+        evidence_bytes: int = DEFAULT_EVIDENCE_BYTES,
     ) -> None:
         self._out, self._holds_runs, self._has_heir = out, holds_runs, owner != _CHECK
         self.on_end: Callable[[Run, Summary], None] = lambda run, summary: None
@@ -68,7 +76,7 @@ class Desk:
         if not self._has_heir:
             self.spool.discard_abandoned()
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._register = Register(out, self.spool)
+        self._register = Register(out, self.spool, evidence_bytes)
         self._verdicts: Counter[Status] = Counter()
         self._answers: deque[tuple[Client, Arrival, Result | str]] = deque()
         self.queued = 0
@@ -183,6 +191,8 @@ class Desk:
             self._drained.set()
         result = answer if isinstance(answer, Result) else Result.skipped(heading.op, heading.origin, answer)
         self._verdicts[result.status] += 1
+        if result.status >= Status.WARNING:
+            client.run.report.offer_evidence(client.hello.client, sequence, Exhibit(heading.signature, *ticket))
         client.take(sequence, result, ticket)
         if result.status is Status.ERROR:
             client.suspect(heading.signature, result)

@@ -15,11 +15,10 @@ from msprobe_lite.transport.server import bind
 
 
 def main(out: str, config: str, *bench_modules: str) -> None:
-    policy = server_options({}, Path(config) if config else None).policy
-    policy = replace(policy, bench_modules=(*policy.bench_modules, *bench_modules))
-    server = Server(
-        bind("127.0.0.1", 0), None, Path(out), ["cpu"], policy, " ".join(["embedded", config, *bench_modules]).strip()
-    )
+    options = server_options({}, Path(config) if config else None)
+    policy = replace(options.policy, bench_modules=(*options.policy.bench_modules, *bench_modules))
+    kind = " ".join(["embedded", config, *bench_modules]).strip()
+    server = Server(bind("127.0.0.1", 0), None, Path(out), ["cpu"], policy, kind, options.evidence_bytes)
     Path("port").unlink(missing_ok=True)
     with open("port", "x") as port:
         fcntl.flock(port, fcntl.LOCK_EX)

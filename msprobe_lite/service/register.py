@@ -18,8 +18,8 @@ _Past = tuple[Path, Progress]
 
 
 class Register:
-    def __init__(self, out: Path, spool: Spool) -> None:
-        self._out, self._spool = out, spool
+    def __init__(self, out: Path, spool: Spool, evidence_bytes: int) -> None:
+        self._out, self._spool, self._evidence_bytes = out, spool, evidence_bytes
         self._runs: dict[tuple[str, str], Run] = {}
         self._clients: dict[str, Client] = {}
         self.open_runs: list[Run] = []
@@ -76,7 +76,7 @@ class Register:
         current = self._runs.get(key)
         if current and (store is None or current.report.go_on_with(store)):
             return current
-        run = Run(RunReport(self._out, hello.run, store), self._spool)
+        run = Run(RunReport(self._out, hello.run, store, self._evidence_bytes), self._spool)
         if current and run.report.path is None:
             return current  # its own store has another writer
         self._runs.setdefault(key, run)

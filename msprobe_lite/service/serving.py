@@ -14,7 +14,7 @@ from typing import Any
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import ServerOptions
 from msprobe_lite.dispatch.owners import Owner
-from msprobe_lite.records.policy import Policy
+from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, Policy
 from msprobe_lite.service.desk import Desk
 from msprobe_lite.service.intake import Intake
 from msprobe_lite.transport.server import FrameServer, MutualTLS, bind
@@ -46,6 +46,7 @@ class Server:
         devices: Sequence[str],
         policy: Policy,
         kind: str = "server",
+        evidence_bytes: int = DEFAULT_EVIDENCE_BYTES,
     ) -> None:
         """It finishes the spools that dead servers of its `kind` left in `out`."""
         from twisted.internet import reactor  # importing it installs it
@@ -53,7 +54,7 @@ class Server:
         self._reactor: Any = reactor
         self._stopping = threading.Event()
         self.port: int = listener.getsockname()[1]
-        self.desk = Desk(out, devices, policy, owner=Owner(kind, self.port))
+        self.desk = Desk(out, devices, policy, owner=Owner(kind, self.port), evidence_bytes=evidence_bytes)
         self._frames = FrameServer(reactor, self.desk.submit, lambda send_note: Intake(self.desk, send_note))
         self.desk.on_pause = lambda paused, trouble: self._reactor.callFromThread(self._frames.hold, paused, trouble)
         self._frames.listen(listener, tls)
