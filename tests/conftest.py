@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in [name for name in os.environ if name.startswith("MSPROBE_")]:
     del os.environ[name]
 

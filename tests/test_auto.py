@@ -3,7 +3,6 @@
 import copy
 import gc
 import math
-import random
 import re
 import weakref
 
@@ -102,7 +101,7 @@ def test_no_tensor_of_the_users_outlives_its_use(dtype):
 @given(st.integers(2, 5000), st.data())
 def test_rotating_indices_are_distinct_and_hold_both_ends(length, data):
     count = data.draw(st.integers(1, length - 1))
-    indices = rotating_indices(length, count, random.Random(length), torch.device("cpu")).tolist()
+    indices = rotating_indices(length, count, data.draw(st.integers(0, 10**9)), torch.device("cpu")).tolist()
     assert len(set(indices)) == len(indices) == count
     assert set(indices) <= set(range(length))
     assert count < 3 or {0, length - 1} <= set(indices)

@@ -168,3 +168,19 @@ def test_a_whole_step_can_be_captured_while_copies_are_on_their_way():
     assert not torch.equal(model.weight, before)
     assert (calls.tally.unseen, calls.tally.capture_faults, calls.tally.dropped) == (("graph replays",), 0, 0)
     assert calls.not_passing() == []
+
+
+def test_nccls_collectives_are_read_only_once_they_are_done():
+    dist = torch.distributed
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda:0"))
+    try:
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2048, 2048).cuda())
+        with capturing(model, everything=False, include=("C10d.*",)) as calls:
+            model(x := torch.randn(4096, 2048, device="cuda")).square().mean().backward()
+            work = dist.all_gather_into_tensor(gathered := torch.zeros_like(x), x @ x[:2048], async_op=True)
+            work.wait()
+            dist.reduce_scatter_tensor(torch.zeros_like(x), gathered + 1, dist.ReduceOp.AVG)
+    finally:
+        dist.destroy_process_group()
+    assert {call.share.pattern for call in calls} == {"all_reduce", "all_gather", "reduce_scatter"}
+    assert (calls.not_passing(), calls.tally.capture_faults) == ([], 0)

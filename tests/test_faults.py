@@ -30,6 +30,7 @@ EXPECTED = {
     "F18": ("_softmax", "only in the first row"),
     "F19": ("avg_pool2d_backward", "elements are off"),
     "F20": ("_foreach_addcdiv_", "self[24]"),
+    "F21": ("allreduce_ _reduce_scatter_base_", "they are all zero"),
     "F22": ("mul div", "1.98 times its right value"),
     "F23": ("topk", "-1 is out of range"),
     "F24": ("baddbmm", "they are all NaN"),

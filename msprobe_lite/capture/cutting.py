@@ -13,6 +13,7 @@ from msprobe_lite.operators import slicing
 from msprobe_lite.operators.factors import factors_of
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing import Cut
+from msprobe_lite.operators.windows import rotating_spans
 from msprobe_lite.records.call import Piece, Whole, leaves, tensors_in
 
 Arguments = dict[str, Any]
@@ -43,17 +44,9 @@ def choose_cuts(op: Overload, arguments: Arguments, limit: int, cap: int, turn: 
     return chosen or min(spare, key=lambda pair: pair[0], default=(0, []))[1]
 
 
-def rotating_indices(length: int, count: int, turn: random.Random, device: torch.device) -> Tensor:
-    """The first and the last, where ragged tiles lie, and the rest spread between them, otherwise each time."""
-    if count < 3:
-        start = turn.choice([0, length - count, turn.randrange(length - count + 1)])
-        return torch.arange(start, start + count, device=device)
-    ends = max(1, count // 4)
-    between, room = count - 2 * ends, length - 2 * ends
-    stride = max(1, room // between - 1 | 1)  # odd, so as not to keep to one lane of a tile
-    start = ends + turn.randrange(room - (between - 1) * stride)
-    spans = [(0, ends, 1), (start, start + (between - 1) * stride + 1, stride), (length - ends, length, 1)]
-    return torch.cat([torch.arange(*span, device=device) for span in spans])
+def rotating_indices(length: int, count: int, turn: int, device: torch.device) -> Tensor:
+    spans = rotating_spans(length, count, turn)
+    return torch.cat([torch.arange(span.start, span.stop, span.step, device=device) for span in spans])
 
 
 class _PieceInFlight:
@@ -102,7 +95,7 @@ class Cutter:
         for cut, limit in cuts:
             counts = cut.counts_within(limit)
             indices = {
-                axis: rotating_indices(length, counts[axis], turn, device)
+                axis: rotating_indices(length, counts[axis], turn.getrandbits(48), device)
                 for axis, length in cut.axes.items()
                 if counts[axis] < length
             }

@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.sampling import Signature
+from msprobe_lite.operators.collectives import COLLECTIVES
 from msprobe_lite.operators.kinds import CASTS
 from msprobe_lite.operators.names import family
 from msprobe_lite.operators.schemas import (
@@ -23,6 +24,7 @@ from msprobe_lite.records.call import tensors_in
 CPU = torch.device("cpu")
 # Their kernels take lazy conjugates even of real inputs.
 _SPECTRAL = ("fft", "linalg", "polar", "complex", "stft")
+_READ_ON_THE_HOST = ("_local_scalar_dense", "item", "is_nonzero")
 _WRITTEN_UNDECLARED = {"out", "running_mean", "running_var"}
 
 
@@ -35,6 +37,8 @@ class Profile:
         self.written = written_arguments(op).union(undeclared)
         self.only_written = {"out"} if self.is_stock else set()
         self.returns_nothing = not op._schema.returns
+        self.collective, self.is_wait = COLLECTIVES.get(family(self.name)), family(self.name).endswith("::wait_tensor")
+        self.leaves_values_alone = bool(self.nothing_to_check) and family(self.name) not in _READ_ON_THE_HOST
         self.is_loss_scalers = family(self.name).startswith("_amp_")
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.births import Births
+from msprobe_lite.capture.collectives import Collectives
 from msprobe_lite.capture.courier import Courier
 from msprobe_lite.capture.draws import Draws
 from msprobe_lite.capture.forwarding import forward
@@ -63,6 +64,7 @@ class Recorder:
         self.courier = Courier(lambda error: self.ledger.fault("reading a copy", error))
         self.births = Births(self.ledger, self.courier, on_doubt)
         self.gradients = GradientCheck(self.ledger, self.courier, modules, on_doubt)
+        self.collectives = Collectives(selection, self.ledger, self.courier)
         self.uses_accelerator = False
         self.last_watched: int | None = None
         self._trains_on_cpu = False
@@ -92,9 +94,11 @@ class Recorder:
 
     def handle(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
         """Only the operator and its device can raise from here: those errors are the user's."""
-        traits, is_plain = None, False
+        traits, is_plain, exchange, awaits = None, False, None, False
         try:
             profile = self._profiles.get(id(op)) or self._profiles.setdefault(id(op), Profile(op))
+            if self.collectives.pending and not (awaits := profile.is_wait) and not profile.leaves_values_alone:
+                self.collectives.before_use([args, kwargs])
             if self._may_be_left_out and self._is_left_out():
                 pass
             elif profile.nothing_to_check:
@@ -116,7 +120,10 @@ class Recorder:
                         self._note_loss_scaler(args[0])
                     if not self._filters or self._is_admitted(profile.name, place):
                         site, step = known.signature.calls, self._steps.number
-                        traits, taken = known, self._is_taken(known.signature, values)
+                        if profile.collective:
+                            exchange = self._begin_exchange(profile, known, origin_at(place, step, phase), args, kwargs)
+                        else:
+                            traits, taken = known, self._is_taken(known.signature, values)
         except Exception as error:
             traits = None
             self.ledger.fault(str(op), error)
@@ -125,13 +132,37 @@ class Recorder:
             result, shown = self._take(profile, traits, site, origin_at(place, step, phase), args, kwargs)
         else:
             result, shown = op._op(*args, **kwargs) if is_plain else forward(op, args, kwargs), False
-        if traits is not None and place and traits.unscreened is not None and not self._selection.everything:
-            try:
+        try:
+            if traits is not None and place and traits.unscreened is not None and not self._selection.everything:
                 self.births.screen(profile, traits, args, kwargs, result, (site, step, phase, place, taken, shown))
-            except Exception as error:
+            elif exchange is not None:
+                self.collectives.started(exchange, result)
+            elif awaits:
+                self.collectives.after_wait(args)
+        except Exception as error:
+            if traits is not None:
                 traits.unscreened = None
-                self.ledger.fault(str(op), error)
+            self.ledger.fault(str(op), error)
         return result
+
+    def _begin_exchange(self, profile: Profile, traits: Traits, origin: Origin, args: Args, kwargs: Kwargs) -> Any:
+        assert profile.collective is not None
+        known, exchange = traits.signature, None
+        call = Call(profile.name, origin, devices.describe(traits.device), signature=known.key)
+        known.calls += 1
+        if not self._sink.has_room(self.courier.backlog):
+            self.ledger.hold_back()
+        else:
+            try:
+                exchange = self.collectives.begin(call, profile.collective, profile.named(args, kwargs))
+            except Exception as error:
+                self.ledger.send(self._without_tensors(call, error))
+                return None
+        if exchange is None:
+            self.ledger.counts["not sampled"] += 1
+        else:
+            self.sampler.charge(known, known.calls - 1, 0.0, exchange.sent.nbytes)
+        return exchange
 
     def admit_port(self, name: str, tensors: dict[str, torch.Tensor], settings: list[Any]) -> Call | None:
         """Whether to check this call of a user's function, which is counted like an operator's."""
@@ -244,7 +275,7 @@ class Recorder:
         try:
             call = replace(call, device=devices.describe(traits.device))
             if profile.communicates:
-                raise Unrecordable("it communicates with other ranks, so one rank's record cannot replay it")
+                raise Unrecordable("it communicates with other ranks, in a way that is not checked")
             arguments = profile.named(args, kwargs)
             if self._awaits_rerun(known):
                 self._rerun.add(known.key)

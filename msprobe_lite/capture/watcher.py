@@ -91,6 +91,7 @@ class Watcher:
         """After `stop`: waits until all that was taken has gone to the sink."""
         recorder = self._recorder
         with contextlib.suppress(RuntimeError):  # the device has failed, which the user's own next call reports
+            self._shielded(recorder.collectives.flush)
             self._shielded(recorder.births.flush)
             self._shielded(recorder.gradients.flush)
         recorder.ledger.counts["dropped"] += recorder.courier.finish()
@@ -245,6 +246,7 @@ class Watcher:
             recorder.gradients.add(
                 self._number_seen, [parameter for model in models for parameter in model.parameters()]
             )
+        recorder.collectives.flush()
         recorder.births.flush()
         recorder.gradients.flush()
         self._on_step()
@@ -280,6 +282,8 @@ class Watcher:
                 self._recorder.places.resume()
         else:
             self._mode.leave()
+            if self._recorder.collectives.pending and not self._stopped:
+                self._recorder.collectives.flush()
         if self._stopped and not self._mode.on_stack and may_unhook and not self._steps.optimizer_name:
             _remove(self._hooks)
             _remove(self._module_hooks)

@@ -1,8 +1,8 @@
 """Chooses the rule for each output of a call, and rolls the verdicts up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import msgspec
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from msprobe_lite.bench_functions import NotModelled, reference_for
 from msprobe_lite.compare import ties
+from msprobe_lite.compare.collectives import judge_members
 from msprobe_lite.compare.conventions import in_torchs_terms
 from msprobe_lite.compare.draws import judge_random
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
@@ -41,12 +42,30 @@ _PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, to
 
 def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFAULT_POLICY) -> Result:
     """Never raises: a call that cannot be judged is a SKIP with the reason."""
+    if call.share is not None:
+        alone = len(call.share.members) == 1
+        return (
+            check_joined([call], policy)[0]
+            if alone
+            else Result.skipped(call.op, call.origin, "it needs its other members")
+        )
     result = call.verdict or joined(
         [_or_skipped(part, partial(_best_fit, part, torch.device(device), policy)) for part in parts_of(call)]
     )
     if result.status is Status.SKIP:
         return msgspec.structs.replace(result, heavy=kinds.is_heavy(call.op))
     return accepting_known_issues(result, policy)
+
+
+def check_joined(calls: Sequence[Call], policy: Policy = _DEFAULT_POLICY) -> list[Result]:
+    """A collective, from its members' shares in the group's order. Never raises."""
+    verdicts = cache(partial(judge_members, calls))
+
+    def judged(place: int) -> Result:
+        return _rolled_up(calls[place], [verdicts()[place]])
+
+    results = (_or_skipped(call, partial(judged, place)) for place, call in enumerate(calls))
+    return [accepting_known_issues(result, policy) for result in results]
 
 
 def check_port(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from msprobe_lite.records.origin import Device, Origin, Rerun
+from msprobe_lite.records.origin import Device, Origin, Rerun, Share
 from msprobe_lite.records.result import Result
 
 _DTYPE_NAMES = """
@@ -105,6 +105,8 @@ class Call:
     verdict: Result | None = None
     # In place of tensors, where the call was too large to send whole.
     pieces: tuple[Piece, ...] = ()
+    # For a collective. Its arguments are then `sent` and the `sent_lengths` and `heard_lengths` of its segments.
+    share: Share | None = None
 
 
 def stored_shape(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:

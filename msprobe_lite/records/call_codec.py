@@ -79,7 +79,7 @@ class _CallHeader(Heading, frozen=True, kw_only=True):
 # The fields of a call in which tensors may lie, and those that go into the header as they are.
 _NESTED = ("arguments", "result", "changed", "earlier_draw", "start_of_draw")
 _NESTED_IN_PIECE = ("arguments", "result", "changed", "indices")
-_PLAIN = ("op", "origin", "signature", "device", "unrecorded", "trampled", "rerun", "verdict")
+_PLAIN = ("op", "origin", "signature", "device", "unrecorded", "trampled", "rerun", "verdict", "share")
 
 
 def is_plain_value(value: object) -> bool:

@@ -19,6 +19,9 @@ class Hello(msgspec.Struct, frozen=True):
     resume_from: int = 1
     # A launcher sends no calls; it holds the run open and is told the whole run's summary.
     launcher: bool = False
+    role: str = ""
+    # An operator's command: it has the live processes of `run`, or of every run, check a step, and hangs up.
+    asks: bool = False
 
 
 class Goodbye(msgspec.Struct, frozen=True):
@@ -32,6 +35,8 @@ class News(msgspec.Struct, frozen=True):
     final: bool = False
     # The signatures of wrong calls, each with the label of a wrong output. The client reruns each once.
     suspects: dict[int, str] = {}
+    # How often an operator has asked this client for a checked step. To the operator: how many clients were asked.
+    asked: int = 0
 
 
 Message = Hello | Tally | Goodbye | News

@@ -13,6 +13,8 @@ class Origin(msgspec.Struct, frozen=True):
     phase: Phase = "forward"
     module: str = ""
     source: str = ""
+    # Tells two kinds of process in one run apart, each with ranks of its own.
+    role: str = ""
 
 
 class Device(msgspec.Struct, frozen=True):
@@ -33,6 +35,25 @@ class Rerun(msgspec.Struct, frozen=True):
     largest_gap: float
 
 
+Pattern = Literal["all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"]
+
+
+class Share(msgspec.Struct, frozen=True):
+    """One rank's part in a collective."""
+
+    # The same on every member, and for no other collective of the job.
+    key: str
+    # Their ranks in the job, in the group's order.
+    members: tuple[int, ...]
+    pattern: Pattern
+    reduction: str = ""
+    # A place among the members.
+    root: int = 0
+    # Of each segment, at most `count` elements are taken, at places that follow from `turn`.
+    count: int = 0
+    turn: int = 0
+
+
 class Heading(msgspec.Struct, frozen=True):
     """The part of a call's header that can be read without torch."""
 
@@ -40,3 +61,4 @@ class Heading(msgspec.Struct, frozen=True):
     origin: Origin
     # Means something to the client alone, which is told it back if the call is wrong.
     signature: int = 0
+    share: Share | None = None

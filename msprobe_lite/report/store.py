@@ -37,6 +37,7 @@ class _Details(msgspec.Struct):
     accepted: bool
     rerun: Rerun | None
     heavy: bool = False
+    role: str = ""
 
 
 class Row(NamedTuple):
@@ -175,8 +176,10 @@ class Store:
 
     def _rows(self, query: str, *values: object) -> Iterator[Row]:
         for _, client, sequence, name, op, *origin, status, message, packed in self._database.execute(query, values):
-            details = msgspec.structs.astuple(msgspec.msgpack.decode(packed, type=_Details))
-            yield Row(client, sequence, name, Result(op, Origin(*origin), _STATUSES[status], message, *details))
+            *details, role = msgspec.structs.astuple(msgspec.msgpack.decode(packed, type=_Details))
+            yield Row(
+                client, sequence, name, Result(op, Origin(*[*origin, role]), _STATUSES[status], message, *details)
+            )
 
     def tallies(self) -> dict[str, Tally]:
         rows = self._database.execute("SELECT id, tally FROM clients")
@@ -210,8 +213,8 @@ class Store:
 
 def _cells(row: Row) -> tuple[object, ...]:
     result = row.result
-    origin = msgspec.structs.astuple(result.origin)
-    details = msgspec.msgpack.encode(_Details(result.outputs, result.accepted, result.rerun, result.heavy))
+    *origin, role = msgspec.structs.astuple(result.origin)
+    details = msgspec.msgpack.encode(_Details(result.outputs, result.accepted, result.rerun, result.heavy, role))
     return (row.client, row.sequence, row.name, result.op, *origin, result.status.word, result.message, details)
 
 

@@ -84,6 +84,11 @@ FAULTS = {
         workloads.many_groups,
         {"_foreach_addcdiv_ _foreach_addcmul_": kernels.wrong_scalars},
     ),
+    "F21": Fault(
+        "a reduction's tail stays zero; memory order is taken for logical order",
+        workloads.data_parallel,
+        {"allreduce_": kernels.unreduced_tail, "_reduce_scatter_base_": kernels.memory_order},
+    ),
     "F22": Fault("a scalar's offset is ignored", workloads.diffusion, {"div mul add sub": kernels.first_of_storage}),
     "F23": Fault("a row of NaN gets the index -1", workloads.router, {"topk": kernels.no_index_for_nan}),
     "F24": Fault("beta=0 multiplies", workloads.preallocated_scores, {"baddbmm": kernels.times_zero}),

@@ -223,3 +223,23 @@ def no_index_for_nan(right: Kernel, input: Tensor, *arguments: Any) -> Any:
 def times_zero(right: Kernel, added: Tensor, *operands: Tensor, beta: float = 1, **options: Any) -> Any:
     result = right(added, *operands, beta=beta, **options)
     return result + 0 * added if beta == 0 else result
+
+
+def _after(right: Kernel, arguments: tuple[Any, ...]) -> Any:
+    result = right(*arguments)
+    if (work := torch.distributed.Work.unbox(result[-1])) is not None:
+        work.wait()
+    return result
+
+
+def unreduced_tail(right: Kernel, tensors: list[Tensor], *others: Any) -> Any:
+    """On the last rank alone."""
+    result = _after(right, (tensors, *others))
+    if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1 and tensors[0].is_floating_point():
+        tensors[0].view(-1)[-3:] = 0
+    return result
+
+
+def memory_order(right: Kernel, output: Tensor, input: Tensor, *others: Any) -> Any:
+    as_stored = input.as_strided(input.shape, input.contiguous().stride())
+    return _after(right, (output, as_stored, *others))

@@ -156,6 +156,23 @@ def many_groups(device: str) -> None:
         optimizer.step()
 
 
+def data_parallel(device: str) -> None:
+    """In the job's process group, or else in one of its own with one member."""
+    is_alone = not torch.distributed.is_initialized()
+    if is_alone:
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        members, layer = torch.distributed.get_world_size(), nn.Linear(6, 8, device=device)
+        layer(torch.randn(4, 6, device=device)).square().mean().backward()
+        torch.distributed.all_reduce(layer.bias.grad)
+        rows = torch.randn(5, 4 * members, device=device).T
+        torch.distributed.reduce_scatter_tensor(rows.new_empty(4, 5), rows)
+    finally:
+        if is_alone:
+            torch.distributed.destroy_process_group()
+
+
 def diffusion(device: str) -> None:
     schedule, sample = torch.linspace(0.99, 0.5, 10), torch.randn(4, 16, device=device)
     denoiser = nn.Linear(16, 16, device=device)

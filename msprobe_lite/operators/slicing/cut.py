@@ -177,7 +177,7 @@ class Cut:
         written = [label for label in tensors if _name(label) in self._signature.written]
         for target in written:
             for label, tensor in tensors.items():
-                if label != target and _overlap(tensor, tensors[target]):
+                if label != target and overlap(tensor, tensors[target]):
                     same = view_of(tensor) == view_of(tensors[target])
                     require(
                         _cuts_of(self._layouts[label]) == _cuts_of(self._layouts[target]) if same else label in written
@@ -187,7 +187,7 @@ class Cut:
             for name in self._signature.written:
                 for position, other in enumerate(arguments[name] if isinstance(arguments.get(name), list) else ()):
                     if position != self._plan.position and _storage(other) in storages:
-                        require(not any(_overlap(tensor, other) for tensor in tensors.values()))
+                        require(not any(overlap(tensor, other) for tensor in tensors.values()))
 
 
 def at_position(arguments: Arguments, position: int) -> Arguments:
@@ -238,7 +238,7 @@ def _storage(tensor: Tensor) -> int:
     return torch._C._storage_id(tensor)  # type: ignore[attr-defined,no-any-return]
 
 
-def _overlap(one: Tensor, other: Tensor) -> bool:
+def overlap(one: Tensor, other: Tensor) -> bool:
     if _storage(one) != _storage(other) or not (one.numel() and other.numel()):
         return False
     (start, end), (other_start, other_end) = _byte_range(one), _byte_range(other)

@@ -1,0 +1,110 @@
+"""Judges a collective from the shares of all its members."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import chain, islice
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.compare.messages import show
+from msprobe_lite.compare.numbers import is_inexact, rounded, same, ulp, unit_roundoff, widen
+from msprobe_lite.compare.replay import CannotJudge
+from msprobe_lite.operators.collectives import HEARS_FROM_EACH, SENDS_TO_EACH
+from msprobe_lite.operators.windows import rotating_spans
+from msprobe_lite.records.call import Call, short_name
+from msprobe_lite.records.origin import Share
+from msprobe_lite.records.result import OutputResult, Status
+
+RULE, _LABEL = "collective", "output 0"
+
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sum": lambda parts: parts.any(0) if parts.dtype == torch.bool else parts.sum(0, dtype=parts.dtype),
+    "avg": lambda parts: parts.mean(0),
+    "product": lambda parts: parts.all(0) if parts.dtype == torch.bool else parts.prod(0, dtype=parts.dtype),
+    "min": lambda parts: parts.amin(0),
+    "max": lambda parts: parts.amax(0),
+    "band": lambda parts: reduce(torch.bitwise_and, parts),
+    "bor": lambda parts: reduce(torch.bitwise_or, parts),
+    "bxor": lambda parts: reduce(torch.bitwise_xor, parts),
+}
+
+
+def judge_members(calls: Sequence[Call]) -> list[OutputResult]:
+    """`calls` and the verdicts are in the group's order."""
+    share = calls[0].share
+    assert share is not None
+    if any(call.share != share for call in calls):
+        raise CannotJudge("its members disagree on what it does")
+    sent = [_segments(call.arguments["sent"].tensor(), call.arguments["sent_lengths"], share) for call in calls]
+    # Without segments for each, all members are owed the same.
+    common = None if share.pattern in SENDS_TO_EACH else _owed(sent, 0, share)
+    return [_verdict(call, place, common or _owed(sent, place, share), share) for place, call in enumerate(calls)]
+
+
+def _segments(values: Tensor, lengths: list[int], share: Share) -> Sequence[Tensor]:
+    return list(values.split([min(length, share.count) for length in lengths]))
+
+
+def _owed(sent: list[Sequence[Tensor]], place: int, share: Share) -> tuple[Tensor, Tensor | None]:
+    """What one member should have heard, and the error allowed unless that is exact."""
+    parts = [segments[place] for segments in sent]
+    if share.pattern in HEARS_FROM_EACH:
+        return torch.cat(parts), None
+    if share.pattern == "broadcast":
+        return parts[share.root], None
+    dtype, stacked = parts[0].dtype, widen(torch.stack(parts))
+    if share.reduction not in _REDUCTIONS or (share.reduction == "avg" and not is_inexact(dtype)):
+        raise CannotJudge(f"there is no rule for the reduction `{share.reduction}` of {short_name(dtype)}")
+    due = _REDUCTIONS[share.reduction](stacked)
+    if not is_inexact(dtype):
+        return due, None
+    if share.reduction in ("min", "max"):
+        return due, torch.where(stacked.isnan().any(0), math.inf, 0)  # backends differ on whether a NaN wins
+    # A ring rounds its running total at each member, and no total is above the sum of the magnitudes.
+    size = due.abs() if share.reduction == "product" else _REDUCTIONS[share.reduction](stacked.abs())
+    roundings = min(len(parts), 4 * math.sqrt(len(parts))) + 1
+    allowed = 2 * ulp(due.abs().nan_to_num(0), dtype) + roundings * (unit_roundoff(dtype) * size + ulp(size * 0, dtype))
+    # Whether a running total overflows depends on the order.
+    return due, allowed.masked_fill(~rounded(stacked.abs().sum(0), dtype).isfinite() & due.isfinite(), math.inf)
+
+
+def _verdict(call: Call, place: int, owed: tuple[Tensor, Tensor | None], share: Share) -> OutputResult:
+    if share.pattern == "reduce" and place != share.root:
+        return OutputResult(_LABEL, Status.PASS, RULE, "only its root has an output")
+    if call.result is None:
+        return OutputResult(_LABEL, Status.SKIP, RULE, "its output was not ready when we last could have read it")
+    got, (due, allowed), lengths = call.result.tensor(), owed, call.arguments["heard_lengths"]
+    figures = {"dtype": short_name(got.dtype), "shape": (sum(lengths),)}
+    if got.shape != due.shape:
+        message = "its members disagree on the lengths of its segments"
+        return OutputResult(_LABEL, Status.SKIP, RULE, message, **figures)  # type: ignore[arg-type]
+    wrong = ~same(got, due)
+    if allowed is not None:
+        wrong &= ~((widen(got) - due).abs() <= allowed) & ~(allowed.isinf() & ~(due.isinf() & got.isfinite()))
+    if not wrong.any():
+        return OutputResult(_LABEL, Status.PASS, RULE, **figures)  # type: ignore[arg-type]
+    first, count = int(wrong.byte().argmax()), int(wrong.sum())
+    message = (
+        f"{count:,} of {len(got):,} checked elements {'is' if count == 1 else 'are'} off, first at "
+        f"{_place_of(first, lengths, share)}: got {show(widen(got)[first])}, expected {show(widen(due)[first])} "
+        f"from its {len(share.members):,} members{_cause(widen(got), widen(due), wrong)}"
+    )
+    return OutputResult(_LABEL, Status.ERROR, RULE, message, outside=count, **figures)  # type: ignore[arg-type]
+
+
+def _place_of(position: int, lengths: list[int], share: Share) -> str:
+    for member, length in zip(share.members, lengths, strict=False):
+        if position < min(length, share.count):
+            index = next(islice(chain(*rotating_spans(length, share.count, share.turn)), position, None))
+            return f"[{index}] of what rank {member} sent" if share.pattern in HEARS_FROM_EACH else f"[{index}]"
+        position -= min(length, share.count)
+    raise CannotJudge("its lengths do not fit its elements")
+
+
+def _cause(got: Tensor, due: Tensor, wrong: Tensor) -> str:
+    if not got[wrong].any():
+        return "; they are all zero"
+    permuted = not got.is_complex() and torch.equal(got.sort().values, due.to(got.dtype).sort().values)
+    return "; the right values are there, in another order" if permuted else ""
