@@ -32,13 +32,22 @@ class Report(msgspec.Struct, array_like=True):
     failure: str = ""
 
 
+_decode_report = msgspec.msgpack.Decoder(Report).decode
+
+
+def decode_report(data: bytes) -> Report:
+    try:
+        return _decode_report(data)
+    except msgspec.DecodeError as error:
+        return Report(f"its result cannot be stored: {error}")
+
+
 def work(new_judge: JudgeFactory, device: str, line: Connection) -> None:
     # Ctrl-C and systemd signal every process; the server decides when the queue is finished.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     _end_with_parent()
-    with contextlib.suppress(OSError):  # when memory runs out, the kernel is to end us, not the server or the training
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    go_first_when_memory_runs_out()
     encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Ticket).decode
     try:
         judge = new_judge(device)
@@ -46,17 +55,31 @@ def work(new_judge: JudgeFactory, device: str, line: Connection) -> None:
         while True:
             line.send_bytes(encode(Report(_answer(judge, decode(line.recv_bytes())))))
     except Exception as error:
-        failure = "out of memory" if isinstance(error, MemoryError) else str(error).strip().partition("\n")[0]
         with contextlib.suppress(OSError):
-            line.send_bytes(encode(Report(failure=failure or type(error).__name__)))
+            line.send_bytes(encode(Report(failure=in_one_line(error))))
     os._exit(1)  # nothing is left to flush, and unloading torch takes a second
+
+
+def go_first_when_memory_runs_out() -> None:
+    """The kernel is to end us, not the server or the training."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def in_one_line(error: BaseException) -> str:
+    line = "out of memory" if isinstance(error, MemoryError) else str(error).strip().partition("\n")[0]
+    return line or type(error).__name__
+
+
+def unreadable(error: OSError) -> str:
+    return f"the call cannot be read from the spool: {error.strerror or error}"
 
 
 def _answer(judge: Judge, ticket: Ticket) -> Result | str:
     try:
         body = ticket.read()
     except OSError as error:
-        return f"the call cannot be read from the spool: {error.strerror or error}"
+        return unreadable(error)
     return judge(body)
 
 

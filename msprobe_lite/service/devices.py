@@ -3,6 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.dispatch.pool import RAY, RAY_CPU
+
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _CORES_PER_WORKER = 4
 _MOST_CPU_WORKERS = 4
@@ -11,7 +14,9 @@ _MOST_CPU_WORKERS = 4
 def worker_devices(asked: Sequence[str], ray: str | None = None) -> list[str]:
     """Every GPU by default. A lone `cpu` stands for as many workers as the cores can feed."""
     if ray:
-        return [f"ray:{ray}"]
+        if set(asked) - {"cpu"}:
+            raise MsprobeError("with --ray, the cluster hands out the GPUs; leave --devices out, or give cpu")
+        return [f"{RAY_CPU if asked else RAY}:{ray}"]
     devices = list(asked) or _gpus() or ["cpu"]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if devices == ["cpu"]:
