@@ -65,7 +65,7 @@ class Desk:
         self.on_pause: Callable[[bool, str], None] = lambda paused, trouble: None
         self.on_tick: Callable[[Progress], None] = lambda progress: None
         try:
-            self._pool = Pool(devices, partial(new_judge, policy))
+            self._pool = Pool(devices, partial(new_judge, policy), policy.bench_modules)
         except WorkerError as error:
             raise MsprobeError(str(error)) from None
         try:
