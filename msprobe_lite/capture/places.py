@@ -117,6 +117,8 @@ class Places:
         else:
             return None
         number = _next_sequence_number()
+        if trail is self._forward and trail.ends and number < trail.ends[-1]:  # another thread trains now
+            trail = self._forward = _Trail()
         if not trail.ends:
             trail.extend(number - 1, None)
         if number <= trail.ends[-1]:

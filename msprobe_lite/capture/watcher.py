@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from msprobe_lite.capture import gradient_check
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.ledger import Sink
-from msprobe_lite.capture.mode import Mode
+from msprobe_lite.capture.mode import Mode, in_backward
 from msprobe_lite.capture.modules import Modules, is_looking_away
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.recorder import Recorder, is_helping_process
@@ -55,7 +55,9 @@ class Watcher:
         self._recorder.uses_accelerator = any(
             parameter.device.type not in ("cpu", "meta") for model in models for parameter in model.parameters()
         )
-        self._mode = Mode(self._dispatch)
+        self._first_mode = Mode(self._dispatch)
+        # Each thread has a mode stack of its own. Empty unless we follow the training from thread to thread.
+        self.modes: weakref.WeakKeyDictionary[threading.Thread, Mode] = weakref.WeakKeyDictionary()
         self._hooks: list[Any] = []
         self._module_hooks: list[Any] = []
         self._step_seen = self._number_seen = self._suspects = self._reruns_of_model = 0
@@ -64,6 +66,27 @@ class Watcher:
         self._checks_gradients = selection.admits(gradient_check.NAME, "")
         self._has_doubt = self._has_seen_optimizer = self._checks_after_closure = False
         self._watching = self._paused = self._stopped = False
+
+    @property
+    def _mode(self) -> Mode:
+        if not self.modes or in_backward():
+            return self._first_mode
+        thread = threading.current_thread()
+        return self.modes.get(thread) or self.modes.setdefault(thread, Mode(self._dispatch))
+
+    def follow_threads(self) -> None:
+        """From now on, any thread is watched from its next boundary."""
+        if not self.modes:
+            first = (thread for thread in threading.enumerate() if thread.ident == self._first_mode.thread)
+            self.modes[threading.main_thread()] = Mode(self._dispatch)
+            self.modes.update(dict.fromkeys(first, self._first_mode))
+
+    def enter_thread(self) -> None:
+        if self._watching:
+            self._mode.join()
+
+    def leave_thread(self) -> None:
+        self._mode.leave()
 
     def start(self, *, on_main_thread: bool = False) -> None:
         """Watches this thread, or the main one from its next boundary on."""
@@ -88,7 +111,7 @@ class Watcher:
         self._settle()
 
     def finish(self) -> None:
-        """After `stop`: waits until all that was taken has gone to the sink."""
+        """After `stop`, or while nothing computes: waits until all that was taken has gone to the sink."""
         recorder = self._recorder
         with contextlib.suppress(RuntimeError):  # the device has failed, which the user's own next call reports
             self._shielded(recorder.collectives.flush)
