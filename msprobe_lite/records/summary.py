@@ -23,6 +23,8 @@ class Tally(msgspec.Struct, frozen=True):
     too_large: dict[str, int] = {}
     # Signatures checked and seen, then call sites checked and seen.
     coverage: tuple[int, int, int, int] = (0, 0, 0, 0)
+    # The process is idle and has sent everything, so it may be ended without a goodbye.
+    at_rest: bool = False
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":

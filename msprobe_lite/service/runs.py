@@ -25,7 +25,7 @@ class Client:
         self.send_note: Callable[[bytes], None] | None = None
         self.left_at = time.monotonic()
         self.goodbye_at = self.left_at if hello.client in run.report.finished else 0.0
-        self.judging = 0
+        self.judging, self.at_rest = 0, False
         self._suspects: dict[int, str] = {}
         self.final: Summary | None = None
         self.ordering: Ordering[tuple[Result | Tally | Goodbye, Ticket]] = Ordering(progress)
@@ -71,6 +71,7 @@ class Client:
 
     def _enter(self, sequence: int, item: Result | Tally | Goodbye) -> None:
         hello, report = self.hello, self.run.report
+        self.at_rest = isinstance(item, Tally) and item.at_rest
         if isinstance(item, Result):
             report.add(hello.client, sequence, item)
             for client in (self, *self.run.launchers):
@@ -135,7 +136,8 @@ class Run:
             client.stop_waiting()
         self.flush()
         self.report.close()
-        ranks = sorted({client.hello.rank for client in self.clients if not client.goodbye_at})
+        cut_off = (client for client in self.clients if client.send_note or not client.at_rest)
+        ranks = sorted({client.hello.rank for client in cut_off if not client.goodbye_at})
         incomplete = f"rank {', '.join(map(str, ranks))} {why_unfinished}" if ranks else ""
         summary = self.report.summary(incomplete=incomplete)
         for launcher in self.launchers:

@@ -36,6 +36,8 @@ STALLED_SECONDS = 600.0
 _TALLY_SECONDS = 2.0
 # With sample="all", how long the end of a step waits for its verdicts.
 _CATCH_UP_SECONDS = 2.0
+# With sample="auto", how long a process that comes to rest waits for the server to have its last frames.
+_REST_SECONDS = 0.25
 
 Encode = Callable[[int], Sequence[Bytes]]
 
@@ -50,6 +52,7 @@ class Outlet:
         self.hello, self._deliver = hello, deliver
         self._lock = threading.Lock()
         self._sequence, self._messages, self._tally_at = 0, 0, 0.0
+        self._rested_at = -1
 
     def has_room(self, nbytes: int) -> bool:
         return True
@@ -68,6 +71,13 @@ class Outlet:
         if time.monotonic() - self._tally_at > _TALLY_SECONDS:
             self._tally_at = time.monotonic()
             self.tell(tally())
+
+    def rest(self, tally: Callable[[], Tally]) -> bool:
+        """For an idle process that may be ended without warning. Returns whether the server had yet to be told."""
+        if is_news := self._sequence != self._rested_at:
+            self.tell(msgspec.structs.replace(tally(), at_rest=True))
+            self._rested_at = self._sequence
+        return is_news
 
     def finish(self, tally: Tally) -> Summary:
         raise NotImplementedError
@@ -127,6 +137,12 @@ class LiveOutlet(Outlet):
             self.tell(counts)
             with self._news:
                 self._news.wait_for(lambda: self.summary.tally.sent >= counts.sent, _CATCH_UP_SECONDS)
+
+    def rest(self, tally: Callable[[], Tally]) -> bool:
+        seconds = _CATCH_UP_SECONDS if self._keeps_in_step else _REST_SECONDS
+        if (is_news := super().rest(tally)) and self._link.down_since is None and not self._link.idle_for(seconds):
+            self._link.wait_for_answers(seconds)
+        return is_news
 
     def finish(self, tally: Tally) -> Summary:
         self._announces, self._progress_at = False, time.monotonic()

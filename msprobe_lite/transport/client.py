@@ -93,6 +93,10 @@ class Link:
         if was_empty:  # otherwise the thread is busy, or waits for the socket
             self._wake()
 
+    def wait_for_answers(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._buffered, seconds)
+
     @property
     def idle_seconds(self) -> float:
         return time.monotonic() - self._answered_at
