@@ -12,10 +12,13 @@ import sys
 from typing import Any
 
 
-class _AfterTorch:
+class AfterTorch:
     """A finder that finds nothing itself, and wraps the loader that the others find for torch."""
 
     searching = False
+
+    def __init__(self, then: Any) -> None:
+        self.then = then
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "torch" or self.searching:
@@ -31,7 +34,7 @@ class _AfterTorch:
             def execute_and_attach(module: Any) -> None:
                 execute(module)
                 if module.__name__ == "torch":
-                    _attach()
+                    self.then()
 
             spec.loader.exec_module = execute_and_attach
         return spec
@@ -57,5 +60,5 @@ def _run_the_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if "MSPROBE_LAUNCHED_JOB" in os.environ:
-        sys.meta_path.insert(0, _AfterTorch())
+        sys.meta_path.insert(0, AfterTorch(_attach))
     _run_the_shadowed_sitecustomize()
