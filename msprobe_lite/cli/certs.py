@@ -6,9 +6,9 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from msprobe_lite.transport.certificates import covered_names, ensure_certificates
+from msprobe_lite.transport.certificates import covered_names, ensure_certificates, issue, revoke
 from msprobe_lite.transport.dialing import Address
-from msprobe_lite.transport.tls import CLIENT_FILES
+from msprobe_lite.transport.tls import CLIENT_FILES, CRL_FILE
 
 
 def prepare_certificates(folder: Path, names: Sequence[str]) -> None:
@@ -19,6 +19,17 @@ def prepare_certificates(folder: Path, names: Sequence[str]) -> None:
         "kept": "Certificates",
     }
     print(f"{verb[outcome]} in {shown(folder)}, for {', '.join(covered_names(folder)) or 'no host name'}")
+
+
+def change_certificates(folder: Path, revoked: Sequence[str], issued: Sequence[str]) -> None:
+    for name in revoked:
+        revoke(folder, name)
+        effect = "copy it to the training hosts" if name == "server" else "a server on this folder obeys it within 2 s"
+        print(f"Revoked {name} in {shown(folder / CRL_FILE)}; {effect}")
+    for name in issued:
+        home = issue(folder, name)
+        files = " ".join(shlex.quote(shown(home / file)) for file in CLIENT_FILES)
+        print(f"Issued {name}; " + ("restart the server" if name == "server" else f"copy to its hosts: {files}"))
 
 
 def shown(path: Path) -> str:

@@ -58,12 +58,21 @@ def run(
 
 
 @app.command()
-def certs(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("certs"), cert_names: CertNames = None) -> None:
-    """Make a CA and both key pairs in DIR (certs by default), or add names to the server's certificate."""
-    from msprobe_lite.cli.certs import instructions, prepare_certificates
+def certs(
+    folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("certs"),
+    cert_names: CertNames = None,
+    issue: Annotated[
+        Patterns, Option(metavar="NAME", help="A key pair for a further client, or a revoked one.")
+    ] = None,
+    revoke: Annotated[Patterns, Option(metavar="NAME", help="client, server, or the name of a further client.")] = None,
+) -> None:
+    """Make a CA and both key pairs in DIR (certs by default), add names to the server's, or issue and revoke."""
+    from msprobe_lite.cli.certs import change_certificates, instructions, prepare_certificates
 
-    prepare_certificates(folder, cert_names or ())
-    print(instructions(None, ServerOptions.port, folder, cert_names or ()))
+    change_certificates(folder, revoke or (), issue or ())
+    if cert_names or not (issue or revoke):
+        prepare_certificates(folder, cert_names or ())
+        print(instructions(None, ServerOptions.port, folder, cert_names or ()))
 
 
 @app.command()

@@ -45,13 +45,15 @@ def serve(
     evidence_bytes: Annotated[
         str | None, Option(metavar="SIZE", help="How much of its wrong calls a run may keep.  [default: 2GB]")
     ] = None,
+    metrics_port: Annotated[int | None, Option(help="Serve /metrics and /health on this port.")] = None,
+    metrics_host: Annotated[str | None, Option(metavar="ADDR", help="Their address.  [default: 127.0.0.1]")] = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
     config: Config = None,
     _version: Version = False,
 ) -> None:
     """Recompute and judge the operator calls that training jobs send. SIGTERM and Ctrl-C finish the queue first."""
     given = {"port": port, "tls": tls, "out": out, "host": host, "devices": devices, "standard": standard}
-    given |= {"evidence_bytes": evidence_bytes}
+    given |= {"evidence_bytes": evidence_bytes, "metrics_port": metrics_port, "metrics_host": metrics_host}
     optional = {"ray": ray, "bench_modules": bench_modules, "cert_names": cert_names, "insecure": insecure}
     _serve(server_options(given | {key: value or None for key, value in optional.items()}, config))
 
@@ -61,23 +63,32 @@ def _serve(options: ServerOptions) -> None:
     from msprobe_lite.service.devices import worker_devices
     from msprobe_lite.service.display import Display
     from msprobe_lite.service.serving import Server, listener_for
-    from msprobe_lite.transport.server import MutualTLS
+    from msprobe_lite.transport.dialing import Address
+    from msprobe_lite.transport.server import bind
+    from msprobe_lite.transport.server_tls import MutualTLS
 
     # Whatever can be wrong is found before the workers take their seconds to start.
     listener = listener_for(options)
+    flags = ("--metrics-host", "--metrics-port")
+    metrics = None if options.metrics_port is None else bind(options.metrics_host, options.metrics_port, *flags)
+    metrics_address = Address(*metrics.getsockname()[:2]) if metrics else None
     require_writable(options.out, "--out")
     if options.tls:
         prepare_certificates(options.tls, options.cert_names)
     tls = MutualTLS(options.tls) if options.tls else None
     bound, devices = listener.getsockname()[0], worker_devices(options.devices, options.ray)
     server = Server(listener, tls, options.out, devices, options.policy, evidence_bytes=options.evidence_bytes)
-    display = Display(server.desk)
+    if metrics:
+        server.serve_metrics(metrics)
+    display = Display(server.desk, with_times=True)
 
     def announce() -> None:
         where = "every interface" if bound in ("::", "0.0.0.0") else bound
         workers = ", ".join(f"{count} x {name}" if count > 1 else name for name, count in Counter(devices).items())
         print(f"listening on port {server.port} of {where}, {'with mutual' if tls else 'without'} TLS")
         print(f"Judging on {workers}; reports go to {shown(options.out)}")
+        if metrics_address:
+            print(f"Metrics are at http://{metrics_address}/metrics, and the health check at /health")
         print(instructions(options.host or bound, server.port, options.tls, options.cert_names), flush=True)
 
     server.serve(announce)

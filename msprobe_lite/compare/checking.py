@@ -17,6 +17,7 @@ from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
 from msprobe_lite.compare.floating import judge_floating
 from msprobe_lite.compare.glance import at_a_glance
 from msprobe_lite.compare.habits import habit_in
+from msprobe_lite.compare.limits import OutOfMemory, excess_in, is_out_of_memory
 from msprobe_lite.compare.numbers import is_inexact, real_dtype
 from msprobe_lite.compare.originals import Original, OriginalReplay
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
@@ -71,13 +72,15 @@ def _or_skipped(call: Call, judged: Callable[[], Result]) -> Result:
         return judged()
     except (CannotJudge, NotModelled) as reason:
         return Result.skipped(call.op, call.origin, str(reason))
-    except Exception as error:
+    except (Exception, OutOfMemory) as error:
+        if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+            return Result.skipped(call.op, call.origin, "judging it needs more memory than the worker may have")
         return Result.skipped(call.op, call.origin, f"the check failed ({type(error).__name__}: {first_line(error)})")
 
 
 def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
-    if call.unrecorded:
-        raise CannotJudge(call.unrecorded)
+    if reason := call.unrecorded or excess_in(call):
+        raise CannotJudge(reason)
     try:
         result = _best_reading(call, device, policy)
     except (CannotJudge, NotModelled) as reason:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions import NotModelled, Partly, Reference, Unspecified, reference_for
+from msprobe_lite.compare.limits import OutOfMemory, is_out_of_memory
 from msprobe_lite.compare.numbers import SMALLEST_NORMAL, is_inexact, is_subnormal, real_dtype
 from msprobe_lite.operators import kinds, schemas
 from msprobe_lite.operators.names import family
@@ -153,13 +154,20 @@ class Replay:
         return outcome
 
     def _run(self, precision: torch.dtype | None, place: torch.device, alteration: Alteration | None = None) -> Outcome:
-        arguments = self._build(precision, place, alteration or (lambda _, value: value))
         default = precision or DTYPES.get(self.call.device.default_dtype, torch.float32)
-        with _default_dtype(default), torch.no_grad():
-            reference = self._reference if precision else None
-            result = (
-                reference(arguments, self._reading) if reference else schemas.call_by_name(self._overload, arguments)
-            )
+        reference = self._reference if precision else None
+        try:
+            arguments = self._build(precision, place, alteration or (lambda _, value: value))
+            with _default_dtype(default), torch.no_grad():
+                result = (
+                    reference(arguments, self._reading)
+                    if reference
+                    else schemas.call_by_name(self._overload, arguments)
+                )
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise OutOfMemory from None
+            raise
         outcome = outcome_of(arguments, result)
         if reference:
             for position, _ in enumerate(leaves(self.call.result)):
@@ -214,8 +222,7 @@ def _require_replayable(call: Call, overload: schemas.Overload | None) -> None:
         raise CannotJudge("there is no reference for this operator; @msprobe.bench registers one")
     if overload is None:
         raise CannotJudge(f"the server's torch {torch.__version__} has no such operator")
-    computes = torch._C._dispatch_has_kernel(overload.name()) and not schemas.why_nothing_to_check(overload)
-    if not computes or family(call.op) in kinds.TOUCHES_FILES:
+    if not kinds.only_computes(overload):
         raise CannotJudge("only operators that compute are replayed")
     if family(call.op) in kinds.READS_STORAGE:
         source = call.arguments["self"]

@@ -45,6 +45,8 @@ SECTIONS: dict[str, Readers] = {
         "standard": values.one_of("bound", "msprobe"),
         "ray": values.text,
         "bench_modules": values.modules,
+        "metrics_port": values.port,
+        "metrics_host": values.text,
         "evidence_bytes": values.quota,
     },
     "tolerance": {

@@ -49,6 +49,8 @@ class ServerOptions:
     ray: str | None = None
     insecure: bool = False
     cert_names: tuple[str, ...] = ()
+    metrics_port: int | None = None
+    metrics_host: str = "127.0.0.1"
     evidence_bytes: int = DEFAULT_EVIDENCE_BYTES
     policy: Policy = field(default_factory=Policy)
 

@@ -16,8 +16,8 @@ from msprobe_lite.dispatch.segments import ENTRY, SUFFIX, Ticket, append, entry_
 from msprobe_lite.records.body import Bytes
 
 SPOOL_BYTES = 8 << 30
-# Each costs the server most of a kilobyte of memory.
-SPOOL_ENTRIES = 100_000
+# Each costs the server about a kilobyte of memory.
+SPOOL_ENTRIES = 10_000
 SEGMENT_BYTES = 32 << 20
 # Left to the reports: a body leaves the spool only when its verdict is stored.
 RESERVE_BYTES = 64 << 20
@@ -46,6 +46,15 @@ class Spool:
     def full(self) -> bool:
         # Unfinished entries do not count: they can only finish while the server reads.
         return self._bytes > self._limit or self._entries > SPOOL_ENTRIES
+
+    @property
+    def overfull(self) -> bool:
+        """Between `full` and this there is room for runs that have little in it, and for what was on its way."""
+        return self._bytes > self._limit * 3 // 2 or self._entries > SPOOL_ENTRIES * 10
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes
 
     def remember(self, head: bytes) -> Ticket:
         """A segment of a head alone, which tells our heir of a client that has nothing waiting."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from msprobe_lite.operators.names import families, family, namespace
-from msprobe_lite.operators.schemas import Overload, find, is_collective
+from msprobe_lite.operators.schemas import Overload, find, is_collective, why_nothing_to_check
 
 NPU_CASTS = families("""
     npu::npu_dtype_cast npu::_npu_dtype_cast npu::npu_dtype_cast_backward npu::_npu_dtype_cast_backward
@@ -91,8 +91,17 @@ LEAVES_GAPS = families("""
 
 # Their result depends on memory that is not among their arguments' elements.
 READS_STORAGE = families("as_strided_copy as_strided_scatter")
-# They act on the machine that replays them.
-TOUCHES_FILES = families("from_file _print save")
+# They act on the machine or the process that replays them: on its files, its output, its autograd state or its caches.
+_ACTS_ON_HOST = families("""
+    from_file _print save _backward get_gradients retain_grad requires_grad set_data _propagate_xla_data
+    _cslt_sparse_mm_search
+""")
+# They take a tensor's bytes for an address, or strides that nobody checks; torch's tests of itself may do anything.
+_FOLLOWS_ADDRESSES = families("""
+    _wrapped_linear_prepack _wrapped_quantized_linear_prepacked quantized_lstm quantized_gru quantized_lstm_cell
+    quantized_gru_cell quantized_rnn_relu_cell quantized_rnn_tanh_cell _reshape_alias_copy _nested_view_from_buffer_copy
+""")
+_UNFIT_PREFIXES = ("fbgemm_", "_test_")
 
 # Random operators whose elements are all drawn alike, with the position of the output that holds the draw.
 DRAWN_OUTPUT = {"native_dropout": 1, "npu::_npu_dropout": 1} | dict.fromkeys(
@@ -112,6 +121,19 @@ def is_exact(op: str, arguments: dict[str, Any]) -> bool:
 def is_pointwise(op: str) -> bool:
     found = find(op)
     return family(op) in _POINTWISE or (found is not None and torch.Tag.pointwise in found.tags)
+
+
+@lru_cache(maxsize=4096)
+def only_computes(op: Overload) -> bool:
+    """Whether a client may have this aten operator run on the server."""
+    name, schema = family(str(op)), op._schema
+    # TorchScript's own operators, such as `manual_seed`, have no kernel.
+    if not torch._C._dispatch_has_kernel(op.name()) or why_nothing_to_check(op):
+        return False
+    if name in _ACTS_ON_HOST or name in _FOLLOWS_ADDRESSES or name.startswith(_UNFIT_PREFIXES):
+        return False
+    # With no tensor going in or out, it can only read or change a setting.
+    return any("Tensor" in str(value.type) for value in (*schema.arguments, *schema.returns))
 
 
 def is_random(op: str, arguments: dict[str, Any]) -> bool:

@@ -66,7 +66,10 @@ def read_prefix(body: Bytes) -> Prefix:
 
 
 def read_header(body: Bytes, header_type: type[Header]) -> Header:
+    end = read_prefix(body).header_end
+    if end > len(body):
+        raise FormatError("the body's header runs past its end")
     try:
-        return msgspec.msgpack.decode(body[PREFIX.size : read_prefix(body).header_end], type=header_type)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-        raise FormatError(f"the body's header is malformed: {error}") from None
+        return msgspec.msgpack.decode(body[PREFIX.size : end], type=header_type)
+    except (msgspec.DecodeError, RecursionError, ValueError, TypeError, OverflowError) as error:
+        raise FormatError(f"the body's header is malformed: {str(error)[:200]}") from None

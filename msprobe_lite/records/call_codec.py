@@ -20,6 +20,7 @@ from msprobe_lite.records.body import (
     read_header,
     read_prefix,
 )
+from msprobe_lite.records.bounds import MAX_MESSAGE_BYTES
 from msprobe_lite.records.call import (
     DTYPES,
     Call,
@@ -32,19 +33,25 @@ from msprobe_lite.records.call import (
     stored_shape,
 )
 from msprobe_lite.records.origin import Device, Heading, Rerun
-from msprobe_lite.records.result import Result
+from msprobe_lite.records.result import Result, Status
+
+MAX_TENSORS = 1 << 16
+MAX_PIECES = 4096
+MAX_DIMENSIONS = 64
+MAX_NESTING = 8
 
 _TENSOR, _CONSTANT, _DEVICE, _COMPLEX = 1, 2, 3, 4
 _INDEX, _PAIR = struct.Struct(">I"), struct.Struct(">dd")
 _FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 _CONSTANTS = {short_name(constant): constant for constant in (*DTYPES.values(), *_FORMATS, torch.strided)}
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_Sizes = Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
 
 
 class _TensorSpec(msgspec.Struct, frozen=True, array_like=True):
     dtype: str
-    shape: tuple[_Size, ...]
-    strides: tuple[_Size, ...]
+    shape: _Sizes
+    strides: _Sizes
     offset: _Size
     storage: int
     device: str
@@ -125,6 +132,7 @@ def decode_call(body: bytearray) -> Call:
     if prefix.kind is not Kind.CALL:
         raise FormatError("a message arrived where a call was due")
     header = read_header(body, _CallHeader)
+    _require_within_limits(header)
     snapshots, position = [], PREFIX.size + prefix.header_bytes
     for spec in header.tensors:
         snapshot, position = _read_tensor(spec, body, position)
@@ -132,9 +140,17 @@ def decode_call(body: bytearray) -> Call:
     if position != len(body):
         raise FormatError(f"the header describes {position} bytes but the body holds {len(body)}")
 
-    def from_wire(value: Any) -> Any:
-        if not isinstance(value, Ext):
+    def from_wire(value: Any, depth: int = 0) -> Any:
+        if value is None or isinstance(value, int | float | str):
             return value
+        if depth > MAX_NESTING:
+            raise FormatError(f"the call's values are nested too deeply; the limit is {MAX_NESTING}")
+        if isinstance(value, list):
+            return [from_wire(item, depth + 1) for item in value]
+        if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+            return {name: from_wire(item, depth + 1) for name, item in value.items()}
+        if not isinstance(value, Ext):
+            raise LookupError(type(value).__name__)
         data = bytes(value.data)
         if value.code == _TENSOR:
             return snapshots[_INDEX.unpack(data)[0]]
@@ -143,14 +159,37 @@ def decode_call(body: bytearray) -> Call:
         return {_CONSTANT: _CONSTANTS.__getitem__, _DEVICE: DeviceName}[value.code](data.decode())
 
     try:
-        nested = _mapped(from_wire, header, _NESTED)
-        pieces = [Piece(**_mapped(from_wire, piece, _NESTED_IN_PIECE), wholes=piece.wholes) for piece in header.pieces]
-    except (LookupError, struct.error, UnicodeDecodeError, RecursionError) as error:
+        nested = {name: from_wire(getattr(header, name)) for name in _NESTED}
+        pieces = [
+            Piece(**{name: from_wire(getattr(piece, name)) for name in _NESTED_IN_PIECE}, wholes=piece.wholes)
+            for piece in header.pieces
+        ]
+    except (LookupError, struct.error, UnicodeDecodeError) as error:
         raise FormatError(f"the call holds a value that this version does not know: {error}") from None
     tables = [nested["changed"], *(table for piece in pieces for table in (piece.changed, piece.indices))]
     if not all(isinstance(value, Snapshot) for table in tables for value in table.values()):
         raise FormatError("a changed argument or an index is not a tensor")
     return Call(**nested, pieces=tuple(pieces), **{name: getattr(header, name) for name in _PLAIN})
+
+
+def _require_within_limits(header: _CallHeader) -> None:
+    wholes = [whole for piece in header.pieces for whole in piece.wholes.values()]
+    verdict = header.verdict
+    counts = (
+        ("tensors", len(header.tensors) + len(header.trampled), MAX_TENSORS),
+        ("pieces", len(header.pieces), MAX_PIECES),
+        ("dimensions", max((len(whole.shape) for whole in wholes), default=0), MAX_DIMENSIONS),
+        ("bytes of verdict", len(msgspec.msgpack.encode(verdict)), MAX_MESSAGE_BYTES),
+    )
+    for what, count, limit in counts:
+        if count > limit:
+            raise FormatError(f"the call has {count:,} {what}; the limit is {limit:,}")
+    if verdict is None:
+        return
+    if (verdict.op, verdict.origin) != (header.op, header.origin):
+        raise FormatError("the call carries the verdict of another")
+    if verdict.status is Status.ERROR and all(output.status is not Status.ERROR for output in verdict.outputs):
+        raise FormatError("the call's verdict is `error`, but that of none of its outputs")
 
 
 def _mapped(function: Callable[[Any], Any], record: object, fields: tuple[str, ...]) -> dict[str, Any]:

@@ -60,7 +60,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def _text(value: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
-    return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+    value = value.replace("\0", "")
+    return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
 
 
 def _number(value: float | None) -> str:
@@ -98,11 +99,15 @@ def details_rows(name: str, result: Result) -> Iterable[list[str]]:
             _text(f"{name}.{direction}.output.{position}"),
             *_metric_cells(output.standard),
             output.status.word,
-            _STANDARD_LABELS[output.standard.name] if output.standard else UNUSED,
+            _STANDARD_LABELS.get(output.standard.name, UNUSED) if output.standard else UNUSED,
             _text(output.message),
             *_our_cells(result),
-            *(_text(output.label) or UNUSED, output.dtype or UNUSED, str(output.shape) if output.dtype else UNUSED),
-            *(output.rule or UNUSED, str(output.outside) if judged else UNUSED),
+            *(
+                _text(output.label) or UNUSED,
+                _text(output.dtype) or UNUSED,
+                str(output.shape) if output.dtype else UNUSED,
+            ),
+            *(_text(output.rule) or UNUSED, str(output.outside) if judged else UNUSED),
             *(_number(output.max_error), _number(output.bound_used)),
         ]
 
@@ -126,7 +131,7 @@ class _GrowingFile:
             if not size:
                 text.write("\ufeff")
                 csv.writer(text).writerow(self._columns)
-            csv.writer(text).writerows([cell.replace("\0", "") for cell in row] for row in self.rows)
+            csv.writer(text).writerows(self.rows)
             rest = memoryview(text.getvalue().encode(errors="backslashreplace"))
             while rest:
                 rest = rest[os.write(descriptor, rest) :]

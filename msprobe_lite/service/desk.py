@@ -5,6 +5,7 @@ import logging
 import queue
 import threading
 import time
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -24,18 +25,21 @@ from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, Policy
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.report.evidence import Exhibit
+from msprobe_lite.service.allowances import Allowance
 from msprobe_lite.service.arrivals import HEAD_BYTES, Arrival, read_arrival, read_hello
 from msprobe_lite.service.judging import new_judge
 from msprobe_lite.service.register import Register
 from msprobe_lite.service.runs import Client, Run
+from msprobe_lite.service.turns import Turns
 
 log = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
 
 _TICK_SECONDS = 0.25
-# Waking the desk costs more than entering a verdict, so while more are to come they wait for this many, or a tick.
-_ANSWER_BATCH = 64
+# Waking the desk costs more than entering a small call's verdict, so while more are to come those wait for a few.
+_ANSWER_BATCH = 8
+_SMALL_BYTES = 1 << 20
 # Nobody finishes its spool: the recordings are still there.
 _CHECK = Owner("check")
 
@@ -43,6 +47,23 @@ _CHECK = Owner("check")
 class Progress(NamedTuple):
     clients: int
     queued: int
+    verdicts: Counter[Status]
+
+
+class Pause(NamedTuple):
+    """Whose intake must wait, and what is wrong if that is more than a full spool."""
+
+    everyone: bool = False
+    runs: frozenset[object] = frozenset()
+    trouble: str = ""
+
+
+class Vitals(NamedTuple):
+    runs: int
+    held_runs: int
+    queued: int
+    spool_bytes: int
+    workers: int
     verdicts: Counter[Status]
 
 
@@ -61,8 +82,7 @@ class Desk:
     ) -> None:
         self._out, self._holds_runs, self._has_heir = out, holds_runs, owner != _CHECK
         self.on_end: Callable[[Run, Summary], None] = lambda run, summary: None
-        # Told whether intake must pause, and what is wrong if that is more than a full spool.
-        self.on_pause: Callable[[bool, str], None] = lambda paused, trouble: None
+        self.on_pause: Callable[[Pause], None] = lambda pause: None
         self.on_tick: Callable[[Progress], None] = lambda progress: None
         try:
             self._pool = Pool(devices, partial(new_judge, policy))
@@ -80,7 +100,9 @@ class Desk:
         self._verdicts: Counter[Status] = Counter()
         self._answers: deque[tuple[Client, Arrival, Result | str]] = deque()
         self.queued = 0
-        self._paused, self._trouble, self._report_trouble = False, "", ""
+        self._turns = Turns()
+        self._allowances: weakref.WeakKeyDictionary[Run, Allowance] = weakref.WeakKeyDictionary()
+        self._pause, self._report_trouble = Pause(), ""
         self._drained = threading.Event()
         self._drained.set()
         self._thread = threading.Thread(target=self._work, name="msprobe-desk", daemon=True)
@@ -153,9 +175,18 @@ class Desk:
         client.send_note, client.left_at = None, time.monotonic()
         self._register.forget_if_done(client)
 
+    def charge(self, client: Client, arrival: Arrival) -> None:
+        """Raises `FormatError` if the body must be refused."""
+        allowance = self._allowances.get(client.run) or self._allowances.setdefault(client.run, Allowance())
+        allowance.charge(client.hello, arrival, len(client.run.clients))
+
+    def vitals(self) -> Vitals:
+        runs, workers = len(self._register.open_runs), len(self._pool.depths())
+        held = runs if self._pause.everyone else len(self._pause.runs)
+        return Vitals(runs, held, self.queued, self.spool.nbytes, workers, self._verdicts.copy())
+
     def take(self, client: Client, arrivals: Sequence[Arrival]) -> None:
         """Their tickets are the desk's to release from now on."""
-        jobs = []
         for arrival in arrivals:
             sequence, content, ticket = arrival
             if isinstance(content, Hello) or not client.ordering.expect(sequence):
@@ -163,28 +194,31 @@ class Desk:
                 continue
             self._register.keep_open(client.run)
             if isinstance(content, Heading):
-                jobs.append(Job(ticket, partial(Desk._answered, self, client, arrival)))
+                self._turns.add(client.run, Job(ticket, partial(Desk._answered, self, client, arrival)))
+                client.judging += 1
+                self.queued += 1
             else:
                 client.take(sequence, content, ticket)
-        if jobs:
-            client.judging += len(jobs)
-            self.queued += len(jobs)
+        if self.queued:
             self._drained.clear()
-            self._pool.submit(jobs)
 
     def _answered(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
         """On one of the pool's threads."""
         self._answers.append((client, arrival, answer))
-        if len(self._answers) >= min(_ANSWER_BATCH, self.queued):
-            self.submit(self._take_answers)
+        if len(self._answers) >= min(_ANSWER_BATCH, self._turns.in_pool // 2) or arrival.ticket.size > _SMALL_BYTES:
+            self.submit(lambda: None)
 
-    def _take_answers(self) -> None:
+    def _keep_workers_busy(self) -> None:
+        """After every task, so that no worker waits for the frames that are queued before its answer."""
         while self._answers:
-            self._judged(*self._answers.popleft())
+            self._attempt(partial(self._judged, *self._answers.popleft()))
+        if self.queued > self._turns.in_pool and (jobs := list(self._turns.due(len(self._pool.depths())))):
+            self._pool.submit(jobs)
 
     def _judged(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
         sequence, heading, ticket = arrival
         assert isinstance(heading, Heading)
+        self._turns.settle(client.run, ticket.size)
         client.judging -= 1
         self.queued -= 1
         if not self.queued:
@@ -208,6 +242,7 @@ class Desk:
                 if task is None:
                     return
                 self._attempt(task)
+            self._attempt(self._keep_workers_busy)
             is_idle = False
             if time.monotonic() >= next_tick:
                 self._attempt(self._tick)
@@ -227,12 +262,13 @@ class Desk:
         cause = self._report_trouble or self.spool.trouble
         trouble = cause and f"cannot write to {self._out}: {cause}; no calls are taken until there is room"
         # With nothing to judge, only a frame that is yet to come can empty the spool.
-        paused = bool(trouble) or (self.spool.full and self.queued > 0)
-        if bool(trouble) != bool(self._trouble):
+        runs = self._turns.crowding() if self.spool.full else frozenset()
+        pause = Pause(bool(trouble) or (self.spool.overfull and self.queued > 0), runs, trouble)
+        if bool(trouble) != bool(self._pause.trouble):
             log.warning("%s", trouble or f"there is room in {self._out} again; calls are taken")
-        if (paused, trouble) != (self._paused, self._trouble):
-            self._paused, self._trouble = paused, trouble
-            self.on_pause(paused, trouble)
+        if pause != self._pause:
+            self._pause = pause
+            self.on_pause(pause)
 
     @contextlib.contextmanager
     def _writing_reports(self) -> Iterator[None]:
@@ -249,18 +285,23 @@ class Desk:
                     run.flush()
 
     def _tick(self) -> None:
-        self._take_answers()
         self._report_trouble = ""
         for run in list(self._register.open_runs):
-            with self._writing_reports():
-                run.flush()
-                if run.is_over and not self._holds_runs:
-                    self._end(run, "went away without closing its session")
-            for client in (*run.clients, *run.launchers):
-                client.send_news(if_due=True)
+            self._attempt(partial(self._tend, run))  # one run's trouble must not reach the next
         self.spool.check_disk()
         connected = sum(client.send_note is not None for run in self._register.open_runs for client in run.clients)
         self.on_tick(Progress(connected, self.queued, self._verdicts))
+
+    def _tend(self, run: Run) -> None:
+        for client in run.clients if self.spool.full else ():
+            if not client.judging:
+                client.stop_waiting()  # what waits behind a gap must not fill the spool
+        with self._writing_reports():
+            run.flush()
+            if run.is_over and not self._holds_runs:
+                self._end(run, "went away without closing its session")
+        for client in (*run.clients, *run.launchers):
+            client.send_news(if_due=True)
 
     def _end_all(self, why_unfinished: str) -> bool:
         for run in list(self._register.open_runs):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import shutil
 import sys
 import threading
@@ -19,9 +20,11 @@ _LOG_SECONDS = 5.0
 
 
 class Display(logging.Handler):
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: Desk, *, with_times: bool = False) -> None:
         super().__init__()
         self._live = sys.stdout.isatty()
+        # systemd's journal adds its own.
+        self._with_times = with_times and not self._live and "JOURNAL_STREAM" not in os.environ
         self._screen = threading.Lock()
         self._line, self._shown_at = "", 0.0
         self.summaries: list[Summary] = []
@@ -37,11 +40,14 @@ class Display(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with self._showing():
             self.clear()
-            print(f"msprobe_lite: {self.format(record)}", file=sys.stderr, flush=True)
+            print(f"{self._time()}msprobe_lite: {printable(self.format(record))}", file=sys.stderr, flush=True)
 
     def clear(self) -> None:
         if self._live:
             print("\r\x1b[K", end="", flush=True)
+
+    def _time(self) -> str:
+        return time.strftime("%Y-%m-%dT%H:%M:%S%z ") if self._with_times else ""
 
     def _show_progress(self, progress: Progress) -> None:
         verdicts = progress.verdicts
@@ -56,7 +62,7 @@ class Display(logging.Handler):
                 print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="", flush=True)
             elif busy and line != self._line and time.monotonic() - self._shown_at > _LOG_SECONDS:
                 self._line, self._shown_at = line, time.monotonic()
-                print(line, flush=True)
+                print(self._time() + line, flush=True)
 
     def _show_end(self, run: Run, summary: Summary) -> None:
         self.summaries = [*self.summaries[-999:], summary]

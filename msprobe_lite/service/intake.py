@@ -23,6 +23,10 @@ class Intake:
         self._head_bytes = 0
         self._arrivals: list[Arrival] = []
 
+    @property
+    def group(self) -> object:
+        return self._client.run if self._client else None
+
     def begin(self, length: int, checksum: bytes) -> None:
         if self._appender is not None:
             self._appender.begin(length, checksum)
@@ -73,7 +77,9 @@ class Intake:
         try:
             arrival = read_arrival(ticket, head, read_more)
             content = arrival.content
-            if isinstance(content, Hello) and self._client and content.client != self._client.hello.client:
+            assert self._client is not None
+            self._desk.charge(self._client, arrival)
+            if isinstance(content, Hello) and content.client != self._client.hello.client:
                 raise Refused("a second client said hello on one connection")
         except BaseException:
             self._desk.spool.release([ticket])

@@ -1,14 +1,22 @@
 """The function that the workers run."""
 
+import contextlib
 import os
+import resource
 import sys
 import warnings
+from pathlib import Path
+
+import psutil
 
 from msprobe_lite.dispatch.worker import Judge
 from msprobe_lite.records.body import FormatError, read_header
+from msprobe_lite.records.bounds import clipped
 from msprobe_lite.records.origin import Heading
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import Result, Status
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def new_judge(policy: Policy, device_name: str) -> Judge:
@@ -36,6 +44,8 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
+    cap_memory(_host_memory() // 2)
+
     def judge(body: bytearray) -> Result:
         try:
             call = decode_call(body)
@@ -51,4 +61,21 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
                 return check(call, "cpu", policy)
         return result
 
-    return judge
+    return lambda body: clipped(judge(body))
+
+
+def cap_memory(nbytes: int) -> None:
+    """From now on an allocation fails if this process would have grown by more."""
+    if sys.platform == "linux":
+        # Not the address space, of which CUDA reserves terabytes.
+        limits = resource.getrlimit(resource.RLIMIT_DATA)
+        cap = min([psutil.Process().memory_info().data + nbytes, *(limit for limit in limits if limit >= 0)])
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, limits[1]))
+
+
+def _host_memory() -> int:
+    sizes = [psutil.virtual_memory().total]
+    for file in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(Path(file).read_text()))
+    return min(sizes)

@@ -38,7 +38,7 @@ def judge_recordings(desk: Desk, files: Sequence[Path]) -> bool:
     """Returns whether every file could be read to its end, and every verdict stored."""
     room = threading.Event()
     room.set()
-    desk.on_pause = lambda paused, trouble: room.clear() if paused else room.set()
+    desk.on_pause = lambda pause: room.clear() if pause.everyone or pause.runs else room.set()
     intact = [_feed(desk, file, room) for file in files]
     return desk.finish("did not close its session, or its recording is cut short") and all(intact)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from msprobe_lite.dispatch.spool import Spool
+from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.messages import Hello, encode_message
 from msprobe_lite.report.run_report import RunReport
 from msprobe_lite.report.store import Progress, Store
@@ -12,6 +13,9 @@ from msprobe_lite.service.runs import Client, Run
 
 # A client that has finished may connect once more, if the last news did not reach it.
 _REMEMBERED_CLIENTS = 10_000
+# Each holds two open files.
+MAX_OPEN_RUNS = 1024
+MAX_CLIENTS_IN_RUN = 1 << 16
 
 # The store that has a client's earlier rows, and how far they go.
 _Past = tuple[Path, Progress]
@@ -28,6 +32,11 @@ class Register:
         known = self._clients.get(hello.client)
         if known and (known.final is not None or known.run in self.open_runs):
             return known
+        run = self._runs.get(_key_of(hello))
+        if run is None and len(self.open_runs) >= MAX_OPEN_RUNS:
+            raise FormatError(f"the server has {MAX_OPEN_RUNS} open runs, which is its limit")
+        if run and len(run.clients) + len(run.launchers) >= MAX_CLIENTS_IN_RUN:
+            raise FormatError(f"this run has had {MAX_CLIENTS_IN_RUN} clients, which is the limit")
         if known:
             self._spool.release(known.mementos)
             known.mementos.clear()
@@ -72,7 +81,7 @@ class Register:
         for run in self.open_runs if store else ():
             if run.report.path == store:
                 return run
-        key = ("name", hello.run) if hello.run else ("job", hello.job)
+        key = _key_of(hello)
         current = self._runs.get(key)
         if current and (store is None or current.report.go_on_with(store)):
             return current
@@ -81,3 +90,7 @@ class Register:
             return current  # its own store has another writer
         self._runs.setdefault(key, run)
         return run
+
+
+def _key_of(hello: Hello) -> tuple[str, str]:
+    return ("name", hello.run) if hello.run else ("job", hello.job)

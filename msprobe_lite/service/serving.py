@@ -17,7 +17,8 @@ from msprobe_lite.dispatch.owners import Owner
 from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, Policy
 from msprobe_lite.service.desk import Desk
 from msprobe_lite.service.intake import Intake
-from msprobe_lite.transport.server import FrameServer, MutualTLS, bind
+from msprobe_lite.transport.server import FrameServer, bind, connection_limit
+from msprobe_lite.transport.server_tls import MutualTLS
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +56,16 @@ class Server:
         self._stopping = threading.Event()
         self.port: int = listener.getsockname()[1]
         self.desk = Desk(out, devices, policy, owner=Owner(kind, self.port), evidence_bytes=evidence_bytes)
-        self._frames = FrameServer(reactor, self.desk.submit, lambda send_note: Intake(self.desk, send_note))
-        self.desk.on_pause = lambda paused, trouble: self._reactor.callFromThread(self._frames.hold, paused, trouble)
+        self._frames = FrameServer(
+            reactor, self.desk.submit, lambda send_note: Intake(self.desk, send_note), connection_limit()
+        )
+        self.desk.on_pause = lambda pause: self._reactor.callFromThread(self._frames.hold, *pause)
         self._frames.listen(listener, tls)
+
+    def serve_metrics(self, listener: socket.socket) -> None:
+        from msprobe_lite.service.metrics import serve_metrics
+
+        serve_metrics(self._reactor, listener, self.desk, self._frames)
 
     def serve(self, on_listening: Callable[[], None]) -> None:
         """Returns after `stop`, SIGTERM or Ctrl-C, when the queue is finished."""

@@ -23,6 +23,8 @@ BUFFER_BYTES = 1 << 30
 WINDOW_FRAMES = 4096
 # A damaged length leaves both ends waiting for each other. Only a new connection gets them out.
 SILENCE_SECONDS = 60.0
+# A job may send nothing for hours, so its hello is repeated: the server, and any firewall, drops a silent connection.
+HEARTBEAT_SECONDS = 60.0
 # Frames are written in batches of about this cost. Small parts are joined; large ones are sent from where they lie.
 _BATCH_BYTES = 512 << 10
 _JOIN_BYTES = 64 << 10
@@ -162,20 +164,23 @@ class Link:
         with selectors.DefaultSelector() as selector:
             selector.register(self._wake_reader, selectors.EVENT_READ)
             selector.register(stream, selectors.EVENT_READ)
-            active_at = time.monotonic()
+            active_at = wrote_at = time.monotonic()
             while not self._closed.is_set():
                 if not self._in_flight:
                     active_at = time.monotonic()
                 heard, wrote = self._read(), self._write()
                 if heard or wrote:
                     active_at = time.monotonic()
+                    wrote_at = active_at if wrote else wrote_at
                     continue
                 if time.monotonic() - active_at > SILENCE_SECONDS:
                     raise TimeoutError("no answer")
                 selector.modify(stream, selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unwritten else 0))
-                for key, _ in selector.select(SILENCE_SECONDS / 4 if self._in_flight else None):
+                for key, _ in selector.select(min(SILENCE_SECONDS, HEARTBEAT_SECONDS) / 4):
                     if key.fileobj is self._wake_reader:
                         self._wake_reader.recv(1 << 16)
+                if time.monotonic() - wrote_at > HEARTBEAT_SECONDS and not (self._in_flight or self._unwritten):
+                    self._unwritten.extend(_joined(_Frame(Label(0), [self._hello(1)], 0).parts()))
 
     def _write(self) -> bool:
         if not self._unwritten:

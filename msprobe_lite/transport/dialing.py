@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from msprobe_lite.transport.errors import Damaged, LinkError, Refused
+from msprobe_lite.transport.errors import Damaged, LinkError, Refused, Revoked
 from msprobe_lite.transport.frames import Label, Note, Reply, ReplyDecoder, Word, frame_header
 from msprobe_lite.transport.tls import COPY_ADVICE
 
@@ -100,6 +100,8 @@ def _explain(error: Exception, address: Address, with_tls: bool) -> str:
             return "the server hung up; if it runs with --tls, pass tls= a folder with its client certificate"
         case Refused():
             return f"the server refused us: {error}"
+        case Revoked():
+            return str(error)
         case Damaged():
             return f"what answers there is not an msprobe-server; {_CHECK_ADDRESS}"
     return f"{getattr(error, 'strerror', None) or error}; {_CHECK_ADDRESS}"

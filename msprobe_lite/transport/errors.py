@@ -9,5 +9,9 @@ class Refused(LinkError):
     """The peer's bytes are unacceptable, and sending them again would not help."""
 
 
+class Revoked(LinkError):
+    """The server's certificate is in this side's `crl.pem`, or that file cannot be read."""
+
+
 class Damaged(LinkError):
     """The bytes were changed on the way; a new connection may do better."""

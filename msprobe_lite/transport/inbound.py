@@ -10,6 +10,10 @@ from msprobe_lite.transport.frames import Bytes, FrameDecoder, Start, Word, enco
 class Receiver(Protocol):
     """Takes the bodies of one connection, piece by piece."""
 
+    @property
+    def group(self) -> object:
+        """None until the peer has said who it is. Connections of one group are paused together."""
+
     def begin(self, length: int, checksum: bytes) -> None: ...
 
     def write(self, piece: memoryview) -> None: ...
@@ -33,9 +37,13 @@ class Inbound:
     def __init__(self, new_receiver: ReceiverFactory, send: Callable[[bytes], None]) -> None:
         self._send = send
         self._decoder = FrameDecoder()
-        self._receiver = new_receiver(lambda payload: send(encode_note(Word.NOTE, payload)))
+        self.receiver = new_receiver(lambda payload: send(encode_note(Word.NOTE, payload)))
         self.refusal = ""
         self.damaged_frames = 0
+
+    @property
+    def in_frame(self) -> bool:
+        return not self._decoder.between_frames
 
     def feed(self, data: Bytes) -> None:
         """Once `refusal` is set, the rest of the stream is ignored and the caller should hang up."""
@@ -44,7 +52,7 @@ class Inbound:
         replies: list[bytes] = []
         try:
             self._decode(data, replies)
-            self._receiver.flush()
+            self.receiver.flush()
         except OSError as error:
             # Frames that could not be stored are not answered, so the client still has them and will send them again.
             replies, self.refusal = [], f"cannot store a frame: {error.strerror or error}"
@@ -55,16 +63,16 @@ class Inbound:
 
     def interrupt(self, reason: str) -> None:
         """Refuses the stream if it stands in the middle of a frame."""
-        if not self.refusal and not self._decoder.between_frames:
+        if not self.refusal and self.in_frame:
             self.refusal = f"cannot store a frame: {reason}"
             self._send(encode_note(Word.DENY, self.refusal.encode(errors="replace")))
 
     def close(self) -> None:
-        self._receiver.discard()
-        self._receiver.close()
+        self.receiver.discard()
+        self.receiver.close()
 
     def _decode(self, data: Bytes, replies: list[bytes]) -> None:
-        receiver = self._receiver
+        receiver = self.receiver
         try:
             for event in self._decoder.feed(data):
                 if isinstance(event, memoryview):

@@ -1,36 +1,37 @@
 """The Twisted server. The reactor only does network I/O; hashing and storing happen on the thread behind `submit`."""
 
+import contextlib
 import errno
 import logging
+import resource
 import socket
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from OpenSSL import SSL
-from twisted.internet.interfaces import IOpenSSLContextFactory
 from twisted.internet.protocol import Factory, Protocol
 from twisted.internet.task import LoopingCall
 from twisted.protocols.tls import TLSMemoryBIOFactory
-from zope.interface import implementer  # type: ignore[import-untyped]
 
+from msprobe_lite.transport.connection import Connection
 from msprobe_lite.transport.errors import LinkError
 from msprobe_lite.transport.frames import Word, encode_note
-from msprobe_lite.transport.inbound import Inbound, ReceiverFactory
-from msprobe_lite.transport.tls import SERVER_FILES, require_files
+from msprobe_lite.transport.inbound import ReceiverFactory
+from msprobe_lite.transport.revocation import Identity
+from msprobe_lite.transport.server_tls import MutualTLS
 
 log = logging.getLogger(__name__)
 
-# What has been read and not yet stored. The connections share it, but each may always have one read.
-BACKLOG_BYTES = 32 << 20
+MAX_CONNECTIONS = 4096
 # A client that hears nothing for a minute takes its connection for broken.
 WAIT_SECONDS = 2.0
-_READ_BYTES = 512 << 10
+# Its own, half of one for a peer that is yet to say hello, and two for its run's store.
+_FILES_PER_CONNECTION = 4
+_LOGGED_REFUSALS, _LOG_SECONDS = 100, 60.0
 
 Submit = Callable[[Callable[[], None]], None]
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, host_flag: str = "--host", flag: str = "--port") -> socket.socket:
     """A listening socket. An empty host means every interface."""
     try:
         if not host and socket.has_dualstack_ipv6():
@@ -39,41 +40,22 @@ def bind(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=1024)
     except OSError as error:
         advice = {
-            errno.EADDRINUSE: f"port {port} is already in use; stop the program that has it, or choose another --port",
-            errno.EACCES: f"port {port} needs privileges; choose a --port above 1023",
+            errno.EADDRINUSE: f"port {port} is already in use; stop the program that has it, or choose another {flag}",
+            errno.EACCES: f"port {port} needs privileges; choose a {flag} above 1023",
         }
-        fallback = f"cannot listen on {host!r}: {error.strerror}; give --host an address of this machine"
+        fallback = f"cannot listen on {host!r}: {error.strerror}; give {host_flag} an address of this machine"
         raise LinkError(advice.get(error.errno or 0, fallback)) from None
 
 
-@implementer(IOpenSSLContextFactory)
-class MutualTLS:
-    """Twisted's context factory: TLS 1.2 or later, and only clients that our CA signed."""
-
-    def __init__(self, directory: Path) -> None:
-        authority, certificate, key = map(str, require_files(directory, SERVER_FILES))
-        self._context = context = SSL.Context(SSL.TLS_SERVER_METHOD)
-        context.set_min_proto_version(SSL.TLS1_2_VERSION)
-        context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT)
-        context.set_session_id(b"msprobe_lite")
-        try:
-            context.load_verify_locations(authority)
-            context.use_certificate_chain_file(certificate)
-            context.use_privatekey_file(key)
-            context.check_privatekey()
-        except SSL.Error as error:
-            raise LinkError(
-                f"the certificates in {directory} cannot be used ({_reason(error)}); "
-                "restore them, or give --tls an empty folder to make new ones"
-            ) from None
-
-    def getContext(self) -> SSL.Context:
-        return self._context
-
-
-def _reason(error: SSL.Error) -> str:
-    details = error.args[0] if error.args else None
-    return str(details[0][-1]) if isinstance(details, list) and details else str(error)
+def connection_limit() -> int:
+    """Takes the open files that it needs, as far as this process may."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_CONNECTIONS * _FILES_PER_CONNECTION
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MAX_CONNECTIONS if soft < 0 else min(MAX_CONNECTIONS, soft // _FILES_PER_CONNECTION)
 
 
 class FrameServer(Factory):
@@ -81,27 +63,62 @@ class FrameServer(Factory):
 
     noisy = False
 
-    def __init__(self, reactor: Any, submit: Submit, new_receiver: ReceiverFactory) -> None:
-        self.reactor, self.submit, self.new_receiver = reactor, submit, new_receiver
-        self.connections: set[_Connection] = set()
+    def __init__(self, reactor: Any, submit: Submit, new_receiver: ReceiverFactory, most_clients: int) -> None:
+        self.reactor, self.submit, self.new_receiver, self._most_clients = reactor, submit, new_receiver, most_clients
+        self.connections: set[Connection] = set()
+        # Those among them that have not said hello, the oldest first.
+        self.strangers: dict[Connection, None] = {}
         self.held = self.stopped = False
+        self.held_groups: frozenset[object] = frozenset()
         self.trouble = ""
-        self._reminder = LoopingCall(self._say_wait)
+        self.received_bytes = self.damaged_frames = self.refusals = 0
+        self._logged: set[str] = set()
+        self._tls: MutualTLS | None = None
         self._port: Any = None
+        for task, seconds in ((self._make_round, WAIT_SECONDS), (self._logged.clear, _LOG_SECONDS)):
+            loop = LoopingCall(task)
+            loop.clock = reactor
+            loop.start(seconds)
 
     def listen(self, listener: socket.socket, tls: MutualTLS | None) -> None:
         listener.setblocking(False)
         factory = self if tls is None else TLSMemoryBIOFactory(tls, False, self)  # type: ignore[arg-type]
-        self._port = self.reactor.adoptStreamPort(listener.fileno(), listener.family, factory)
+        self._tls, self._port = tls, self.reactor.adoptStreamPort(listener.fileno(), listener.family, factory)
         listener.close()
-        self._reminder.start(WAIT_SECONDS)
 
     def buildProtocol(self, addr: Any) -> Protocol:
-        return _Connection(self, str(addr.host).removeprefix("::ffff:"))
+        return Connection(self, str(addr.host).removeprefix("::ffff:"))
 
-    def hold(self, held: bool, trouble: str = "") -> None:
-        """Stops reading from every client, or goes on. The clients are told of any trouble."""
-        self.held, self.trouble = held, trouble
+    def admit(self, connection: Connection) -> None:
+        """Peers that never say hello displace each other, and no client."""
+        if len(self.strangers) >= max(self._most_clients // 2, 1):
+            self.forget(oldest := next(iter(self.strangers)))
+            oldest.drop("too many connections have not said hello")
+        self.connections.add(connection)
+        self.strangers[connection] = None
+        if len(self.connections) - len(self.strangers) >= self._most_clients:
+            connection.deny(f"the server has {self._most_clients} clients, which is its limit")
+
+    def forget(self, connection: Connection) -> None:
+        self.connections.discard(connection)
+        self.strangers.pop(connection, None)
+
+    def revoked(self) -> set[Identity]:
+        if self._tls is None:
+            return set()
+        self._tls.revocations.refresh()
+        return self._tls.revocations.revoked
+
+    def note_refusal(self, line: str) -> None:
+        """A peer that keeps trying must not fill the log."""
+        self.refusals += 1
+        if line not in self._logged and len(self._logged) < _LOGGED_REFUSALS:
+            self._logged.add(line)
+            log.warning("%s", line)
+
+    def hold(self, everyone: bool, groups: frozenset[object], trouble: str) -> None:
+        """Stops reading from those clients, and goes on with the others. The clients are told of any trouble."""
+        self.held, self.held_groups, self.trouble = everyone, groups, trouble
         for connection in list(self.connections):
             connection.regulate()
         if trouble:
@@ -111,93 +128,22 @@ class FrameServer(Factory):
         """For good: nothing is submitted after this, but for the closing of connections."""
         self._port.stopListening()
         self.stopped = True
-        self.hold(self.held)
-
-    def _say_wait(self) -> None:
-        for connection in self.connections if self.held or self.stopped else ():
-            connection.transport.write(encode_note(Word.WAIT, self.trouble.encode(errors="replace")))
-            if self.trouble:
-                connection.interrupt()
+        self.hold(self.held, self.held_groups, self.trouble)
 
     def hang_up(self) -> None:
         for connection in list(self.connections):
             connection.hang_up()
 
+    def _make_round(self) -> None:
+        # Rounds are counted, not seconds, so that no client is blamed for the time that the server was suspended.
+        revoked = self.revoked()
+        for connection in list(self.connections):
+            connection.check_certificate(revoked)
+            connection.pass_time(WAIT_SECONDS)
+        self._say_wait()
 
-class _Connection(Protocol):
-    transport: Any
-
-    def __init__(self, server: FrameServer, peer: str) -> None:
-        self._server, self._peer = server, peer
-        self._backlog = 0
-        self._pieces: list[bytes] = []
-        self._paused = self._closing = False
-
-    def connectionMade(self) -> None:
-        self.transport.setTcpNoDelay(True)
-        self.transport.setTcpKeepAlive(True)
-        tcp = getattr(self.transport, "transport", self.transport)  # beneath TLS, if there is any
-        tcp.bufferSize = _READ_BYTES
-        self._server.connections.add(self)
-        self._server.submit(self._open)
-
-    def dataReceived(self, data: bytes) -> None:
-        # TLS gives 16 KiB at a time, and a change of threads for each would cost more than its MD5.
-        if not self._pieces:
-            self._server.reactor.callLater(0, self._hand_over)
-        self._pieces.append(data)
-
-    def connectionLost(self, reason: Any = None) -> None:
-        self._hand_over()
-        self._closing = True
-        self._server.connections.discard(self)
-        self._server.submit(lambda: self._inbound.close())
-        if isinstance(reason.value, SSL.Error):
-            log.warning("TLS with %s failed: %s", self._peer, _reason(reason.value))
-
-    def regulate(self) -> None:
-        server = self._server
-        pause = server.held or server.stopped or self._backlog * len(server.connections) > BACKLOG_BYTES
-        if pause != self._paused and not self._closing:
-            self._paused = pause
-            (self.transport.pauseProducing if pause else self.transport.resumeProducing)()
-
-    def interrupt(self) -> None:
-        """Half a frame holds disk space that nothing but hanging up can free."""
-
-        def refuse() -> None:
-            self._inbound.interrupt("there is no room")
-            self._server.reactor.callFromThread(self._digested, 0, self._inbound.refusal)
-
-        self._server.submit(refuse)
-
-    def hang_up(self) -> None:
-        if not self._closing:
-            self._closing = True
-            self.transport.resumeProducing()  # TLS has to read the peer's farewell
-            self.transport.loseConnection()
-
-    def _hand_over(self) -> None:
-        data, self._pieces = b"".join(self._pieces), []
-        if data and not self._closing and not self._server.stopped:
-            self._backlog += len(data)
-            self._server.submit(lambda: self._digest(data))
-        self.regulate()
-
-    def _open(self) -> None:
-        call_from_thread = self._server.reactor.callFromThread
-        self._inbound = Inbound(self._server.new_receiver, lambda data: call_from_thread(self.transport.write, data))
-
-    def _digest(self, data: bytes) -> None:
-        try:
-            self._inbound.feed(data)
-        except Exception as error:
-            self._inbound.refusal = f"cannot take a frame: {error}"
-        self._server.reactor.callFromThread(self._digested, len(data), self._inbound.refusal)
-
-    def _digested(self, size: int, refusal: str) -> None:
-        self._backlog -= size
-        if refusal and not self._closing:
-            log.warning("hung up on %s: %s", self._peer, refusal)
-            self.hang_up()
-        self.regulate()
+    def _say_wait(self) -> None:
+        for connection in [connection for connection in self.connections if connection.is_held]:
+            connection.write(encode_note(Word.WAIT, self.trouble.encode(errors="replace")))
+            if self.trouble:
+                connection.interrupt()

@@ -1,0 +1,181 @@
+"""One client's connection, on the reactor's thread."""
+
+from typing import TYPE_CHECKING, Any
+
+from OpenSSL import SSL
+from twisted.internet.interfaces import IHandshakeListener
+from twisted.internet.protocol import Protocol
+from zope.interface import implementer  # type: ignore[import-untyped]
+
+from msprobe_lite.transport.frames import Word, encode_note
+from msprobe_lite.transport.inbound import Inbound
+from msprobe_lite.transport.revocation import Identity
+from msprobe_lite.transport.server_tls import chain_of, reason_of
+
+if TYPE_CHECKING:
+    from msprobe_lite.transport.server import FrameServer
+
+# What has been read and not yet stored. The connections share it, but each may always have one read.
+BACKLOG_BYTES = 8 << 20
+_LEAST_READ_BYTES, _MOST_READ_BYTES = 16 << 10, 512 << 10
+# What may pile up for a client that does not read.
+MAX_UNREAD_BYTES = 32 << 20
+# For the handshake and the hello together; for silence inside a frame; for silence between frames.
+HELLO_SECONDS, STALL_SECONDS, IDLE_SECONDS = 15, 120, 600
+_FAREWELL_SECONDS = 4
+
+
+@implementer(IHandshakeListener)
+class Connection(Protocol):
+    transport: Any
+
+    def __init__(self, server: "FrameServer", peer: str) -> None:
+        self._server, self._peer = server, peer
+        self._backlog = self._damaged_frames = 0
+        self._pieces: list[bytes] = []
+        self._paused = self._closing = self._in_frame = False
+        # The receiver's, from its hello on.
+        self.group: object = None
+        self._chain: set[Identity] = set()
+        # For how long we have waited for the peer, and how much we have written since its socket filled up.
+        self._waited = 0.0
+        self._unread: int | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self._server.held or self._server.stopped or self.group in self._server.held_groups
+
+    def connectionMade(self) -> None:
+        self._tcp = getattr(self.transport, "transport", self.transport)  # beneath TLS, if there is any
+        self._tcp.setTcpNoDelay(True)
+        self._tcp.setTcpKeepAlive(True)
+        self._tcp.bufferSize = _LEAST_READ_BYTES
+        self._tcp.registerProducer(self, True)
+        self._server.submit(self._open)
+        self._server.admit(self)
+
+    def handshakeCompleted(self) -> None:
+        self._chain = chain_of(self.transport.getHandle())
+        self.check_certificate(self._server.revoked())
+
+    def dataReceived(self, data: bytes) -> None:
+        # TLS gives 16 KiB at a time, and a change of threads for each would cost more than its MD5.
+        if not self._pieces:
+            self._server.reactor.callLater(0, self._hand_over)
+        self._pieces.append(data)
+
+    def connectionLost(self, reason: Any = None) -> None:
+        self._hand_over()
+        if isinstance(reason.value, SSL.Error) and not self._closing:
+            self._server.note_refusal(f"TLS with {self._peer} failed: {reason_of(reason.value)}")
+        self._closing = True
+        self._server.forget(self)
+        self._server.submit(lambda: self._inbound.close())
+
+    # As the producer of its own socket, it is told when that is full and when it has room again.
+    def pauseProducing(self) -> None:
+        self._unread = self._unread or 0
+
+    def resumeProducing(self) -> None:
+        self._unread = None
+
+    def stopProducing(self) -> None:
+        pass
+
+    def write(self, data: bytes) -> None:
+        if self._unread is not None:
+            self._unread += len(data)
+            if self._unread > MAX_UNREAD_BYTES:
+                self.drop("it does not read its answers")
+        if not self._closing:
+            self.transport.write(data)
+
+    def regulate(self) -> None:
+        share = BACKLOG_BYTES // max(len(self._server.connections), 1)
+        self._tcp.bufferSize = min(max(share // 2, _LEAST_READ_BYTES), _MOST_READ_BYTES)
+        pause = self.is_held or self._backlog > share
+        if pause != self._paused and not self._closing:
+            self._paused = pause
+            (self.transport.pauseProducing if pause else self.transport.resumeProducing)()
+
+    def pass_time(self, seconds: float) -> None:
+        """Time in which it is we who keep the peer waiting does not count."""
+        self._waited += seconds if self._closing or not (self._paused or self._backlog) else 0
+        if self._closing:
+            if self._waited > _FAREWELL_SECONDS:
+                self._tcp.abortConnection()
+        elif self.group is None:
+            if self._waited > HELLO_SECONDS:
+                self.drop(f"no hello in {HELLO_SECONDS} s")
+        elif self._waited > (limit := STALL_SECONDS if self._in_frame else IDLE_SECONDS):
+            self.drop(f"silent for {limit} s")  # without a word, so that a client which is alive just reconnects
+
+    def check_certificate(self, revoked: set[Identity]) -> None:
+        if not revoked.isdisjoint(self._chain):
+            self.deny("this client's certificate is revoked; ask for a new one")
+
+    def interrupt(self) -> None:
+        """Half a frame holds disk space that nothing but hanging up can free."""
+
+        def refuse() -> None:
+            self._inbound.interrupt("there is no room")
+            self._server.reactor.callFromThread(self._digested, 0, *self._state())
+
+        self._server.submit(refuse)
+
+    def deny(self, reason: str) -> None:
+        self.write(encode_note(Word.DENY, reason.encode()))
+        self._note(reason)
+        self.hang_up()
+
+    def drop(self, reason: str) -> None:
+        self._note(reason)
+        self._closing = True
+        self._tcp.abortConnection()
+
+    def hang_up(self) -> None:
+        if not self._closing:
+            self._closing, self._waited = True, 0.0
+            self._tcp.unregisterProducer()
+            self.transport.resumeProducing()  # TLS has to read the peer's farewell
+            self.transport.loseConnection()
+
+    def _note(self, refusal: str) -> None:
+        if not self._closing:
+            self._server.note_refusal(f"hung up on {self._peer}: {refusal}")
+
+    def _hand_over(self) -> None:
+        data, self._pieces = b"".join(self._pieces), []
+        if data and not self._closing and not self._server.stopped:
+            self._backlog += len(data)
+            self._server.received_bytes += len(data)
+            self._server.submit(lambda: self._digest(data))
+            if self.group is not None:
+                self._waited = 0.0
+        self.regulate()
+
+    def _open(self) -> None:
+        call_from_thread = self._server.reactor.callFromThread
+        self._inbound = Inbound(self._server.new_receiver, lambda data: call_from_thread(self.write, data))
+
+    def _digest(self, data: bytes) -> None:
+        try:
+            self._inbound.feed(data)
+        except Exception as error:
+            self._inbound.refusal = f"cannot take a frame: {error}"
+        self._server.reactor.callFromThread(self._digested, len(data), *self._state())
+
+    def _state(self) -> tuple[object, bool, int, str]:
+        inbound = self._inbound
+        return inbound.receiver.group, inbound.in_frame, inbound.damaged_frames, inbound.refusal
+
+    def _digested(self, size: int, group: object, in_frame: bool, damaged_frames: int, refusal: str) -> None:
+        self._backlog -= size
+        self._server.damaged_frames += damaged_frames - self._damaged_frames
+        self.group, self._in_frame, self._damaged_frames = group, in_frame, damaged_frames
+        if group is not None:
+            self._server.strangers.pop(self, None)
+        if refusal:
+            self._note(refusal)
+            self.hang_up()
+        self.regulate()
