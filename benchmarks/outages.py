@@ -1,6 +1,8 @@
 """Does a run whose server and workers are killed, and whose links are cut and garbled, give the same rows?
 
-python benchmarks/outages.py --faults 50 --ranks 4
+python benchmarks/outages.py --faults 50 --ranks 4 [--tls]
+
+Without TLS a flipped bit gets as far as the MD5. With it, the record fails its MAC, which ends the connection.
 """
 
 import argparse
@@ -10,7 +12,6 @@ import logging
 import os
 import random
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -20,9 +21,9 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 from harness import capturing
+from servers import LOOPBACK, Server
 
 from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.call_codec import encode_call
@@ -32,35 +33,7 @@ from msprobe_lite.records.summary import Tally
 from msprobe_lite.session.outlets import LiveOutlet
 from msprobe_lite.transport import client
 
-LOOPBACK = "127.0.0.1"
-CALLS_PER_ROUND = 300
-
-
-class Server:
-    """Without TLS, so that a flipped bit gets as far as the MD5."""
-
-    def __init__(self, out):
-        self.out, self.port = out, 0
-        self.start()
-
-    def start(self):
-        options = ["--host", LOOPBACK, "--port", str(self.port), "--out", self.out, "--devices", "cpu,cpu"]
-        command = [sys.executable, "-m", "msprobe_lite.cli.server", *options]
-        self.process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        self.port = next(int(line.split()[3]) for line in self.process.stdout if line.startswith("listening on port"))
-        threading.Thread(target=self.process.stdout.read, daemon=True).start()
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def restart(self):
-        self.kill()
-        self.start()
-
-    def kill_a_worker(self, rng):
-        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            rng.choice([each for each in self.process.children() if "--multiprocessing-fork" in each.cmdline()]).kill()
+WRONG_EVERY = 97
 
 
 class Proxy:
@@ -106,18 +79,29 @@ def shut(*ends):
 
 
 def run(out, calls, options, disturbed):
-    """Returns the bytes of each CSV, by its kind and rank."""
-    rng, server, sent, done = random.Random(options.seed), Server(out), Counter(), Counter()
+    """Returns the bytes of each CSV, by its kind and rank, and those of the evidence."""
+    rng, server, sent, done = (
+        random.Random(options.seed),
+        Server(out, options.devices, options.tls),
+        Counter(),
+        Counter(),
+    )
     proxy = Proxy(server.port, random.Random(options.seed))
+    wrong = dataclasses.replace(calls[-1], result=calls[-1].arguments["self"])
     faults = {"server killed": server.restart, "worker killed": partial(server.kill_a_worker, rng)}
     faults |= {"links cut": proxy.cut, "bit flipped": proxy.flip}
     hellos = [Hello(uuid.uuid4().hex, "trial", rank=rank) for rank in range(options.ranks)]
     try:
-        outlets = [LiveOutlet(AttachOptions(server=proxy.address), hello, announces=False) for hello in hellos]
+        outlets = [
+            LiveOutlet(AttachOptions(server=proxy.address, tls=server.certs), hello, announces=False)
+            for hello in hellos
+        ]
         for step in range(options.faults):
-            for number in range(step * CALLS_PER_ROUND, (step + 1) * CALLS_PER_ROUND):
+            for number in range(step * options.calls, (step + 1) * options.calls):
                 rank = number % options.ranks
                 call = dataclasses.replace(calls[number % len(calls)], origin=Origin(rank, step))
+                if number % WRONG_EVERY == 0:
+                    call = dataclasses.replace(wrong, origin=call.origin, signature=number)
                 outlets[rank].send(partial(encode_call, call), rank, step)
                 sent[rank] += 1
             if disturbed:
@@ -127,27 +111,37 @@ def run(out, calls, options, disturbed):
         summaries = [outlet.finish(Tally(sent=sent[rank])) for rank, outlet in enumerate(outlets)]
     finally:
         server.kill()
-    checked, complete = sum(summary.checked for summary in summaries), sum(summary.ok for summary in summaries)
-    print(f"{dict(done) or 'undisturbed'}: {checked:,} of {sent.total():,} checked, {complete} ranks ok", flush=True)
-    return sorted((path.name.split("_")[3::2], path.read_bytes()) for path in out.glob("*.csv"))
+    checked, complete = (
+        sum(summary.checked for summary in summaries),
+        sum(not summary.incomplete for summary in summaries),
+    )
+    print(
+        f"{dict(done) or 'undisturbed'}: {checked:,} of {sent.total():,} checked, {complete} ranks complete", flush=True
+    )
+    tables = sorted((path.name.split("_")[3::2], path.read_bytes()) for path in out.glob("*.csv"))
+    return checked == sent.total() and (tables, sorted(path.read_bytes() for path in out.glob("*.evidence/*.call")))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--calls", type=int, default=300, help="before each fault")
+    parser.add_argument("--devices", default="cpu,cpu")
+    parser.add_argument("--tls", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     logging.disable()
     client.SILENCE_SECONDS = 10  # which is how long a flipped length holds a link up
+    torch.manual_seed(options.seed)
     small, large = torch.randn(16, 16), torch.randn(20_000)
     with capturing(everything=True) as calls:
         (small @ small).tanh().sum(0).softmax(0).neg().abs(), large.neg()
     with tempfile.TemporaryDirectory() as folder:
         calm, stormy = (run(Path(folder, str(disturbed)), calls, options, disturbed) for disturbed in (False, True))
-    print("the CSVs are", "the same, byte for byte" if calm == stormy else "DIFFERENT")
-    sys.exit(calm != stormy)
+    print("the CSVs and the evidence are", "the same, byte for byte" if calm and calm == stormy else "DIFFERENT")
+    sys.exit(not calm or calm != stormy)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # page faults are half the cost of a large call on a CPU
 
     warnings.simplefilter("ignore")  # the user has had them already, from the call itself
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # some go past Python, straight into the server's log
     import torch
 
     from msprobe_lite.bench_functions.loading import load_references

@@ -219,14 +219,9 @@ def _issue(
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(public_key), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()), critical=False)
     )
-    extensions: dict[str, list[x509.ExtensionType]] = {
-        "ca": [],
-        "client": [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])],
-        "server": [
-            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
-            x509.SubjectAlternativeName(dict.fromkeys(names)),
-        ],
-    }
-    for extension in extensions[role]:
-        builder = builder.add_extension(extension, critical=False)
+    if not is_authority:
+        purpose = ExtendedKeyUsageOID.SERVER_AUTH if role == "server" else ExtendedKeyUsageOID.CLIENT_AUTH
+        builder = builder.add_extension(x509.ExtendedKeyUsage([purpose]), critical=False)
+    if role == "server":
+        builder = builder.add_extension(x509.SubjectAlternativeName(dict.fromkeys(names)), critical=False)
     return builder.sign(authority, hashes.SHA256()).public_bytes(_PEM)
