@@ -5,6 +5,7 @@ python benchmarks/crowd.py --clients 256 --calls 100000
 
 import argparse
 import dataclasses
+import logging
 import os
 import sys
 import tempfile
@@ -31,17 +32,18 @@ JOBS = 4
 MOST_SLOWDOWN = 12
 
 
-def small_calls():
+def calls_of(nbytes):
+    """Small ones of several operators, or else a copy of that size, which is quick to judge."""
     torch.manual_seed(0)
-    values = torch.randn(24, 24)
+    values, large = torch.randn(24, 24), torch.ones(nbytes // 16, dtype=torch.int64)
     with capturing(everything=True) as calls:
-        (values @ values).tanh().neg().abs().softmax(0)
+        large.clone() if nbytes else (values @ values).tanh().neg().abs().softmax(0)
     return calls
 
 
-def trial(server, clients, count):
+def trial(server, clients, count, nbytes=0):
     """Returns how many calls are lost or doubled, the seconds, and the server's memory along the way in MiB."""
-    calls, options, job = small_calls(), AttachOptions(server=server.address, tls=server.certs), uuid.uuid4().hex
+    calls, options, job = calls_of(nbytes), AttachOptions(server=server.address, tls=server.certs), uuid.uuid4().hex
     hellos = [Hello(uuid.uuid4().hex, f"{job} {number % JOBS}", rank=number // JOBS) for number in range(clients)]
     outlets = [LiveOutlet(options, hello, announces=False) for hello in hellos]
     shares = [len(range(number, count, clients)) for number in range(clients)]
@@ -72,13 +74,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--calls", type=int, default=100_000)
+    parser.add_argument("--bytes", type=int, default=0, help="of each call; by default they are small")
     parser.add_argument("--devices", default="cpu")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
+    logging.disable()
     results = []
     for count in (options.calls // 10, options.calls):
         with tempfile.TemporaryDirectory() as folder, Server(Path(folder), options.devices, tls=True) as server:
-            lost, seconds, memory = trial(server, options.clients, count)
+            lost, seconds, memory = trial(server, options.clients, count, options.bytes)
             spent = sum(sum(each.cpu_times()[:2]) for each in server.process.children())
             print(f"{count:,} calls: {lost} lost, {seconds:.1f} s, {count / seconds:,.0f} a second")
             print(f"  CPU seconds: server {sum(server.process.cpu_times()[:2]):.1f}, workers {spent:.1f}")

@@ -18,7 +18,7 @@ def config(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)
 def test_every_example_loads_and_sets_something(path):
     assert file.load(path) != file.Config()
 
