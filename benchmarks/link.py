@@ -37,7 +37,7 @@ from msprobe_lite.transport.frames import Label
 from msprobe_lite.transport.tls import client_context
 
 SMALL, LARGE = 4 << 10, 16 << 20
-COUNTS = {SMALL: 80_000, LARGE: 60}
+COUNTS = {SMALL: 9000, LARGE: 60}  # they must fit into the spool, for the worker is suspended
 UPSTREAM_COUNTS = {SMALL: 140, LARGE: 20}  # over TLS it sends only whole windows of 20
 JUDGED_COUNT = 4000
 

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 # What has been read and not yet stored. The connections share it, but each may always have one read.
 BACKLOG_BYTES = 8 << 20
-_LEAST_READ_BYTES, _MOST_READ_BYTES = 16 << 10, 512 << 10
+# A busy connection takes a few times its read in memory.
+_LEAST_READ_BYTES, _CROWDED_READ_BYTES, _MOST_READ_BYTES = 16 << 10, 128 << 10, 512 << 10
 # What may pile up for a client that does not read.
 MAX_UNREAD_BYTES = 32 << 20
 # For the handshake and the hello together; for silence inside a frame; for silence between frames.
@@ -31,9 +32,9 @@ class Connection(Protocol):
 
     def __init__(self, server: "FrameServer", peer: str) -> None:
         self._server, self._peer = server, peer
-        self._backlog = self._damaged_frames = 0
+        self._backlog = self._missing = self._damaged_frames = 0
         self._pieces: list[bytes] = []
-        self._paused = self._closing = self._in_frame = False
+        self._paused = self._closing = False
         # The receiver's, from its hello on.
         self.group: object = None
         self._chain: set[Identity] = set()
@@ -92,7 +93,9 @@ class Connection(Protocol):
 
     def regulate(self) -> None:
         share = BACKLOG_BYTES // max(len(self._server.connections), 1)
-        self._tcp.bufferSize = min(max(share // 2, _LEAST_READ_BYTES), _MOST_READ_BYTES)
+        # Large reads are cheaper, but one of small frames from each of a thousand clients would overrun the spool.
+        of_this_frame = min(self._missing - self._backlog, _CROWDED_READ_BYTES)
+        self._tcp.bufferSize = min(max(share // 2, of_this_frame, _LEAST_READ_BYTES), _MOST_READ_BYTES)
         pause = self.is_held or self._backlog > share
         if pause != self._paused and not self._closing:
             self._paused = pause
@@ -107,7 +110,7 @@ class Connection(Protocol):
         elif self.group is None:
             if self._waited > HELLO_SECONDS:
                 self.drop(f"no hello in {HELLO_SECONDS} s")
-        elif self._waited > (limit := STALL_SECONDS if self._in_frame else IDLE_SECONDS):
+        elif self._waited > (limit := STALL_SECONDS if self._missing else IDLE_SECONDS):
             self.drop(f"silent for {limit} s")  # without a word, so that a client which is alive just reconnects
 
     def check_certificate(self, revoked: set[Identity]) -> None:
@@ -165,14 +168,14 @@ class Connection(Protocol):
             self._inbound.refusal = f"cannot take a frame: {error}"
         self._server.reactor.callFromThread(self._digested, len(data), *self._state())
 
-    def _state(self) -> tuple[object, bool, int, str]:
+    def _state(self) -> tuple[object, int, int, str]:
         inbound = self._inbound
-        return inbound.receiver.group, inbound.in_frame, inbound.damaged_frames, inbound.refusal
+        return inbound.receiver.group, inbound.missing, inbound.damaged_frames, inbound.refusal
 
-    def _digested(self, size: int, group: object, in_frame: bool, damaged_frames: int, refusal: str) -> None:
+    def _digested(self, size: int, group: object, missing: int, damaged_frames: int, refusal: str) -> None:
         self._backlog -= size
         self._server.damaged_frames += damaged_frames - self._damaged_frames
-        self.group, self._in_frame, self._damaged_frames = group, in_frame, damaged_frames
+        self.group, self._missing, self._damaged_frames = group, missing, damaged_frames
         if group is not None:
             self._server.strangers.pop(self, None)
         if refusal:

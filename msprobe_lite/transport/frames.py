@@ -89,8 +89,9 @@ class FrameDecoder:
         self._remaining: int | None = None
 
     @property
-    def between_frames(self) -> bool:
-        return self._remaining is None and not self._header
+    def missing(self) -> int:
+        """How many bytes the frame that has begun is known to lack."""
+        return HEADER.size - len(self._header) if self._header else self._remaining or 0
 
     def feed(self, data: Bytes) -> Iterator[Start | memoryview | End]:
         view, position = memoryview(data), 0

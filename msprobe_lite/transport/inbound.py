@@ -42,8 +42,8 @@ class Inbound:
         self.damaged_frames = 0
 
     @property
-    def in_frame(self) -> bool:
-        return not self._decoder.between_frames
+    def missing(self) -> int:
+        return self._decoder.missing
 
     def feed(self, data: Bytes) -> None:
         """Once `refusal` is set, the rest of the stream is ignored and the caller should hang up."""
@@ -63,7 +63,7 @@ class Inbound:
 
     def interrupt(self, reason: str) -> None:
         """Refuses the stream if it stands in the middle of a frame."""
-        if not self.refusal and self.in_frame:
+        if not self.refusal and self.missing:
             self.refusal = f"cannot store a frame: {reason}"
             self._send(encode_note(Word.DENY, self.refusal.encode(errors="replace")))
 
