@@ -33,15 +33,14 @@ def test_a_watched_run_is_clean_and_changes_no_bit(trials):
     assert watched["weights"] == trials["unwatched"]["weights"]
 
 
-def test_the_local_calls_are_judged_and_only_collectives_are_skipped(trials):
+def test_the_local_calls_and_the_collectives_are_judged(trials):
     rows, details = (read_csv(path) for path in trials["watched"]["files"][:2])
     passed = [row for row in rows if "pass" in (row["Forward Test Success"], row["Backward Test Success"])]
     assert {("aten.addmm.default", "0"), ("aten.mm.default", "2"), ("aten.hardswish_backward.default", "1")} <= {
         (row["Operator"], row["Module"]) for row in passed
     }
-    assert {row["Message"].partition(",")[0] for row in rows if row not in passed} == {
-        "it communicates with other ranks"
-    }
+    assert [(row["Operator"], row["Message"]) for row in rows if row not in passed] == []
+    assert any("c10d" in row["Operator"] for row in passed)
     # The first layer's weight is [16, 6], of which each rank updates half.
     updated = {row["Shape"] for row in details if "addcdiv_" in row["API Name"]}
     assert "(8, 6)" in updated and "(16, 6)" not in updated

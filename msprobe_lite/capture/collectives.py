@@ -30,6 +30,7 @@ from msprobe_lite.records.origin import Share
 
 # How many elements are taken of an input or an output, under `auto` and under `all`.
 _ELEMENTS = {False: 1 << 14, True: 1 << 22}
+_ELEMENTS_OF_ALL = 1 << 24
 _LEAST_OF_A_SEGMENT = 16
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
@@ -75,16 +76,17 @@ class Collectives:
             ranks and not all(r in ranks for r in members)
         ):
             return None
-        count = _ELEMENTS[self._selection.everything]
+        count = min(_ELEMENTS[self._selection.everything], _ELEMENTS_OF_ALL // len(members))
         if collective.pattern in SENDS_TO_EACH + HEARS_FROM_EACH:
             count = max(count // len(members), _LEAST_OF_A_SEGMENT)
         job = [os.environ.get(name, "") for name in _JOB_VARIABLES]
-        key = repr((*job, *kind, origin.step, number, _sequence_number(group, first.device), count))
+        key = repr((*job, *kind, origin.step, number, count))
         root = arguments.get("root_rank", arguments.get("src", 0))
         share = Share(key, members, collective.pattern, _reduction(arguments), root, count, zlib.crc32(key.encode()))
         source = _chosen(arguments[collective.input], collective, share)
         parts = len(members) if collective.pattern in SENDS_TO_EACH else 1
         sent, lengths = _sampled(source, parts, arguments.get("input_split_sizes"), share)
+        call = replace(call, arguments={"sequence": _sequence_number(group, first.device)})
         return Exchange(call, share, collective, arguments, sent, lengths, first.device)
 
     def started(self, exchange: Exchange, result: Any) -> None:
@@ -144,7 +146,11 @@ class Collectives:
                     "heard_lengths": lengths,
                 }
                 result = heard.snapshot if heard else None
-            self._ledger.send(replace(exchange.call, arguments=arguments, result=result, share=exchange.share))
+            self._ledger.send(
+                replace(
+                    exchange.call, arguments=exchange.call.arguments | arguments, result=result, share=exchange.share
+                )
+            )
 
         self._courier.when_copied([exchange.device], deliver, exchange.sent.nbytes + 1)
         if self._selection.everything:
@@ -159,7 +165,7 @@ def _group_of(arguments: dict[str, Any]) -> Any:
 
 
 def _sequence_number(group: Any, device: torch.device) -> int | None:
-    """Backends count their collectives, those of unwatched steps too."""
+    """Backends count their collectives, those of unwatched steps too. Some count sends and receives with them."""
     with contextlib.suppress(AttributeError, RuntimeError):
         return int(group._get_backend(device)._get_sequence_number_for_group())
     return None

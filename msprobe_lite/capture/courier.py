@@ -64,10 +64,11 @@ class Courier:
         finally:
             self._polling.release()
 
-    def finish(self) -> int:
+    def finish(self, timeout: float | None = None) -> int:
         """Waits for every errand. Returns how many calls the device never delivered."""
-        deadline = time.monotonic() + _DEVICE_SECONDS
+        deadline = time.monotonic() + (_DEVICE_SECONDS if timeout is None else min(timeout, _DEVICE_SECONDS))
         try:
+            self.poll()
             while self._waiting and time.monotonic() < deadline:
                 self.poll()
                 time.sleep(0.001 if self._waiting else 0)

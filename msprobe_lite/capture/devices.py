@@ -1,7 +1,9 @@
 """Asks a device what it is and how it is set, through calls that CUDA and torch_npu have in common."""
 
+import os
 import platform
 import re
+import socket
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +13,8 @@ import torch
 
 from msprobe_lite.records.call import short_name
 from msprobe_lite.records.origin import Device
+
+_VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 
 
 def _reduced(backend: str, operation: str, older: Callable[[], bool]) -> Callable[[], bool]:
@@ -155,3 +159,11 @@ def _chip(device: torch.device) -> str:
 def _versions() -> str:
     modules = (sys.modules.get(name) for name in ("torch", "torch_npu"))
     return ", ".join(f"{module.__name__} {getattr(module, '__version__', '?')}" for module in modules if module)
+
+
+def address_of(device: torch.device) -> str:
+    """The same for a chip whichever process has it, though each may be shown other numbers."""
+    shown = os.environ.get(_VISIBLE.get(device.type, ""), "").split(",")
+    index = device.index or 0
+    number = shown[index].strip() if index < len(shown) and shown[index] else index
+    return f"{device.type}:{number} on {socket.gethostname()}"

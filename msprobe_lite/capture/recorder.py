@@ -73,6 +73,7 @@ class Recorder:
         self._may_be_left_out = selection.ranks is not None or is_child
         self._profiles: dict[int, Profile] = {}
         self._traits: dict[int, Traits] = {}
+        self._accelerators: dict[torch.device, None] = {}
         self._draws = Draws()
         self._rerun: set[int] = set()
 
@@ -90,6 +91,7 @@ class Recorder:
             held_back=counts["held back"],
             too_large=dict(ledger.too_large),
             coverage=self.sampler.coverage(),
+            chip=" and ".join(map(devices.address_of, self._accelerators.copy())),
         )
 
     def handle(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
@@ -208,7 +210,10 @@ class Recorder:
         if len(self._traits) >= _REMEMBERED_SIGNATURES:
             self._traits.clear()
         known = self.sampler.signature_in(bucket(name, phase, values), key, new)
-        return self._traits.setdefault(key, Traits.of(known, arguments, profile))
+        traits = self._traits.setdefault(key, Traits.of(known, arguments, profile))
+        if traits.has_data and not traits.on_host and traits.device.index is not None:
+            self._accelerators[traits.device] = None
+        return traits
 
     def _is_watched(self, traits: Traits, phase: Phase) -> bool:
         if reason := self._why_not_watched(traits, phase):

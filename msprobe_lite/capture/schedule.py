@@ -12,6 +12,7 @@ _OFFSET = 10
 # So many further steps may be checked for being of a new kind.
 _MOST_KINDS = 8
 _LONGEST_ROUND = 7
+_ASKED_SECONDS = 1.0
 # The rest pays for what every step has: the hooks, and the check of its gradients.
 _SHARE_FOR_CHECKS = 0.75
 # What a checked step may spend on taking calls again: the overhead of so many steps, and at least these seconds.
@@ -29,7 +30,7 @@ class Schedule:
         # Two, because a chained optimizer reopens the step that has just ended.
         self._checked: deque[int] = deque([0], maxlen=2)
         self._period, self._due_at, self._turns = 1, 0, 0
-        self._new_kind_at = -1
+        self._new_kind_at = self.asked_step = -1
         # By what ends a step, or by a model and its grad mode. Those that no checked step has had are new.
         self._checked_kinds: set[Hashable] = set()
         self._endings: set[Hashable] = set()
@@ -84,8 +85,14 @@ class Schedule:
             self._checked_kinds.add(kind)
         return not is_checked_now and kind not in self._checked_kinds and self._granted < _MOST_KINDS
 
+    def ask(self, step: int) -> None:
+        """The ranks hear of it at slightly other times, so each goes on to a round step that is a little ahead."""
+        ordinary = statistics.median(self._ordinary) if self._ordinary else _ASKED_SECONDS
+        round_steps = 1 << int(_ASKED_SECONDS / max(ordinary, 1e-3)).bit_length() >> 1 or 1
+        self.asked_step = step + -step % round_steps
+
     def is_new_kind(self, step: int) -> bool:
-        return step == self._new_kind_at
+        return step in (self._new_kind_at, self.asked_step)
 
     def check(self, step: int, is_new_kind: bool = False) -> None:
         if is_new_kind:

@@ -110,14 +110,17 @@ class Watcher:
         self._mode.leave(same_block_as_join=same_block_as_start)
         self._settle()
 
-    def finish(self) -> None:
+    def finish(self, timeout: float | None = None) -> None:
         """After `stop`, or while nothing computes: waits until all that was taken has gone to the sink."""
         recorder = self._recorder
         with contextlib.suppress(RuntimeError):  # the device has failed, which the user's own next call reports
             self._shielded(recorder.collectives.flush)
             self._shielded(recorder.births.flush)
             self._shielded(recorder.gradients.flush)
-        recorder.ledger.counts["dropped"] += recorder.courier.finish()
+        recorder.ledger.counts["dropped"] += recorder.courier.finish(timeout)
+
+    def ask_for_a_step(self) -> None:
+        self._recorder.schedule.ask(self._steps.completed)
 
     def poll(self) -> None:
         """Passes on what the device has copied by now."""
@@ -321,5 +324,6 @@ class Watcher:
             chosen = steps.number in selection.steps
         else:
             chosen = selection.everything or self._recorder.schedule.checks(steps.completed)
+        chosen = chosen or self._recorder.schedule.asked_step == steps.completed
         in_rank = selection.ranks is None or current_rank() in selection.ranks
         self._watching = chosen and in_rank and not (self._stopped or self._paused)

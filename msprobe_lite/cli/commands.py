@@ -38,6 +38,7 @@ def run(
     out: Out = None,
     record: Annotated[str | None, Option(metavar="DIR", help="Write the calls here, for `check`.")] = None,
     name: Annotated[str | None, Option("--run", metavar="NAME", help="Restarts of one name share reports.")] = None,
+    role: Annotated[str | None, Option(metavar="NAME", help="For one of several commands of a run.")] = None,
     sample: Annotated[str | None, Option(metavar="auto|all", help="[default: auto]")] = None,
     steps: Annotated[str | None, Option(metavar="LIST", help="The steps to watch, as in 0-3,100.")] = None,
     ranks: Annotated[str | None, Option(metavar="LIST", help="The ranks to watch.")] = None,
@@ -52,9 +53,22 @@ def run(
 
     arguments = {"server": server, "tls": tls, "out": out, "record": record, "run": name, "sample": sample}
     arguments |= {"steps": steps, "ranks": ranks, "config": str(config) if config else None}
-    arguments |= {"overhead": overhead, "step_bytes": step_bytes}
+    arguments |= {"role": role, "overhead": overhead, "step_bytes": step_bytes}
     arguments |= {"include": ",".join(include or ()) or None, "exclude": ",".join(exclude or ()) or None}
     raise Exit(launch(command, arguments))
+
+
+@app.command()
+def ask(
+    server: Annotated[str | None, Option(metavar="HOST:PORT", help="The server that the job sends to.")] = None,
+    tls: Annotated[str | None, Option(metavar="DIR", help="Holds ca.crt, client.crt and client.key.")] = None,
+    name: Annotated[str | None, Option("--run", metavar="NAME", help="[default: every live run]")] = None,
+    config: Config = None,
+) -> None:
+    """Ask a live job to check one of its next steps."""
+    from msprobe_lite.session.asking import ask_for_a_step
+
+    print(ask_for_a_step({"server": server, "tls": tls, "run": name, "config": str(config) if config else None}))
 
 
 @app.command()

@@ -40,7 +40,17 @@ def judge_members(calls: Sequence[Call]) -> list[OutputResult]:
     sent = [_segments(call.arguments["sent"].tensor(), call.arguments["sent_lengths"], share) for call in calls]
     # Without segments for each, all members are owed the same.
     common = None if share.pattern in SENDS_TO_EACH else _owed(sent, 0, share)
-    return [_verdict(call, place, common or _owed(sent, place, share), share) for place, call in enumerate(calls)]
+    verdicts = [_verdict(call, place, common or _owed(sent, place, share), share) for place, call in enumerate(calls)]
+    # Ranks are matched by counting within a step, which fails if they do not agree on their steps.
+    sequences = {call.arguments.get("sequence") for call in calls}
+    if len(calls) > 1 and (len(sequences) > 1 or None in sequences):
+        pairs = zip(verdicts, calls, strict=True)
+        if (
+            sum(2 * verdict.outside > call.result.values.numel() for verdict, call in pairs if call.result)
+            >= len(calls) - 1
+        ):
+            raise CannotJudge("its members' records hardly fit each other, and may be of different collectives")
+    return verdicts
 
 
 def _segments(values: Tensor, lengths: list[int], share: Share) -> Sequence[Tensor]:

@@ -26,6 +26,7 @@ SECTIONS: dict[str, Readers] = {
         "out": values.path,
         "record": values.path,
         "run": values.text,
+        "role": values.text,
         "sample": values.one_of("auto", "all"),
         "steps": values.numbers,
         "ranks": values.numbers,

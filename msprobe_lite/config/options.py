@@ -25,6 +25,7 @@ class AttachOptions:
     out: Path = field(default_factory=_default_out)
     record: Path | None = None
     run: str | None = None
+    role: str | None = None
     sample: str = "auto"
     steps: Numbers | None = None
     ranks: Numbers | None = None

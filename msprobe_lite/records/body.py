@@ -26,6 +26,8 @@ class Kind(IntEnum):
     TALLY = 3
     GOODBYE = 4
     NEWS = 5
+    # Made by the server for its workers, and refused from a client.
+    JOINED = 6
 
 
 _KINDS = {kind.value: kind for kind in Kind}

@@ -105,7 +105,7 @@ class Call:
     verdict: Result | None = None
     # In place of tensors, where the call was too large to send whole.
     pieces: tuple[Piece, ...] = ()
-    # For a collective. Its arguments are then `sent` and the `sent_lengths` and `heard_lengths` of its segments.
+    # For a collective. Its arguments are then `sent`, `sent_lengths`, `heard_lengths` and its backend's `sequence`.
     share: Share | None = None
 
 

@@ -23,6 +23,8 @@ class Tally(msgspec.Struct, frozen=True):
     too_large: dict[str, int] = {}
     # Signatures checked and seen, then call sites checked and seen.
     coverage: tuple[int, int, int, int] = (0, 0, 0, 0)
+    # The accelerator, by its host and its number there.
+    chip: str = ""
     # The process is idle and has sent everything, so it may be ended without a goodbye.
     at_rest: bool = False
 
@@ -60,6 +62,9 @@ class Finding(msgspec.Struct, frozen=True):
     # Whether two runs on the same inputs agreed, and what that suggests. None until the client has tried.
     repeats: bool | None = None
     rerun: str = ""
+    role: str = ""
+    # In words, if only one of a run's ranks or chips is wrong.
+    alone: str = ""
 
 
 class Summary(msgspec.Struct, frozen=True):

@@ -155,8 +155,8 @@ class _GrowingFile:
 
 
 class RankFiles:
-    def __init__(self, directory: Path, stamp: str, rank: int) -> None:
-        ending = f"{stamp}_rank{rank}.csv"
+    def __init__(self, directory: Path, stamp: str, role: str, rank: int) -> None:
+        ending = f"{stamp}_{role}_rank{rank}.csv" if role else f"{stamp}_rank{rank}.csv"
         self._results = _GrowingFile(directory / f"api_precision_compare_result_{ending}", RESULT_COLUMNS)
         self._details = _GrowingFile(directory / f"api_precision_compare_details_{ending}", DETAILS_COLUMNS)
         self.paths = (self._results.path, self._details.path)

@@ -12,7 +12,7 @@ from msprobe_lite.records.result import Result, api_name
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.report.csv_files import RankFiles
 from msprobe_lite.report.evidence import Evidence, Exhibit
-from msprobe_lite.report.scoreboard import Scoreboard
+from msprobe_lite.report.scoreboard import Scoreboard, Seat, seat_of
 from msprobe_lite.report.store import ClientRow, Progress, Row, Store
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class RunReport:
         self.progress: dict[str, Progress] = {}
         # The clients that had said goodbye when the store was opened.
         self.finished: set[str] = set()
-        self._files: dict[int, RankFiles] = {}
+        self._files: dict[Seat, RankFiles] = {}
         self._csvs_are_stale = False
         self._numbers: Counter[tuple[int, str]] = Counter()
         self._whole = Scoreboard()
@@ -90,7 +90,7 @@ class RunReport:
             self._write(self._create())
         rows, self._rows, self._clients, self._progress = self._rows, [], {}, {}
         for row in () if self._csvs_are_stale else rows:
-            self._files_of(row.result.origin.rank).add(row.name, row.result)
+            self._files_of(seat_of(row.result.origin)).add(row.name, row.result)
 
     def flush(self) -> None:
         self.commit()
@@ -110,8 +110,8 @@ class RunReport:
     def summary(self, client: str | None = None, incomplete: str = "") -> Summary:
         board = self._whole if client is None else self._by_client[client]
         tally = Tally.total(self._tallies.values()) if client is None else self._tallies.get(client, Tally())
-        files = (str(path) for rank in sorted(board.ranks & self._files.keys()) for path in self._files[rank].paths)
-        return board.summary(tally, files, incomplete)
+        files = (str(path) for seat in sorted(board.seats & self._files.keys()) for path in self._files[seat].paths)
+        return board.summary(tally, files, incomplete, self._tallies)
 
     def _write(self, store: Store) -> None:
         shown = [row for row in self._rows if (row.client, row.sequence) in self._exhibits]
@@ -131,7 +131,7 @@ class RunReport:
             self.progress |= store.progress()
             for row in store.rows():
                 self._count(row.client, row.result)
-                self._files_of(row.result.origin.rank)
+                self._files_of(seat_of(row.result.origin))
             self._csvs_are_stale = store.csv_bytes != self._csv_bytes()
         except sqlite3.Error as error:
             log.warning("%s is damaged (%s); the run goes on in a new one", store.path, error)
@@ -163,15 +163,15 @@ class RunReport:
         key = result.origin.rank, api_name(result.op)
         name = f"{key[1]}.{self._numbers[key]}"
         self._numbers[key] += 1
-        self._whole.add(name, result)
-        self._by_client[client].add(name, result)
+        self._whole.add(name, result, client)
+        self._by_client[client].add(name, result, client)
         return name
 
-    def _files_of(self, rank: int) -> RankFiles:
-        if rank not in self._files:
+    def _files_of(self, seat: Seat) -> RankFiles:
+        if seat not in self._files:
             assert self._store is not None
-            self._files[rank] = RankFiles(self._directory, self._store.stamp, rank)
-        return self._files[rank]
+            self._files[seat] = RankFiles(self._directory, self._store.stamp, *seat)
+        return self._files[seat]
 
     def _csv_bytes(self) -> int:
         return sum(path.stat().st_size for files in self._files.values() for path in files.paths if path.exists())
@@ -179,11 +179,11 @@ class RunReport:
     def _rewrite_csvs(self) -> None:
         """A writer that was killed may have left them short of the store, or with half a row."""
         store = self._open()
-        every = [self._files_of(rank) for rank in self._whole.ranks]
+        every = [self._files_of(seat) for seat in self._whole.seats]
         for files in every:
             files.start_over()
         for number, row in enumerate(store.rows(), 1):
-            self._files[row.result.origin.rank].add(row.name, row.result)
+            self._files[seat_of(row.result.origin)].add(row.name, row.result)
             for files in () if number % _REWRITE_BATCH else every:
                 files.flush()
         for files in every:

@@ -1,14 +1,25 @@
 """Running counts of verdicts, from which a summary can be made at any time."""
 
-from collections import Counter
-from collections.abc import Iterable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
+from msprobe_lite.records.origin import Origin
 from msprobe_lite.records.result import Result, Status, api_name
 from msprobe_lite.records.summary import Finding, Summary, Tally
 
 _WORST_FIRST = ("error", "accepted", "Warning", "SKIP")
+# So many errors the other ranks should have had, at the same rate, before their having none means something.
+_TELLING_ERRORS = 3
+
+Seat = tuple[str, int]
+
+
+def seat_of(origin: Origin) -> Seat:
+    """The role, as it may stand in a file's name, and the rank."""
+    return origin.role and re.sub(r"[^A-Za-z0-9]+", "-", origin.role)[:40], origin.rank
 
 
 def rerun_words(result: Result) -> str:
@@ -30,18 +41,27 @@ class Scoreboard:
         self._findings: dict[tuple[str, str], Finding] = {}
         self._judged: set[str] = set()
         self._heavy: set[str] = set()
-        self.ranks: set[int] = set()
+        self.seats: set[Seat] = set()
+        # By operator, then by client and seat.
+        self._verdicts: defaultdict[str, Counter[tuple[str, Seat]]] = defaultdict(Counter)
+        self._errors: defaultdict[str, Counter[tuple[str, Seat]]] = defaultdict(Counter)
 
-    def add(self, name: str, result: Result) -> None:
+    def add(self, name: str, result: Result, client: str = "") -> None:
         self._counts[result.status] += 1
-        self.ranks.add(result.origin.rank)
         operator, origin = api_name(result.op), result.origin
+        self.seats.add(seat := seat_of(origin))
+        if result.status is not Status.SKIP:
+            self._verdicts[operator][client, seat] += 1
+        if result.status is Status.ERROR:
+            self._errors[operator][client, seat] += 1
         if result.heavy or result.status is not Status.SKIP:
             (self._heavy if result.heavy else self._judged).add(operator)
         if result.status is not Status.PASS:
             key = ("accepted" if result.accepted else result.status.word, operator)
             place = (origin.rank, origin.step, origin.module, origin.source)
-            first = self._findings.get(key) or Finding(operator, key[0], 0, name, *place, result.message)
+            first = self._findings.get(key) or Finding(
+                operator, key[0], 0, name, *place, result.message, role=origin.role
+            )
             self._findings[key] = replace(first, calls=first.calls + 1)
         wrong = self._findings.get(("error", operator))
         if result.rerun is None or wrong is None or wrong.repeats is False:
@@ -52,7 +72,7 @@ class Scoreboard:
                 wrong, repeats=not result.rerun.differing, rerun=rerun_words(result)
             )
 
-    def summary(self, tally: Tally, files: Iterable[str], incomplete: str = "") -> Summary:
+    def summary(self, tally: Tally, files: Iterable[str], incomplete: str, tallies: Mapping[str, Tally]) -> Summary:
         counts = self._counts
         worst_first = sorted(self._findings, key=lambda key: _WORST_FIRST.index(key[0]))
         return Summary(
@@ -60,9 +80,29 @@ class Scoreboard:
             errors=counts[Status.ERROR],
             warnings=counts[Status.WARNING],
             skipped=counts[Status.SKIP],
-            findings=tuple(self._findings[key] for key in worst_first),
+            findings=tuple(self._with_extent(self._findings[key], tallies) for key in worst_first),
             tally=tally,
             files=tuple(files),
             incomplete=incomplete,
             never_judged=tuple(sorted(self._heavy - self._judged)),
         )
+
+    def _with_extent(self, finding: Finding, tallies: Mapping[str, Tally]) -> Finding:
+        """Says so if one chip or one rank is wrong, where the others had as much chance to be."""
+        if finding.status != "error":
+            return finding
+        errors, verdicts = self._errors[finding.operator], self._verdicts[finding.operator]
+        ways: dict[str, Callable[[str, Seat], str]] = {
+            "chip": lambda client, _: tallies[client].chip if client in tallies else "",
+            "rank": lambda _, seat: f"rank {seat[1]}" + (f" of {seat[0]}" if seat[0] else ""),
+        }
+        for what, name_of in ways.items():
+            (culprit, *more), judged = {name_of(*key) for key in errors}, Counter[str]()
+            for key, count in verdicts.items():
+                judged[name_of(*key)] += count
+            rate = errors.total() / judged.pop(culprit)
+            if culprit and not more and "" not in judged and rate * judged.total() >= _TELLING_ERRORS:
+                others = f"{len(judged):,} other {what}{'s' * (len(judged) > 1)}"
+                words = f"only {culprit} is wrong; {judged.total():,} such calls are right on {others}"
+                return replace(finding, alone=f"{words}, which points at its hardware")
+        return finding

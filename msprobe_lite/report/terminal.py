@@ -69,10 +69,16 @@ def _table(findings: tuple[Finding, ...]) -> Table:
         alike = [finding for finding in findings if finding.status == status]
         listed = alike if status in ("error", "accepted") else alike[:_LISTED_OTHERS]
         for finding in listed:
-            place = (finding.module, _short(finding.source), f"rank {finding.rank}", f"step {finding.step}")
+            place = (
+                finding.module,
+                _short(finding.source),
+                finding.role,
+                f"rank {finding.rank}",
+                f"step {finding.step}",
+            )
             first = Text.assemble((printable(", ".join(filter(None, place))), "cyan"), "\n", printable(finding.message))
-            if finding.rerun:
-                first.append(f"\n{printable(finding.rerun)}")
+            for hint in filter(None, (finding.alone, finding.rerun)):
+                first.append(f"\n{printable(hint)}")
             table.add_row(Text(status, style), Text(printable(finding.operator)), f"{finding.calls:,}", first)
         if rest := alike[len(listed) :]:
             table.add_row(Text(status, style), f"{len(rest)} more", f"{sum(finding.calls for finding in rest):,}", "")

@@ -23,7 +23,7 @@ class Allowance:
         if hello.launcher and (isinstance(heading, Heading) or arrival.sequence > MAX_LAUNCHER_BODIES):
             raise FormatError(f"a launcher may send no call, and {MAX_LAUNCHER_BODIES} messages at most")
         if isinstance(heading, Heading):
-            _add(self._ranks, heading.origin.rank, RANKS_PER_CLIENT * clients, "ranks")
+            _add(self._ranks, (hello.role, heading.origin.rank), RANKS_PER_CLIENT * clients, "ranks")
             _add(self._operators, heading.op, MAX_OPERATORS, "operators")
 
 

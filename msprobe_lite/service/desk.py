@@ -19,6 +19,7 @@ from msprobe_lite.dispatch.pool import Job, Pool, WorkerError
 from msprobe_lite.dispatch.segments import Ticket
 from msprobe_lite.dispatch.spool import Spool
 from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.joined import encode_joined
 from msprobe_lite.records.messages import Hello
 from msprobe_lite.records.origin import Heading
 from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, Policy
@@ -27,6 +28,7 @@ from msprobe_lite.records.summary import Summary
 from msprobe_lite.report.evidence import Exhibit
 from msprobe_lite.service.allowances import Allowance
 from msprobe_lite.service.arrivals import HEAD_BYTES, Arrival, read_arrival, read_hello
+from msprobe_lite.service.joins import Joins, Part, answers_of
 from msprobe_lite.service.judging import new_judge
 from msprobe_lite.service.register import Register
 from msprobe_lite.service.runs import Client, Run
@@ -98,7 +100,8 @@ class Desk:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._register = Register(out, self.spool, evidence_bytes)
         self._verdicts: Counter[Status] = Counter()
-        self._answers: deque[tuple[Client, Arrival, Result | str]] = deque()
+        self._answers: deque[tuple[Run, Ticket, Callable[[], None]]] = deque()
+        self._joins: weakref.WeakKeyDictionary[Run, Joins] = weakref.WeakKeyDictionary()
         self.queued = 0
         self._turns = Turns()
         self._allowances: weakref.WeakKeyDictionary[Run, Allowance] = weakref.WeakKeyDictionary()
@@ -193,36 +196,69 @@ class Desk:
                 self.spool.release([ticket])  # its answer was lost, so the client sent it again
                 continue
             self._register.keep_open(client.run)
-            if isinstance(content, Heading):
-                self._turns.add(client.run, Job(ticket, partial(Desk._answered, self, client, arrival)))
-                client.judging += 1
-                self.queued += 1
-            else:
+            if not isinstance(content, Heading):
                 client.take(sequence, content, ticket)
-        if self.queued:
-            self._drained.clear()
+                continue
+            client.judging += 1
+            if content.share is None or len(content.share.members) == 1:
+                self._queue(client.run, ticket, partial(self._judged, client, arrival))
+            elif parts := self._joins.setdefault(client.run, Joins()).offer(Part(client, arrival, content)):
+                self._queue_joined(parts)
 
-    def _answered(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
+    def ask_for_a_step(self, name: str | None) -> int:
+        """Of the live clients of the run with that name, or of every run. Returns how many there are."""
+        runs = (run for run in self._register.open_runs if name in (None, run.name))
+        clients = [client for run in runs for client in run.clients if client.send_note and not client.sent_all_at]
+        for client in clients:
+            client.asked += 1
+            client.send_news()
+        return len(clients)
+
+    def _queue(self, run: Run, ticket: Ticket, enter: Callable[[Result | str], None]) -> None:
+        self._turns.add(run, Job(ticket, partial(Desk._answered, self, run, ticket, enter)))
+        self.queued += 1
+        self._drained.clear()
+
+    def _queue_joined(self, parts: list[Part]) -> None:
+        def enter(answer: Result | str) -> None:
+            self.spool.release(held)
+            for part, own in zip(parts, answers_of(parts, answer), strict=True):
+                self._judged(part.client, part.arrival, own)
+
+        held: list[Ticket] = []
+        try:
+            held.append(self.spool.remember(encode_joined([part.arrival.ticket.read() for part in parts])))
+        except OSError as error:
+            enter(f"the server could not join its members: {error.strerror or error}")
+        else:
+            self._queue(parts[0].client.run, held[0], enter)
+
+    def _give_up_joins(self, run: Run, *, at_once: bool = False) -> None:
+        for part, reason in self._joins[run].given_up(run.clients, at_once=at_once) if run in self._joins else ():
+            self._judged(part.client, part.arrival, reason)
+
+    def _answered(self, run: Run, ticket: Ticket, enter: Callable[[Result | str], None], answer: Result | str) -> None:
         """On one of the pool's threads."""
-        self._answers.append((client, arrival, answer))
-        if len(self._answers) >= min(_ANSWER_BATCH, self._turns.in_pool // 2) or arrival.ticket.size > _SMALL_BYTES:
+        self._answers.append((run, ticket, partial(enter, answer)))
+        if len(self._answers) >= min(_ANSWER_BATCH, self._turns.in_pool // 2) or ticket.size > _SMALL_BYTES:
             self.submit(lambda: None)
 
     def _keep_workers_busy(self) -> None:
         """After every task, so that no worker waits for the frames that are queued before its answer."""
         while self._answers:
-            self._attempt(partial(self._judged, *self._answers.popleft()))
+            run, ticket, enter = self._answers.popleft()
+            self._turns.settle(run, ticket.size)
+            self.queued -= 1
+            self._attempt(enter)
+            if not self.queued:
+                self._drained.set()
         if self.queued > self._turns.in_pool and (jobs := list(self._turns.due(len(self._pool.depths())))):
             self._pool.submit(jobs)
 
     def _judged(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
         sequence, heading, ticket = arrival
         assert isinstance(heading, Heading)
-        self._turns.settle(client.run, ticket.size)
         client.judging -= 1
-        self.queued -= 1
-        if not self.queued:
-            self._drained.set()
         result = answer if isinstance(answer, Result) else Result.skipped(heading.op, heading.origin, answer)
         self._verdicts[result.status] += 1
         if result.status >= Status.WARNING:
@@ -293,6 +329,8 @@ class Desk:
         self.on_tick(Progress(connected, self.queued, self._verdicts))
 
     def _tend(self, run: Run) -> None:
+        if not self._holds_runs:
+            self._give_up_joins(run)
         for client in run.clients if self.spool.full else ():
             if not client.judging:
                 client.stop_waiting()  # what waits behind a gap must not fill the spool
@@ -305,6 +343,7 @@ class Desk:
 
     def _end_all(self, why_unfinished: str) -> bool:
         for run in list(self._register.open_runs):
+            self._give_up_joins(run, at_once=True)
             with self._writing_reports():
                 self._end(run, why_unfinished)
             for client in (*run.clients, *run.launchers):

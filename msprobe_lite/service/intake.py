@@ -5,7 +5,8 @@ from collections.abc import Callable
 from msprobe_lite.dispatch.segments import Ticket
 from msprobe_lite.dispatch.spool import Appender
 from msprobe_lite.records.body import FormatError
-from msprobe_lite.records.messages import Hello
+from msprobe_lite.records.messages import Hello, News, encode_message
+from msprobe_lite.records.summary import Summary
 from msprobe_lite.service.arrivals import HEAD_BYTES, Arrival, read_arrival, read_hello
 from msprobe_lite.service.desk import Desk
 from msprobe_lite.service.runs import Client
@@ -87,5 +88,8 @@ class Intake:
         self._arrivals.append(arrival)
 
     def _greet(self, hello: Hello, body: bytes) -> None:
+        if hello.asks:
+            self._send_note(encode_message(News(Summary(), final=True, asked=self._desk.ask_for_a_step(hello.run))))
+            return
         self._client = self._desk.greet(hello, self._send_note)
         self._appender = Appender(self._desk.spool, body)

@@ -10,11 +10,12 @@ from pathlib import Path
 import psutil
 
 from msprobe_lite.dispatch.worker import Judge
-from msprobe_lite.records.body import FormatError, read_header
+from msprobe_lite.records.body import FormatError, Kind, read_header, read_prefix
 from msprobe_lite.records.bounds import clipped
-from msprobe_lite.records.origin import Heading
+from msprobe_lite.records.joined import decode_joined
+from msprobe_lite.records.origin import Heading, Origin
 from msprobe_lite.records.policy import Policy
-from msprobe_lite.records.result import Result, Status
+from msprobe_lite.records.result import OutputResult, Result, Status
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -28,7 +29,7 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
     import torch
 
     from msprobe_lite.bench_functions.loading import load_references
-    from msprobe_lite.compare import check
+    from msprobe_lite.compare.checking import check, check_joined
     from msprobe_lite.records.call_codec import decode_call
 
     if any(not module.endswith(".py") for module in policy.bench_modules):  # as `python -m` would find it
@@ -47,7 +48,20 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
 
     cap_memory(_host_memory() // 2)
 
+    def judge_joined(body: bytearray) -> Result:
+        """With one output for each member. The samples are small, so the CPU judges them."""
+        try:
+            results = check_joined([decode_call(member) for member in decode_joined(body)], policy)
+        except FormatError as error:
+            return Result.skipped("", Origin(), f"the server cannot read it: {error}")
+        outputs = (
+            each.outputs[0] if each.outputs else OutputResult("", each.status, "", each.message) for each in results
+        )
+        return Result("", Origin(), Status.PASS, "", tuple(outputs), any(each.accepted for each in results))
+
     def judge(body: bytearray) -> Result:
+        if read_prefix(body).kind is Kind.JOINED:
+            return judge_joined(body)
         try:
             call = decode_call(body)
         except FormatError as error:

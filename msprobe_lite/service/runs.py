@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from msprobe_lite.dispatch.segments import Ticket
 from msprobe_lite.dispatch.spool import Spool
 from msprobe_lite.records.messages import Goodbye, Hello, News, encode_message
@@ -23,7 +25,10 @@ class Client:
     def __init__(self, hello: Hello, run: "Run", progress: Progress) -> None:
         self.hello, self.run = hello, run
         self.send_note: Callable[[bytes], None] | None = None
-        self.left_at = time.monotonic()
+        self.left_at = self.joined_at = time.monotonic()
+        # When its goodbye arrived. That enters the report only after the verdicts before it.
+        self.sent_all_at = 0.0
+        self.asked = 0
         self.goodbye_at = self.left_at if hello.client in run.report.finished else 0.0
         self.judging, self.at_rest = 0, False
         self._suspects: dict[int, str] = {}
@@ -41,6 +46,10 @@ class Client:
             self._news_at = 0.0
 
     def take(self, sequence: int, item: Result | Tally | Goodbye, ticket: Ticket) -> None:
+        if isinstance(item, Goodbye):
+            self.sent_all_at = time.monotonic()
+        elif isinstance(item, Result) and item.origin.role != self.hello.role:
+            item = replace(item, origin=replace(item.origin, role=self.hello.role))
         self.ordering.fill(sequence, (item, ticket))
         self._advance()
 
@@ -58,7 +67,7 @@ class Client:
         if self.send_note and (not if_due or (self._has_news and now - self._news_at >= _NEWS_SECONDS)):
             self._news_at, self._has_news = now, False
             summary = self.final or self.run.report.summary(None if self.hello.launcher else self.hello.client)
-            self.send_note(encode_message(News(summary, self.final is not None, self._suspects)))
+            self.send_note(encode_message(News(summary, self.final is not None, self._suspects, self.asked)))
 
     def _advance(self) -> None:
         for sequence, (item, ticket) in self.ordering.due():

@@ -29,6 +29,7 @@ def attach(
     out: PathLike | None = None,
     record: PathLike | None = None,
     run: str | None = None,
+    role: str | None = None,
     sample: str | None = None,
     steps: NumbersLike | None = None,
     ranks: NumbersLike | None = None,
@@ -48,7 +49,9 @@ def attach(
         tls: The folder with `ca.crt`, `client.crt` and `client.key`.
         out: Where the server on this machine writes the reports; `msprobe_reports` by default.
         record: A folder to write the calls to, in place of sending them. `msprobe-lite check` judges it.
-        run: A name under which the restarts of a job share their reports.
+        run: A name under which the restarts of a job share their reports. With one, the job may start while the
+            server is down.
+        role: Tells two kinds of process in one run apart, such as a trainer and a rollout that each have a rank 0.
         sample: `"auto"` (the default) or `"all"`.
         steps: The steps to watch, as in `3`, `range(10)` or `"0-3,100-"`.
         ranks: The ranks to watch, written likewise.

@@ -6,6 +6,7 @@ import os
 import socket
 import uuid
 
+from msprobe_lite.config.options import variable
 from msprobe_lite.records.messages import Hello
 
 # Set by `msprobe-lite run`, for all the processes that it spawns.
@@ -14,12 +15,14 @@ JOB_VARIABLE = "MSPROBE_LAUNCHED_JOB"
 _attachments = itertools.count()
 
 
-def new_hello(run: str | None, rank: int, *, launcher: bool = False) -> Hello:
+def new_hello(run: str | None, rank: int, *, role: str | None = None, launcher: bool = False) -> Hello:
     client = uuid.uuid4().hex
     job = os.environ.get(JOB_VARIABLE) or (
         f"{shared} #{next(_attachments)}" if (shared := _shared_by_ranks()) else client
     )
-    return Hello(client, job, run, rank, socket.gethostname(), launcher=launcher)
+    # A Ray worker learns its role after it has attached.
+    role = role or os.environ.get(variable("role"), "")
+    return Hello(client, job, run, rank, socket.gethostname(), launcher=launcher, role=role)
 
 
 def _shared_by_ranks() -> str:

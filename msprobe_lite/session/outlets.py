@@ -47,6 +47,8 @@ class Outlet:
 
     summary = Summary()
     suspects: Mapping[int, str] = MappingProxyType({})
+    # Whether an operator has asked for a checked step. Whoever acts on that resets it.
+    is_asked = False
 
     def __init__(self, hello: Hello, deliver: Callable[[Label, Sequence[Bytes]], None]) -> None:
         self.hello, self._deliver = hello, deliver
@@ -79,7 +81,7 @@ class Outlet:
             self._rested_at = self._sequence
         return is_news
 
-    def finish(self, tally: Tally) -> Summary:
+    def finish(self, tally: Tally, timeout: float | None = None) -> Summary:
         raise NotImplementedError
 
     def abandon(self) -> None:
@@ -93,7 +95,7 @@ class RecordingOutlet(Outlet):
         self._recording = Recording(directory / name, encode_message(hello))
         super().__init__(hello, self._recording.send)
 
-    def finish(self, tally: Tally) -> Summary:
+    def finish(self, tally: Tally, timeout: float | None = None) -> Summary:
         try:
             self.tell(Goodbye(tally))
         except OSError as error:
@@ -109,13 +111,15 @@ class LiveOutlet(Outlet):
     def __init__(self, options: AttachOptions, hello: Hello, announces: bool) -> None:
         self._announces = announces
         self._final, self._progress_at = threading.Event(), time.monotonic()
-        self._offered_ctrl_c = False
+        self._offered_ctrl_c, self._asked = False, 0
         self._embedded = None if options.server else EmbeddedServer(options.out, options.config)
         self._keeps_in_step, self._told, self._news = options.sample == "all", 0, threading.Condition()
         try:
             self.address = self._embedded.address if self._embedded else Address.parse(str(options.server))
             tls = client_context(options.tls) if options.tls and options.server else None
-            self._link = Link(self.address, tls, lambda start: _greeting(hello, start), self._on_note)
+            # A scheduler restarts a named job by itself, and that must not depend on us.
+            patient = bool(options.run and options.server)
+            self._link = Link(self.address, tls, lambda start: _greeting(hello, start), self._on_note, patient=patient)
         except LinkError as error:
             if self._embedded:
                 self._embedded.release()
@@ -126,7 +130,9 @@ class LiveOutlet(Outlet):
         if self._keeps_in_step:
             return self._link.has_room(nbytes, PATIENCE_SECONDS)
         unjudged = self._sequence - self._messages - self.summary.checked - self.summary.skipped
-        return self._link.down_since is None and unjudged < _MOST_UNJUDGED and self._link.has_room(nbytes, 0)
+        # A job that has started without its server keeps its first step for it.
+        is_down = self._link.down_since is not None and (self._link.was_up or self._messages > 0)
+        return not is_down and unjudged < _MOST_UNJUDGED and self._link.has_room(nbytes, 0)
 
     def end_step(self, tally: Callable[[], Tally]) -> None:
         """Waiting lets the very next step rerun what was wrong in this one."""
@@ -144,11 +150,11 @@ class LiveOutlet(Outlet):
             self._link.wait_for_answers(seconds)
         return is_news
 
-    def finish(self, tally: Tally) -> Summary:
+    def finish(self, tally: Tally, timeout: float | None = None) -> Summary:
         self._announces, self._progress_at = False, time.monotonic()
         try:
             self.tell(Goodbye(tally))
-            problem = self._wait_for_verdicts()
+            problem = self._wait_for_verdicts(timeout)
         except KeyboardInterrupt:
             if not self._offered_ctrl_c:
                 raise
@@ -164,10 +170,12 @@ class LiveOutlet(Outlet):
         if self._embedded:
             self._embedded.abandon()
 
-    def _wait_for_verdicts(self) -> str:
+    def _wait_for_verdicts(self, timeout: float | None) -> str:
         started = time.monotonic()
-        while not self._final.wait(0.25):
+        while not self._final.wait(0.05):
             now, down_since = time.monotonic(), self._link.down_since
+            if timeout is not None and now - started > timeout:
+                return "the time to wait for the last verdicts ran out"
             if down_since is not None and now - down_since > GONE_SECONDS:
                 return f"the server at {self.address} is gone"
             if min(now - self._progress_at, self._link.idle_seconds) > STALLED_SECONDS:
@@ -188,6 +196,7 @@ class LiveOutlet(Outlet):
         with self._news:
             self.suspects, self.summary = {**self.suspects, **news.suspects}, news.summary
             self._news.notify_all()
+        self.is_asked, self._asked = self.is_asked or news.asked > self._asked, news.asked
         if news.final:
             self._final.set()
         for finding in news.summary.findings if self._announces else ():

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,20 +53,25 @@ class Session:
             raise ValueError(f"a step number is a whole number from 0, not {n}")
         self._watcher.mark_step(None if n is None else operator.index(n))
 
-    def close(self) -> None:
-        """Stops watching, and waits for the verdicts. When it returns, the CSVs are complete."""
+    def close(self, timeout: float | None = None) -> None:
+        """Stops watching, and waits for the verdicts. When it returns, the CSVs are complete.
+
+        Without a `timeout`, in seconds, it waits for as long as verdicts keep coming. `summary.unanswered` counts the
+        calls that got none.
+        """
         if self._closing or os.getpid() != self._pid:
             return
         self._watcher.stop()
         if self._sink.defers_close():
             return
         self._closing = True
-        self._watcher.finish()
+        began = time.monotonic()
+        self._watcher.finish(timeout)
         outlet, tally = self._sink.release(), self._watcher.tally()
         if outlet is None:
             self._final = Summary(tally=tally)
             return
-        self._final = outlet.finish(tally)
+        self._final = outlet.finish(tally, None if timeout is None else began + timeout - time.monotonic())
         rank = outlet.hello.rank
         if not self._launched and (tally.sent or self._options.ranks is None or rank in self._options.ranks):
             title = f"msprobe_lite, rank {rank}" if rank or "RANK" in os.environ else "msprobe_lite"
@@ -93,3 +99,6 @@ class Session:
     def _report_progress(self) -> None:
         if self._sink.outlet or self._options.ranks is None or current_rank() in self._options.ranks:
             self._sink.end_step(self._watcher.tally)
+        if (outlet := self._sink.outlet) and outlet.is_asked:
+            outlet.is_asked = False
+            self._watcher.ask_for_a_step()

@@ -37,7 +37,7 @@ class OutletSink:
 
     def connect(self) -> None:
         self._may_connect = False
-        self.outlet = open_outlet(self._options, new_hello(self._options.run, current_rank()))
+        self.outlet = open_outlet(self._options, new_hello(self._options.run, current_rank(), role=self._options.role))
         atexit.register(self._close)
         # A child of multiprocessing ends without running atexit.
         self._finalizer = multiprocessing.util.Finalize(None, self._close, exitpriority=100)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msprobe_lite.transport.dialing import Address, Connection, dial
-from msprobe_lite.transport.errors import Damaged, LinkError, Refused
+from msprobe_lite.transport.errors import Damaged, LinkError, Refused, Unreachable
 from msprobe_lite.transport.frames import Bytes, Label, Note, Reply, Word, frame_header
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,10 @@ class _Frame:
 
 
 class Link:
-    """`hello` is given the lowest unanswered sequence number. `on_note` runs on the link's thread."""
+    """`hello` is given the lowest unanswered sequence number. `on_note` runs on the link's thread.
+
+    A `patient` link starts even if nothing answers yet, and keeps its frames until something does.
+    """
 
     def __init__(
         self,
@@ -54,6 +57,8 @@ class Link:
         tls: ssl.SSLContext | None,
         hello: Callable[[int], bytes],
         on_note: Callable[[bytes], None],
+        *,
+        patient: bool = False,
     ) -> None:
         self._address, self._tls, self._hello, self._on_note = address, tls, hello, on_note
         self._changed = threading.Condition()
@@ -67,7 +72,14 @@ class Link:
         self._complaint = ""
         self.down_since: float | None = None
 
-        self._connection: Connection = dial(address, tls, hello(1), on_note)
+        try:
+            self._connection: Connection = dial(address, tls, hello(1), on_note)
+        except Unreachable as error:
+            if not patient:
+                raise
+            log.warning("%s; training goes on while we retry", error)
+            self.down_since = time.monotonic()
+        self.was_up = self.down_since is None
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="msprobe-link", daemon=True)
@@ -116,7 +128,7 @@ class Link:
 
     def abandon(self) -> None:
         """For a forked child: lets go of the parent's connection without a word on it."""
-        if (descriptor := self._connection.socket.detach()) >= 0:
+        if self.was_up and (descriptor := self._connection.socket.detach()) >= 0:
             os.close(descriptor)
 
     def _wake(self) -> None:
@@ -124,6 +136,8 @@ class Link:
             self._wake_writer.send(b"\0")
 
     def _run(self) -> None:
+        if not self.was_up:
+            self._reconnect(Unreachable())
         while not self._closed.is_set():
             try:
                 with self._connection.socket:
@@ -135,7 +149,7 @@ class Link:
         self._wake_writer.close()
 
     def _reconnect(self, cause: Exception) -> None:
-        self.down_since, delay, told = time.monotonic(), 0.02, False
+        self.down_since, delay, told = time.monotonic(), 0.02, not self.was_up
         if isinstance(cause, Refused):
             self._complain(f"hung up: {cause}")
             delay = 0.5
@@ -154,7 +168,7 @@ class Link:
             else:
                 if told:
                     log.warning("the server at %s is back", self._address)
-                self.down_since = None
+                self.down_since, self.was_up = None, True
                 return
 
     def _complain(self, complaint: str) -> None:

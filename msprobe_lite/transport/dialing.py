@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from msprobe_lite.transport.errors import Damaged, LinkError, Refused, Revoked
+from msprobe_lite.transport.errors import Damaged, LinkError, Refused, Revoked, Unreachable
 from msprobe_lite.transport.frames import Label, Note, Reply, ReplyDecoder, Word, frame_header
 from msprobe_lite.transport.tls import COPY_ADVICE
 
@@ -52,7 +52,10 @@ def dial(address: Address, tls: ssl.SSLContext | None, hello: bytes, on_note: Ca
     except (OSError, UnicodeError, LinkError) as error:
         if stream is not None:
             stream.close()
-        raise LinkError(f"cannot connect to {address}: {_explain(error, address, tls is not None)}") from None
+        is_silent = isinstance(error, TimeoutError) or (stream is None and isinstance(error, OSError))
+        raise (Unreachable if is_silent else LinkError)(
+            f"cannot connect to {address}: {_explain(error, address, tls is not None)}"
+        ) from None
     return connection
 
 

@@ -15,3 +15,7 @@ class Revoked(LinkError):
 
 class Damaged(LinkError):
     """The bytes were changed on the way; a new connection may do better."""
+
+
+class Unreachable(LinkError):
+    """Nothing answers there, which may pass."""
