@@ -40,17 +40,32 @@ def judge_members(calls: Sequence[Call]) -> list[OutputResult]:
     sent = [_segments(call.arguments["sent"].tensor(), call.arguments["sent_lengths"], share) for call in calls]
     # Without segments for each, all members are owed the same.
     common = None if share.pattern in SENDS_TO_EACH else _owed(sent, 0, share)
-    verdicts = [_verdict(call, place, common or _owed(sent, place, share), share) for place, call in enumerate(calls)]
-    # Ranks are matched by counting within a step, which fails if they do not agree on their steps.
-    sequences = {call.arguments.get("sequence") for call in calls}
-    if len(calls) > 1 and (len(sequences) > 1 or None in sequences):
-        pairs = zip(verdicts, calls, strict=True)
-        if (
-            sum(2 * verdict.outside > call.result.values.numel() for verdict, call in pairs if call.result)
-            >= len(calls) - 1
-        ):
-            raise CannotJudge("its members' records hardly fit each other, and may be of different collectives")
+    owed = [common or _owed(sent, place, share) for place in range(len(calls))]
+    verdicts = [_verdict(call, place, owed[place], share) for place, call in enumerate(calls)]
+    if len(calls) > 1 and _may_be_strangers(calls, verdicts, [due for due, _ in owed]):
+        raise CannotJudge("its members' records hardly fit each other, and may be of different collectives")
     return verdicts
+
+
+def _may_be_strangers(calls: Sequence[Call], verdicts: list[OutputResult], dues: list[Tensor]) -> bool:
+    """Ranks are matched by counting within a step, which fails if they do not agree on their steps."""
+    sequences = {call.arguments.get("sequence") for call in calls}
+    if len(sequences) == 1 and None not in sequences:
+        return False
+    heard = [(call.result.tensor(), *rest) for call, *rest in zip(calls, verdicts, dues, strict=True) if call.result]
+    if sum(2 * verdict.outside > len(got) for got, verdict, _ in heard) < max(len(calls) - 1, 1):
+        return False
+    # The values that are owed, though in other places, can only have come from this collective.
+    return not _same_values(torch.cat([got for got, _, _ in heard]), torch.cat([due for _, _, due in heard]))
+
+
+def _same_values(got: Tensor, due: Tensor) -> bool:
+    if got.is_complex() or got.shape != due.shape:
+        return False
+    ours, theirs = widen(got).sort().values, widen(due).sort().values
+    if not is_inexact(got.dtype):
+        return torch.equal(ours, theirs)
+    return bool((ours - theirs).abs().max() <= 4 * unit_roundoff(got.dtype) * theirs.abs().max())
 
 
 def _segments(values: Tensor, lengths: list[int], share: Share) -> Sequence[Tensor]:
@@ -99,7 +114,7 @@ def _verdict(call: Call, place: int, owed: tuple[Tensor, Tensor | None], share: 
     message = (
         f"{count:,} of {len(got):,} checked elements {'is' if count == 1 else 'are'} off, first at "
         f"{_place_of(first, lengths, share)}: got {show(widen(got)[first])}, expected {show(widen(due)[first])} "
-        f"from its {len(share.members):,} members{_cause(widen(got), widen(due), wrong)}"
+        f"from its {len(share.members):,} members{_cause(got, due, wrong)}"
     )
     return OutputResult(_LABEL, Status.ERROR, RULE, message, outside=count, **figures)  # type: ignore[arg-type]
 
@@ -114,7 +129,6 @@ def _place_of(position: int, lengths: list[int], share: Share) -> str:
 
 
 def _cause(got: Tensor, due: Tensor, wrong: Tensor) -> str:
-    if not got[wrong].any():
+    if not widen(got)[wrong].any():
         return "; they are all zero"
-    permuted = not got.is_complex() and torch.equal(got.sort().values, due.to(got.dtype).sort().values)
-    return "; the right values are there, in another order" if permuted else ""
+    return "; the right values are there, in another order" if _same_values(got, due) else ""
