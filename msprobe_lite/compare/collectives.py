@@ -52,7 +52,8 @@ def _may_be_strangers(calls: Sequence[Call], verdicts: list[OutputResult], dues:
     sequences = {call.arguments.get("sequence") for call in calls}
     if len(sequences) == 1 and None not in sequences:
         return False
-    heard = [(call.result.tensor(), *rest) for call, *rest in zip(calls, verdicts, dues, strict=True) if call.result]
+    members = zip(calls, verdicts, dues, strict=True)
+    heard = [(call.result.tensor(), verdict, due) for call, verdict, due in members if call.result]
     if sum(2 * verdict.outside > len(got) for got, verdict, _ in heard) < max(len(calls) - 1, 1):
         return False
     # The values that are owed, though in other places, can only have come from this collective.
