@@ -23,6 +23,7 @@ from msprobe_lite.compare.numbers import is_inexact, real_dtype
 from msprobe_lite.compare.originals import Original, OriginalReplay
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
 from msprobe_lite.compare.overflow import overflow_in
+from msprobe_lite.compare.pictures import with_few_pictures
 from msprobe_lite.compare.pieces import joined, of_the_whole, parts_of
 from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
 from msprobe_lite.compare.replay import CannotJudge, Outcome, Replay, first_line, output_label
@@ -157,7 +158,8 @@ def _rolled_up(call: Call, verdicts: list[OutputResult], reading: str = "") -> R
         message += f" (and {others} more output{'s' * (others > 1)})"
     if reading and worst.status is not Status.ERROR:
         message = "; ".join(filter(None, [message, f"it fits the reading that {reading}"]))
-    return Result(call.op, call.origin, worst.status, message, tuple(verdicts), rerun=call.rerun)
+    outputs = with_few_pictures(verdicts) if worst.status > Status.PASS else tuple(verdicts)
+    return Result(call.op, call.origin, worst.status, message, outputs, rerun=call.rerun)
 
 
 def _verdicts(replay: Replay, policy: Policy) -> Iterator[OutputResult]:

@@ -9,6 +9,7 @@ from msprobe_lite.compare.messages import describe, worst_index
 from msprobe_lite.compare.modes import saturated
 from msprobe_lite.compare.numbers import is_inexact, largest, same, widen
 from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.pictures import picture_of
 from msprobe_lite.compare.replay import Replay
 from msprobe_lite.operators.kinds import CASTS
 from msprobe_lite.operators.names import family
@@ -30,10 +31,11 @@ def judge_exact(replay: Replay, output: Output) -> OutputResult:
     if not wrong.any():
         return output.verdict(Status.PASS, RULE)
     message = describe(output, wrong, worst_index(wrong), widen(got), widen(expected))
+    figures = {"outside": int(wrong.sum()), "picture": picture_of(replay, output, expected, wrong)}
     if switch := saturated(replay.call, got, expected, wrong):
-        return output.verdict(Status.WARNING, RULE, f"{message}; explained by {switch}", outside=int(wrong.sum()))
+        return output.verdict(Status.WARNING, RULE, f"{message}; explained by {switch}", **figures)
     message = with_cause(message, Evidence(replay, output, expected, wrong))
-    return output.verdict(Status.ERROR, RULE, message, outside=int(wrong.sum()))
+    return output.verdict(Status.ERROR, RULE, message, **figures)
 
 
 def judge_unchanged(replay: Replay, output: Output) -> OutputResult:
@@ -45,7 +47,8 @@ def judge_unchanged(replay: Replay, output: Output) -> OutputResult:
     if not wrong.any():
         return output.verdict(Status.PASS, "unchanged")
     message = f"this input must not be written, but {describe(output, wrong, worst_index(wrong), got, before)}"
-    return output.verdict(Status.ERROR, "unchanged", message, outside=int(wrong.sum()))
+    picture = picture_of(replay, output, before, wrong)
+    return output.verdict(Status.ERROR, "unchanged", message, outside=int(wrong.sum()), picture=picture)
 
 
 def _other_reading(replay: Replay, output: Output) -> Tensor | None:

@@ -12,6 +12,7 @@ from msprobe_lite.compare.messages import describe, worst_index
 from msprobe_lite.compare.modes import reducing_switch, saturated
 from msprobe_lite.compare.numbers import all_finite, largest, rounded, same, widen
 from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.pictures import picture_of
 from msprobe_lite.compare.pooled import Pool, judge_pooled
 from msprobe_lite.compare.replay import Replay
 from msprobe_lite.compare.sensitivity import Sensitivities
@@ -58,8 +59,11 @@ def judge_floating(
         if status is Status.PASS and figures["bound_used"] > NEARLY_USED_UP:
             worst = describe(output, used > NEARLY_USED_UP, worst_index(used), got, reference, allowed)
             status, message = Status.WARNING, f"within its bound, but only just: {worst.replace(' off,', ' near it,')}"
+        if status is not Status.PASS:
+            figures["picture"] = picture_of(replay, output, reference, used, allowed, NEARLY_USED_UP)
         return output.verdict(status, RULE, message, **figures)
 
+    figures["picture"] = picture_of(replay, output, reference, used, allowed)
     due = torch.where((nearest := rounded(reference, output.got.dtype)).isinf(), nearest, reference)
     message = describe(output, wrong, worst_index(used), got, due, allowed)
     if not granted and (excuse := _excuse(replay, output, bound, reference, error, allowed)):

@@ -29,6 +29,40 @@ class StandardResult(msgspec.Struct, frozen=True):
     tests: dict[str, bool]
 
 
+# The upper ends of a histogram's bins. One more bin takes the rest.
+ULP_EDGES = (0.5, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 16384.0)
+
+
+class Element(msgspec.Struct, frozen=True):
+    # In the whole tensor, even if only a piece was judged.
+    index: tuple[int, ...]
+    # As text, which holds any dtype's values.
+    got: str
+    expected: str
+    error: float
+    allowed: float | None
+
+
+class Picture(msgspec.Struct, frozen=True):
+    """What a report draws of an output that did not pass."""
+
+    # What sets the marked elements apart, as in "beyond the bound".
+    marks: str
+    # Their largest error, as a share of the root mean square of the expected values.
+    severity: float
+    # Their number in each cell of the whole tensor, whose last axis runs across. None where nothing was judged.
+    grid: tuple[tuple[int | None, ...], ...]
+    # A point is an element's value of `against`, and its error.
+    against: str
+    marked_points: tuple[tuple[float, float], ...]
+    other_points: tuple[tuple[float, float], ...]
+    # Counts by `ULP_EDGES`, or empty under an exact rule. `peer` is the type of the judging device.
+    device_ulps: tuple[int, ...]
+    peer_ulps: tuple[int, ...]
+    peer: str
+    worst: tuple[Element, ...]
+
+
 class OutputResult(msgspec.Struct, frozen=True):
     """The verdict on one returned value, or on one argument that the call wrote."""
 
@@ -42,6 +76,7 @@ class OutputResult(msgspec.Struct, frozen=True):
     max_error: float | None = None
     bound_used: float | None = None
     standard: StandardResult | None = None
+    picture: Picture | None = None
 
 
 class Result(msgspec.Struct, frozen=True):
