@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from msprobe_lite.cli.reporting import diff, report
 from msprobe_lite.cli.running import COULD_NOT_DO_THE_JOB, new_app
 from msprobe_lite.cli.server import BenchModules, CertNames, Config, Devices, Out, Standard, Version
 from msprobe_lite.config.errors import require_writable
@@ -104,3 +105,7 @@ def check(
         display.clear()
     statuses = {summary.exit_status for summary in display.summaries}
     raise Exit(1 if 1 in statuses else 0 if intact and statuses == {0} else COULD_NOT_DO_THE_JOB)
+
+
+app.command()(report)
+app.command()(diff)
