@@ -169,7 +169,7 @@ def test_the_embedded_server_obeys_the_config_and_leaves_nothing_behind(tmp_path
     assert [(finding.status, finding.operator) for finding in session.summary.findings] == [
         ("accepted", "Aten.hardswish_backward")
     ]
-    assert {path.suffix for path in (tmp_path / "out").iterdir()} == {".csv", ".sqlite", ".lock"}
+    assert {path.suffix for path in (tmp_path / "out").iterdir()} == {".csv", ".html", ".sqlite", ".lock"}
 
 
 @pytest.mark.parametrize("sample", ["auto", "all"])

@@ -25,6 +25,7 @@ from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, Policy
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.report.evidence import Exhibit
+from msprobe_lite.report.press import Press
 from msprobe_lite.service.allowances import Allowance
 from msprobe_lite.service.arrivals import HEAD_BYTES, Arrival, read_arrival, read_hello
 from msprobe_lite.service.judging import new_judge
@@ -101,6 +102,7 @@ class Desk:
         self._answers: deque[tuple[Client, Arrival, Result | str]] = deque()
         self.queued = 0
         self._turns = Turns()
+        self._press = Press()
         self._allowances: weakref.WeakKeyDictionary[Run, Allowance] = weakref.WeakKeyDictionary()
         self._pause, self._report_trouble = Pause(), ""
         self._drained = threading.Event()
@@ -134,6 +136,7 @@ class Desk:
         self._tasks.put(None)
         self._thread.join()
         self._pool.close()
+        self._press.close()
         unfinished = self._has_heir and bool(self._register.open_runs)
         if unfinished:
             log.warning("some verdicts are not stored; the next server on %s will finish them", self._out)
@@ -316,4 +319,5 @@ class Desk:
         summary = run.end(why_unfinished)
         self._register.close(run)
         if run.clients:
+            self._press.order(run.report.path, summary.incomplete)
             self.on_end(run, summary)
