@@ -39,8 +39,7 @@ def real_page(folder):
     model = StripeNet()
     with inject("F01"), inject("F08"), msprobe_lite.attach(model, out=folder, sample="all"):
         train(model, 5)
-    (page,) = folder.glob("*.html")
-    return page
+    return write_page(next(folder.glob("*.sqlite")))[0]
 
 
 def large_page(folder):
@@ -90,7 +89,7 @@ def main():
         pages = {"real": real_page(Path(folder, "real")), "large": large_page(Path(folder, "large"))}
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-            tab, requests, complaints = browser.new_page(viewport={"width": 1100, "height": 780}), [], []
+            tab, requests, complaints = browser.new_page(viewport={"width": 1100, "height": 830}), [], []
             tab.on("request", lambda request: requests.append(request.url))
             tab.on("console", lambda message: complaints.append(message.text))
             tab.on("pageerror", complaints.append)

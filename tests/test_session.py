@@ -169,6 +169,7 @@ def test_the_embedded_server_obeys_the_config_and_leaves_nothing_behind(tmp_path
     assert [(finding.status, finding.operator) for finding in session.summary.findings] == [
         ("accepted", "Aten.hardswish_backward")
     ]
+    wait_until(lambda: any((tmp_path / "out").glob("*.html")))
     assert {path.suffix for path in (tmp_path / "out").iterdir()} == {".csv", ".html", ".sqlite", ".lock"}
 
 

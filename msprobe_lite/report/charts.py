@@ -35,7 +35,7 @@ class Chart(NamedTuple):
 def error_map(output: OutputResult, picture: Picture) -> Chart:
     grid, boxes = picture.grid, []
     rows, columns = math.prod(output.shape[:-1]), math.prod(output.shape[-1:])
-    most = max((count or 0 for line in grid for count in line), default=0)
+    most = max([1, *(count or 0 for line in grid for count in line)])
 
     def part(cell: int, cells: int, size: int) -> str:
         first, last = -(-cell * size // cells), -(-(cell + 1) * size // cells) - 1

@@ -140,7 +140,7 @@ def digest_of(path: Path, incomplete: str = "", each: Callable[[Row], None] = la
         for row in store.rows():
             result, origin = row.result, row.result.origin
             status, operator = status_of(result), api_name(result.op)
-            board.add(row.name, result)
+            board.add(row.name, result, row.client)
             calls[row.client, (origin.role, origin.rank)] += 1
             digest.operators[operator][status] += 1
             digest.modules[origin.role, origin.module][status] += 1
@@ -161,7 +161,7 @@ def digest_of(path: Path, incomplete: str = "", each: Callable[[Row], None] = la
     }
     if unfinished and not incomplete:
         incomplete = f"rank {rank_words(unfinished)} is still running, or went away without closing its session"
-    digest.summary = board.summary(Tally.total(tallies.values()), (), incomplete)
+    digest.summary = board.summary(Tally.total(tallies.values()), (), incomplete, tallies)
     digest.groups = sorted(
         groups.values(), key=lambda group: (WORST_FIRST.index(group.status), -group.severity, -group.extent.calls)
     )

@@ -42,7 +42,7 @@ def as_json(digest: Digest) -> str:
 
     findings = [
         {"operator": group.operator, "status": group.status, **extent(group.extent)}
-        | {"dtypes": sorted(group.dtypes), "rerun": digest.finding(group).rerun}
+        | {"dtypes": sorted(group.dtypes), "alone": digest.finding(group).alone, "rerun": digest.finding(group).rerun}
         | {"worst_call": {"name": group.worst.name, **msgspec.structs.asdict(group.worst.result.origin)}}
         | {"message": group.worst.result.message}
         | {"places": [place._asdict() | extent(there) for place, there in group.busiest_places]}
