@@ -237,10 +237,10 @@ def changes(tmp_path, old, new):
 @pytest.mark.parametrize(
     ("old", "new", "kind", "status"),
     [
-        ([result()], [result(used=0.19)], None, 0),
+        ([result(used=0.3)], [result(used=0.55)], None, 0),
         ([result(used=0.001)], [result(used=0.01)], None, 0),
         ([result()], [result(used=0.3)], "lost accuracy", 0),
-        ([result()], [result(status=WARNING)], "lost accuracy", 0),
+        ([result()], [result(status=WARNING)], "has a new Warning", 0),
         ([result()], [result(), result(used=0.7, shape=(9,))], None, 0),
         ([result()], [result(status=ERROR)], "became wrong", 1),
         ([result()], [result(status=ERROR, shape=(9,))], "wrong, and not checked before", 1),
@@ -255,6 +255,13 @@ def changes(tmp_path, old, new):
 )
 def test_diff_names_the_change(tmp_path, old, new, kind, status):
     assert changes(tmp_path, old, new) == ([(kind, "mm")] if kind else [], status)
+
+
+def test_diff_calls_a_bias_within_the_bound_a_loss(tmp_path):
+    call = call_of(torch.exp, 0.6 * torch.rand(4096))
+    biased = check(tampered(call, lambda values: (values.view(torch.int32) + 2).view(torch.float32)))
+    assert biased.status is WARNING
+    assert changes(tmp_path, [check(call)], [biased]) == ([("lost accuracy", "exp")], 0)
 
 
 def test_diff_tells_a_fix_from_other_data(tmp_path):

@@ -13,7 +13,7 @@ from msprobe_lite.report.store import Row
 from msprobe_lite.report.terminal import counted, headline, printable
 
 # Other data moves the share of the bound that a kernel uses. A loss must be this many times, and this much, more.
-_FACTOR, _MARGIN = 2.0, 0.05
+_FACTOR, _MARGIN = 2.0, 0.1
 
 
 class Site(NamedTuple):
@@ -33,6 +33,8 @@ class Record:
 
     wrong: str = ""
     doubtful: str = ""
+    # The Warning is about the kernel's errors, and not about the model's values or arguments.
+    inexact: bool = False
     most_used: float | None = None
 
 
@@ -94,10 +96,15 @@ def _fixed(old: Kernel, new: Kernel) -> str:
     return (was := _wrong_at(_wrong(old), old)) and f"it was wrong in {was}"
 
 
+def _new_warning(old: Kernel, new: Kernel) -> str:
+    sites = [site for site in new if site in old and new[site].doubtful and not old[site].doubtful]
+    return _at(sites, new[sites[0]].doubtful) if sites else ""
+
+
 def _lost_accuracy(old: Kernel, new: Kernel) -> str:
     shared = [site for site in new if site in old]
-    if doubtful := [site for site in shared if new[site].doubtful and not old[site].doubtful]:
-        return _at(doubtful, f"now a Warning: {new[doubtful[0]].doubtful}")
+    if any(new[site].inexact and not old[site].doubtful for site in shared):
+        return _new_warning(old, {site: new[site] for site in shared if new[site].inexact})
     pairs = [(old[site].most_used, new[site].most_used) for site in shared]
     known = [(was, now) for was, now in pairs if was is not None and now is not None]
     before, after = map(fmean, zip(*known, strict=True)) if known else (0.0, 0.0)
@@ -114,6 +121,7 @@ _KINDS: dict[str, Callable[[Kernel, Kernel], str]] = {
     "not checked again": _not_checked_again,
     "fixed": _fixed,
     "lost accuracy": _lost_accuracy,
+    "has a new Warning": _new_warning,
 }
 
 
@@ -130,6 +138,7 @@ def _kernels_in(store: Path) -> tuple[Digest, dict[tuple[str, str], Kernel]]:
                 record.wrong = record.wrong or output.message or "wrong"
             elif output.status is Status.WARNING:
                 record.doubtful = record.doubtful or output.message or "doubtful"
+                record.inexact |= output.picture is not None
             if output.bound_used is not None:
                 record.most_used = max(record.most_used or 0.0, output.bound_used)
 
