@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 from msprobe_lite.cli.running import COULD_NOT_DO_THE_JOB, new_app
 from msprobe_lite.cli.server import BenchModules, CertNames, Config, Devices, Out, Standard, Version
+from msprobe_lite.cli.sweeping import sweep
 from msprobe_lite.config.errors import require_writable
 from msprobe_lite.config.options import ServerOptions, server_options
 
@@ -55,6 +56,9 @@ def run(
     arguments |= {"overhead": overhead, "step_bytes": step_bytes}
     arguments |= {"include": ",".join(include or ()) or None, "exclude": ",".join(exclude or ()) or None}
     raise Exit(launch(command, arguments))
+
+
+app.command()(sweep)
 
 
 @app.command()

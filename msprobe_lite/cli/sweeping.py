@@ -1,0 +1,71 @@
+"""`msprobe-lite sweep`: its flags."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from msprobe_lite.cli.server import Config, Out
+from msprobe_lite.config import sweeps, values
+from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.config.file import Readers, read_settings
+from msprobe_lite.config.options import as_flag, attach_options
+
+Words = list[str] | None
+
+_READERS: Readers = {"dtype": sweeps.dtypes, "shape": sweeps.shapes, "memory": values.quota}
+
+
+def sweep(
+    ops: Annotated[Words, Argument(metavar="OP...", help="Operators, as in mul, or TOML files of sweeps.")] = None,
+    device: Annotated[str | None, Option(metavar="NAME", help="The device under test: npu, cuda:1, cpu.")] = None,
+    recording: Annotated[Path | None, Option("--from", metavar="PATH", help="Try this recording's signatures.")] = None,
+    dtype: Annotated[Words, Option(metavar="LIST", help="As in bf16, or fp32+bf16 for mixed operands.")] = None,
+    shape: Annotated[Words, Option(metavar="LIST", help="As in 17x33,4096x4096.")] = None,
+    function: Annotated[str | None, Option(metavar="MODULE:NAME", help="Try this in the operator's place.")] = None,
+    library: Annotated[str | None, Option(metavar="MODULE:NAME", help="A context that overrides kernels.")] = None,
+    time: Annotated[bool, Option("--time", help="Time what is right, beside a baseline.")] = False,
+    baseline_device: Annotated[
+        str | None, Option(metavar="NAME", help="[default: --device with --function or --library, else cpu]")
+    ] = None,
+    baseline_function: Annotated[str | None, Option(metavar="MODULE:NAME", help="[default: the operator]")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="The most for a case.  [default: half of free]")] = None,
+    simulate: Annotated[bool, Option("--simulate", help="Simulate an NPU on this machine's CPU.")] = False,
+    fault: Annotated[str | None, Option(metavar="KEY", help="Give the device a known fault, as in F01.")] = None,
+    server: Annotated[str | None, Option(metavar="HOST:PORT", help="[default: start one on this machine]")] = None,
+    tls: Annotated[str | None, Option(metavar="DIR", help="Holds ca.crt, client.crt and client.key.")] = None,
+    out: Out = None,
+    config: Config = None,
+) -> None:
+    """Try operators without a model: forward and backward, over dtypes, shapes, layouts and special values."""
+    rules = {
+        "name an operator or a TOML file, as in: msprobe-lite sweep mul --device npu": not (ops or recording),
+        "name the device under test with --device, or give --simulate": not (device or simulate),
+        "a recording has its own shapes; leave out --shape or --from": recording and shape,
+        "a baseline is only timed; add --time": (baseline_device or baseline_function) and not time,
+    }
+    if broken := next((message for message, is_broken in rules.items() if is_broken), None):
+        raise MsprobeError(broken)
+    given = {"dtype": ",".join(dtype or ()) or None, "shape": ",".join(shape or ()) or None, "memory": memory}
+    settings = read_settings(given, _READERS, as_flag, Path.cwd())
+    options = attach_options({"server": server, "tls": tls, "out": out, "config": config}, as_flag)
+    sources = [each for op in ops or () for each in (sweeps.load_sweeps(Path(op)) if op.endswith(".toml") else [op])]
+
+    from msprobe_lite.cli.sweep_run import Request, run_sweep
+
+    request = Request(
+        sources=sources,
+        recording=recording,
+        dtypes=settings.get("dtype", ()),
+        shapes=settings.get("shape", ()),
+        memory=settings.get("memory"),
+        device=device or "npu",
+        function=function,
+        library=library,
+        simulate=simulate,
+        fault=fault,
+        time=time,
+        baseline_device=baseline_device,
+        baseline_function=baseline_function,
+    )
+    raise Exit(run_sweep(request, options))
