@@ -90,8 +90,9 @@ class Case:
 
     @property
     def dtypes(self) -> str:
-        floats = [operand for operand in self.operands if operand.dtype.is_floating_point]
-        return "+".join(dict.fromkeys(short_name(operand.dtype) for operand in floats or self.operands))
+        """Masks and indices are left out."""
+        numbers = [operand for operand in self.operands if operand.dtype not in (torch.bool, torch.int64)]
+        return "+".join(dict.fromkeys(short_name(operand.dtype) for operand in numbers or self.operands))
 
     @property
     def size(self) -> str:

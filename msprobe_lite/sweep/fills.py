@@ -67,12 +67,14 @@ def repeating(values: Tensor) -> Fill:
 
 
 def edges(points: Iterable[float], dtype: torch.dtype) -> Tensor:
-    """The points, 1, their negatives and the neighbours of all those; zeros, subnormals, and the largest numbers."""
+    """The points, 1, their negatives and the neighbours of all those; zeros, subnormals, and a large number."""
     limits = torch.finfo(dtype)
+    # Any larger, and whether a product or a sum overflows on the way would depend on the order of its terms.
+    large = math.sqrt(limits.max) / 2
     centres = torch.tensor(sorted({1.0, *map(abs, points)}), dtype=torch.float64).to(dtype)
     bits = centres[(centres.double() > 0) & (centres.double() < limits.max)].view(_BITS[dtype.itemsize])
     around = torch.cat([bits - 1, bits, bits + 1]).view(dtype).double()
-    extremes = [0.0, limits.tiny * limits.eps, limits.tiny * (1 - limits.eps), limits.tiny, limits.max]
+    extremes = [0.0, limits.tiny * limits.eps, limits.tiny * (1 - limits.eps), limits.tiny, large]
     positive = torch.cat([around, torch.tensor(extremes, dtype=torch.float64)])
     return torch.cat([positive, -positive])
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from msprobe_lite.operators import kinds
-from msprobe_lite.operators.names import family
 from msprobe_lite.operators.patterns import any_match, operator_spellings
 from msprobe_lite.operators.schemas import call_by_name, communicates
 from msprobe_lite.records.call import Call, Snapshot, Whole
@@ -58,6 +57,6 @@ def _operator(name: str) -> Any:
         op = getattr(getattr(getattr(torch.ops, space), packet), overload)
     except (AttributeError, ValueError, RuntimeError):
         raise SweepError(f"this process has no operator {name}") from None
-    if not isinstance(op, torch._ops.OpOverload) or family(name) in kinds.NEVERRUN or communicates(op):
+    if not isinstance(op, torch._ops.OpOverload) or not kinds.only_computes(op) or communicates(op):
         raise SweepError(f"{name} does more than compute, so it is not run")
     return op

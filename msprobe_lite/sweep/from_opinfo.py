@@ -68,12 +68,8 @@ def _samples(info: Any, dtype: torch.dtype) -> list[Case]:
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         samples = list(itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=differentiable), _TRIED_SAMPLES))
-    return [
-        Case(
-            name, info.op, *tree_map(_operand, ((sample.input, *sample.args), dict(sample.kwargs))), f"sample {number}"
-        )
-        for number, sample in enumerate(samples)
-    ]
+    given = (tree_map(_operand, ((sample.input, *sample.args), dict(sample.kwargs))) for sample in samples)
+    return [Case(name, info.op, args, kwargs, f"sample {number}") for number, (args, kwargs) in enumerate(given)]
 
 
 def _operand(value: Any) -> Any:
@@ -90,7 +86,8 @@ def _input_bytes(case: Case) -> int:
 
 def _template(info: Any, samples: list[Case]) -> Case | None:
     """A sample whose tensors have one shape, and which torch also takes at others."""
-    low, high = getattr(info, "domain", None) or (None, None)
+    domain: Any = getattr(info, "domain", None) or (None, None)
+    low, high = domain
     if low is None and high is None:
         fill = fills.normal(3.0)
     else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 # `accepted` is an error that a config file lists as a known issue. `raised` is a call that the device refused.
 STATUSES = ("error", "raised", "accepted", "SKIP", "Warning", "pass")
+_LISTED_WARNINGS = 2
 _RIGHT = ("pass", "Warning")
 _WRONG = ("error", "raised", "accepted")
 
@@ -40,11 +41,17 @@ class Row:
 
 
 def verdict_table(rows: Sequence[Row]) -> str:
-    """The counts for each operator, dtype and direction, and then every case that did not pass."""
+    """The counts for each operator, dtype and direction, and then the cases that did not pass."""
     counts = [(*key, _counted(group)) for key, group in _groups(rows).items()]
     tables = [_markdown(("operator", "dtype", "direction", "cases"), counts)]
-    if others := sorted((row for row in rows if row.status != "pass"), key=lambda row: STATUSES.index(row.status)):
-        lines = [(row.status, row.operator, row.dtypes, row.direction, row.inputs, row.note) for row in others]
+    lines = []
+    for status in STATUSES[:-1]:
+        for key, group in _groups([row for row in rows if row.status == status]).items():
+            listed = group[:_LISTED_WARNINGS] if status == "Warning" else group
+            lines += [(status, *key, row.inputs, row.note) for row in listed]
+            if len(group) > len(listed):
+                lines.append((status, *key, f"{len(group) - len(listed)} more", ""))
+    if lines:
         tables.append(_markdown(("status", "operator", "dtype", "direction", "size", "note"), lines))
     return "\n\n".join(tables)
 
