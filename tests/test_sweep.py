@@ -74,9 +74,7 @@ def test_a_shipped_sweep_passes_a_healthy_device_and_fails_a_faulty_one(sweep, n
     assert {row["cases"] for row in counts} == {"1 pass"}
     status, _, others = sweep(SWEEPS / f"{name}.toml", "--shape", shape, "--fault", fault)
     assert status == 1
-    assert {each for each in wrong_in(others) if each[0] != "float16+bfloat16"} == {
-        each for each in due if each[0] != "float16+bfloat16"
-    }
+    assert wrong_in(others) == due
 
 
 def test_the_command_times_a_simulated_npu_and_gives_a_wrong_result_no_speed(server):

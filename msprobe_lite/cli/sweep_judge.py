@@ -31,6 +31,7 @@ class ServerJudge:
         self._message = ""
 
     def send(self, call: Call) -> None:
+        self._outlet.has_room(0)  # waits, so that the calls of one case do not pile up in memory
         self._outlet.send(lambda sequence: encode_call(call, sequence), 0, call.origin.step)
         self._sent, self._cases = self._sent + 1, call.origin.step + 1
         self._message = call.verdict.message if call.verdict else ""

@@ -24,7 +24,10 @@ def dtypes(value: Any) -> tuple[str, ...]:
 
 
 def shapes(value: Any) -> tuple[tuple[int, ...], ...]:
-    names = values.words(value)
+    try:
+        names = values.words(value)
+    except ValueError:
+        names = ()
     if not names or not all(re.fullmatch(r"[0-9]{1,12}(x[0-9]{1,12}){0,7}", name) for name in names):
         raise ValueError("shapes, as in '4096' or '17x33'")
     return tuple(tuple(map(int, name.split("x"))) for name in names)
