@@ -39,9 +39,7 @@ class OutletSink:
         self._may_connect = False
         self.outlet = open_outlet(self._options, new_hello(self._options.run, current_rank(), role=self._options.role))
         atexit.register(self._close)
-        # A child of multiprocessing ends without running atexit.
-        self._finalizer = multiprocessing.util.Finalize(None, self._close, exitpriority=100)
-        _close_before_a_pool_ends_us(self._close)
+        self._finalizer = _close_when_a_child_ends(self._close)
 
     def has_room(self, nbytes: int) -> bool:
         with self._in_use() as outlet:
@@ -86,15 +84,23 @@ class OutletSink:
             log.warning("%s; this process goes unchecked", error)
 
 
-def _close_before_a_pool_ends_us(close: Callable[[], None]) -> None:
-    """A pool ends its idle workers with SIGTERM. Elsewhere a handler could keep a stuck process alive."""
+def _close_when_a_child_ends(close: Callable[[], None]) -> multiprocessing.util.Finalize:
+    """A child of multiprocessing ends without running atexit, and a pool ends its idle workers with SIGTERM."""
 
     def close_and_end(number: int, _frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)
         close()
         os.kill(os.getpid(), number)
 
+    def close_on_the_way_out() -> None:
+        # The pool's signal follows its request to leave, and must not cut this close short.
+        if signal.getsignal(signal.SIGTERM) is close_and_end:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        close()
+
+    # Outside a pool, a handler could keep a stuck process alive.
     in_pool = "PoolWorker" in multiprocessing.current_process().name
     on_main_thread = threading.current_thread() is threading.main_thread()
     if in_pool and on_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, close_and_end)
+    return multiprocessing.util.Finalize(None, close_on_the_way_out, exitpriority=100)
