@@ -15,7 +15,7 @@ from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.call_codec import decode_call
 from msprobe_lite.records.messages import decode_message
 from msprobe_lite.report.csv_files import result_row
-from msprobe_lite.report.evidence import evidence_path
+from msprobe_lite.report.picking import pick_call
 from msprobe_lite.report.run_report import RunReport
 from msprobe_lite.report.store import Store
 from msprobe_lite.transport.frames import ReplyDecoder, Word
@@ -70,12 +70,12 @@ def test_a_version_1_store_opens_whole(tmp_path):
 
 def test_version_1_evidence_is_found_and_later_evidence_is_refused_by_name(tmp_path):
     folder = shutil.copytree(V1, tmp_path / "v1")
-    kept = evidence_path(folder / STORE, 0, "Aten.abs.0")
+    _, kept = pick_call(folder / STORE, "Aten.abs.0")
     assert kept.read_bytes() in (V1 / "calls.msprobe").read_bytes()
     assert decode_call(bytearray(kept.read_bytes())).op == "aten.abs.default"
     kept.with_name("format.json").write_text('{"version": 99}')
     with pytest.raises(FormatError, match="evidence version 99"):
-        evidence_path(folder / STORE, 0, "Aten.abs.0")
+        pick_call(folder / STORE, "Aten.abs.0")
 
 
 def test_a_later_store_is_refused_by_name(tmp_path):

@@ -11,7 +11,8 @@ from msprobe_lite.records.origin import Origin
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.records.summary import Tally
 from msprobe_lite.report import evidence
-from msprobe_lite.report.evidence import Exhibit, evidence_path
+from msprobe_lite.report.evidence import Exhibit, kept_bodies
+from msprobe_lite.report.picking import pick_call
 from msprobe_lite.report.run_report import RunReport
 from msprobe_lite.report.store import Store
 
@@ -28,7 +29,7 @@ def enter(report, spool, sequence, op, status=ERROR, signature=0, size=100, clie
 
 def kept(report):
     store = Store.open(report.path)
-    paths = {row: evidence_path(report.path, 0, row.name) for row in store.rows()}
+    paths = {row: kept_bodies(report.path)(row) for row in store.rows()}
     store.close()
     assert all(set(path.read_bytes()) == {row.sequence} for row, path in paths.items() if path)
     assert set(filter(None, paths.values())) == set(report.path.parent.glob("*.evidence/*.call"))
@@ -43,8 +44,8 @@ def test_a_wrong_call_is_kept_byte_for_byte_and_a_right_one_is_not(server):
     stamp = re.search(r"_(\d{14})_", rank.outlet.finish(Tally(sent=2)).files[0])[1]
     store = server.out / f"msprobe_{stamp}.sqlite"
     sent = b"".join(encode_call(dataclasses.replace(wrong, origin=Origin(5, 1)), 2))
-    assert evidence_path(store, 5, "Aten.neg.1").read_bytes() == sent
-    assert [evidence_path(store, 5, "Aten.neg.0"), evidence_path(store, 0, "Aten.neg.1")] == [None, None]
+    assert pick_call(store, "Aten.neg.1", 5)[1].read_bytes() == sent
+    assert len(list(store.with_suffix(".evidence").glob("*.call"))) == 1
 
 
 def test_the_first_few_of_each_signature_are_kept_also_across_a_restart(tmp_path):

@@ -1,12 +1,14 @@
 """Takes a few pieces of a large call: some chosen before it runs, and some by a screen afterwards."""
 
 import random
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from msprobe_lite.capture import screens
+from msprobe_lite.capture.outlines import Outline
 from msprobe_lite.capture.snapshots import Copier, TooLarge
 from msprobe_lite.capture.staging import Staged
 from msprobe_lite.operators import slicing
@@ -14,7 +16,7 @@ from msprobe_lite.operators.factors import factors_of
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing import Cut
 from msprobe_lite.operators.windows import rotating_spans
-from msprobe_lite.records.call import Piece, Whole, leaves, tensors_in
+from msprobe_lite.records.call import Call, Piece, Whole, leaves, tensors_in
 
 Arguments = dict[str, Any]
 Indices = dict[str, Tensor]
@@ -67,7 +69,9 @@ class _PieceInFlight:
         for label, value in (*leaves(taken), *outputs):
             if isinstance(value, Tensor):
                 whole_label, axes = cut.whole_index(label)
-                self._wholes[label] = Whole(whole_label, _shape_of(whole_label, arguments, result), axes)
+                self._wholes[label] = Whole(
+                    whole_label, _shape_of(whole_label, arguments, result), axes, cut.relation(label)
+                )
         del self._cut, self._indices, self._memo  # and with them the device's memory
 
     def finished(self) -> Piece:
@@ -100,11 +104,12 @@ class Cutter:
                 if counts[axis] < length
             }
             self._pieces.append(_PieceInFlight(cut, arguments, indices, cap))
+        self._outline = Outline(arguments, [cut for cut, _ in cuts], cap)
         self._early, self.looked_for_nan = len(self._pieces), False
 
     @property
     def nbytes(self) -> int:
-        return sum(piece.copier.nbytes for piece in self._pieces)
+        return self._outline.nbytes + sum(piece.copier.nbytes for piece in self._pieces)
 
     def queue_after(self, op: str, result: Any, *, screens_products: bool, screens_extremes: bool) -> None:
         """A screen is of use only if the inputs are still as they were."""
@@ -148,10 +153,11 @@ class Cutter:
         piece.queue_after(arguments, result, gather_again=False)
         self._pieces.append(piece)
 
-    def finished(self) -> tuple[Piece, ...]:
+    def finished(self, call: Call) -> Call:
         pieces = [piece.finished() for piece in self._pieces]
         # A schema may hide a write, and then what was gathered after the call is not what the call was given.
-        return tuple(pieces[: self._early] if any(piece.changed.keys() - {"out"} for piece in pieces) else pieces)
+        kept = pieces[: self._early] if any(piece.changed.keys() - {"out"} for piece in pieces) else pieces
+        return replace(call, pieces=tuple(kept), outline=self._outline.finished())
 
 
 def _is_screened(cut: Cut, position: int, output: Any) -> bool:

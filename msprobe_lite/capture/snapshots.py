@@ -82,6 +82,10 @@ class Copier:
             for around in self._surroundings.values():
                 around.queue_after()
 
+    def let_go(self) -> None:
+        """In place of `queue_after`, where only the arguments are wanted."""
+        self._live = {}
+
     @cached_property
     def arguments(self) -> dict[str, Any]:
         with unobserved():
@@ -116,7 +120,7 @@ class Copier:
         if self.nbytes > self._limit:
             raise TooLarge(self._limit)
         copies |= {view: Staged(tensor, view[0], waits=self._waits) for view, tensor in new.items()}
-        return map_leaves(lambda value: copies[views[id(value)]] if id(value) in views else _plain(value), values)
+        return map_leaves(lambda value: copies[views[id(value)]] if id(value) in views else plain_value(value), values)
 
     def _view_of(self, tensor: Tensor) -> tuple[Any, ...]:
         if tensor.layout != torch.strided or tensor.is_nested:
@@ -132,7 +136,7 @@ class Copier:
         return storage, *layout, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if isinstance(value, torch.device):
         return DeviceName(value.type)
     if isinstance(value, torch._C.Generator):  # `transfer_to_npu` swaps torch.Generator for a proxy

@@ -92,7 +92,7 @@ class Take:
     def finished(self, draws: Draws) -> Call:
         with unobserved():
             if isinstance(source := self._source, Cutter):
-                call = replace(self._call, pieces=source.finished())
+                call = source.finished(self._call)
                 drawn = self._drawn.snapshot if self._drawn else None
             else:
                 result, changed = source.outcome()

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from msprobe_lite.cli.reporting import diff, report
+from msprobe_lite.cli.reproducing import repro
 from msprobe_lite.cli.running import COULD_NOT_DO_THE_JOB, new_app
 from msprobe_lite.cli.server import BenchModules, CertNames, Config, Devices, Out, Standard, Version
 from msprobe_lite.cli.sweeping import sweep
@@ -126,4 +127,5 @@ def check(
 
 
 app.command()(report)
+app.command()(repro)
 app.command()(diff)

@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 from msprobe_lite.config.errors import MsprobeError, require_writable
 
 _WHERE = "A folder of reports, or one run's .sqlite file."
+RunPath = Annotated[Path, Argument(metavar="DIR", help=_WHERE)]
 RunName = Annotated[str | None, Option(metavar="NAME", help="A run's name or time.  [default: the newest]")]
 
 
@@ -20,7 +21,7 @@ class Format(str, Enum):
 
 
 def report(
-    path: Annotated[Path, Argument(metavar="DIR", help=_WHERE)],
+    path: RunPath,
     form: Annotated[Format, Option("--format")] = Format.html,
     out: Annotated[Path | None, Option(metavar="FILE", help="[default: in DIR for html, or else stdout]")] = None,
     run: RunName = None,

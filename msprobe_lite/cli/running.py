@@ -23,6 +23,11 @@ def show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def show_progress(line: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+
+
 def run_app(app: typer.Typer, name: str) -> None:
     speak_on_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):

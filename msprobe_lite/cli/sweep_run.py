@@ -1,7 +1,6 @@
 """Puts a sweep together from what its flags name, and runs it."""
 
 import contextlib
-import importlib
 import itertools
 import logging
 import sys
@@ -15,6 +14,8 @@ import msgspec
 import torch
 
 from msprobe_lite.capture.devices import describe
+from msprobe_lite.cli.devices import open_device
+from msprobe_lite.cli.running import show_progress
 from msprobe_lite.cli.sweep_judge import NoVerdict, ServerJudge
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import AttachOptions
@@ -28,6 +29,7 @@ from msprobe_lite.sweep.grid import Grid, dtypes_named
 from msprobe_lite.sweep.rows import Row, timing_table, verdict_table
 from msprobe_lite.sweep.running import Sweep
 from msprobe_lite.sweep.sides import Side
+from msprobe_lite.testing.device import pretend
 from msprobe_lite.transport.errors import Refused
 from msprobe_lite.transport.frames import End, FrameDecoder
 
@@ -75,14 +77,14 @@ def _run(sweep: Sweep, judge: ServerJudge, cases: Iterable[Case]) -> int:
     stopped = ""
     try:
         for case in cases:
-            _show_progress(f"case {sweep.cases + 1}: {case.label}"[:79])
+            show_progress(f"case {sweep.cases + 1}: {case.label}"[:79])
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)  # torch has much to say about odd inputs
                 rows += sweep.run(case)
     except (NoVerdict, KeyboardInterrupt) as error:
         stopped = str(error) or "Ctrl-C ended the sweep"
     finally:
-        _show_progress("")
+        show_progress("")
         summary = judge.finish()
     if raised := sum(row.status == "raised" for row in rows):
         stopped = stopped or f"the candidate raised an exception in {counted(raised, 'case')}"
@@ -95,24 +97,12 @@ def _run(sweep: Sweep, judge: ServerJudge, cases: Iterable[Case]) -> int:
     return summary.exit_status
 
 
-def _show_progress(line: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
-
-
 def _candidate(request: Request) -> Side:
-    contexts: list[Callable[[], Any]] = []
-    if request.simulate or request.fault:
-        from msprobe_lite import testing
-
-        try:
-            if request.simulate:
-                testing.simulate_npu()
-            if request.fault:
-                faulty = testing.inject(request.fault)
-                contexts.append(lambda: faulty)
-        except (RuntimeError, ValueError) as error:
-            raise SweepError(str(error)) from None
+    try:
+        pretence = pretend(request.simulate, request.fault)
+    except (RuntimeError, ValueError) as error:
+        raise SweepError(str(error)) from None
+    contexts: list[Callable[[], Any]] = [lambda: pretence]
     device = _device(request.device)
     if request.library:
         contexts.append(_library(request.library))
@@ -145,18 +135,7 @@ def _baseline(request: Request) -> Side:
 
 
 def _device(name: str) -> torch.device:
-    if name.startswith("npu") and "npu" not in vars(torch):
-        with contextlib.suppress(ImportError):
-            importlib.import_module("torch_npu")  # an old torch does not load it by itself
-    try:
-        device = torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = "torch_npu is not installed" if "Expected one of" in str(error) and name.startswith("npu") else error
-        reason = str(cause).partition("\n")[0][:120]
-        raise SweepError(f"cannot use the device {name} ({reason}); name another, or give --simulate") from None
-    if device.type == "meta":
-        raise SweepError("the device meta computes nothing; name another")
-    return device
+    return open_device(name, "name another, or give --simulate")
 
 
 def _name(device: torch.device, *extras: str | None) -> str:

@@ -12,6 +12,8 @@ from msprobe_lite.config.file import Readers, read_settings
 from msprobe_lite.config.options import as_flag, attach_options
 
 Words = list[str] | None
+Simulate = Annotated[bool, Option("--simulate", help="Simulate an NPU on this machine's CPU.")]
+Fault = Annotated[str | None, Option(metavar="KEY", help="Give the device a known fault, as in F01.")]
 
 _READERS: Readers = {"dtype": sweeps.dtypes, "shape": sweeps.shapes, "memory": values.quota}
 
@@ -30,8 +32,8 @@ def sweep(
     ] = None,
     baseline_function: Annotated[str | None, Option(metavar="MODULE:NAME", help="[default: the operator]")] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="The most for a case.  [default: half of free]")] = None,
-    simulate: Annotated[bool, Option("--simulate", help="Simulate an NPU on this machine's CPU.")] = False,
-    fault: Annotated[str | None, Option(metavar="KEY", help="Give the device a known fault, as in F01.")] = None,
+    simulate: Simulate = False,
+    fault: Fault = None,
     server: Annotated[str | None, Option(metavar="HOST:PORT", help="[default: start one on this machine]")] = None,
     tls: Annotated[str | None, Option(metavar="DIR", help="Holds ca.crt, client.crt and client.key.")] = None,
     out: Out = None,

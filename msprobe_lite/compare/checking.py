@@ -11,7 +11,7 @@ from torch import Tensor
 from msprobe_lite.bench_functions import NotModelled, reference_for
 from msprobe_lite.compare import ties
 from msprobe_lite.compare.collectives import judge_members
-from msprobe_lite.compare.conventions import in_torchs_terms
+from msprobe_lite.compare.conventions import Restated, in_torchs_terms
 from msprobe_lite.compare.draws import judge_random
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
 from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
@@ -117,11 +117,16 @@ def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
     return _warning(result, "; ".join(filter(None, [f"the kernel is right, but {trap}", result.message])))
 
 
-def _best_reading(call: Call, device: torch.device, policy: Policy) -> Result:
+def readings_of(call: Call) -> Restated:
+    """The call is right if it fits any of them."""
     reference = reference_for(call.op)
     readings = (reference and reference.readings(call.arguments)) or [""]
+    return in_torchs_terms(call) or [(call, reading) for reading in readings]
+
+
+def _best_reading(call: Call, device: torch.device, policy: Policy) -> Result:
     results = []
-    for restated, reading in in_torchs_terms(call) or [(call, reading) for reading in readings]:
+    for restated, reading in readings_of(call):
         results.append(_check_as(restated, device, policy, reading))
         if results[-1].status is Status.PASS:
             break
@@ -204,14 +209,14 @@ def _is_plain(replay: Replay, outputs: list[Output], expected: Outcome, policy: 
         if not isinstance(got, Tensor) or output.free is not None or not got.numel() or got.dtype not in _PLAIN_DTYPES:
             return False
         special = is_free_factor(replay, output) or ties.may_tie(replay, output) or tolerance_for(policy, call.op, got)
-        if special or layout_mismatch(output, due, _due_dtype(replay, output, due)) or due.is_complex():
+        if special or layout_mismatch(output, due, due_dtype(replay, output, due)) or due.is_complex():
             return False
     return True
 
 
 def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivities, policy: Policy) -> OutputResult:
     expected = replay.value(replay.peer if exact else replay.wide, output.label)
-    if mismatch := layout_mismatch(output, expected, _due_dtype(replay, output, expected)):
+    if mismatch := layout_mismatch(output, expected, due_dtype(replay, output, expected)):
         return output.verdict(Status.ERROR, "layout", mismatch)
     if not isinstance(output.got, Tensor):
         right = output.got in (expected, replay.value(replay.peer, output.label))
@@ -235,7 +240,7 @@ def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivi
     return with_standard(verdict, policy, replay, output, exact)
 
 
-def _due_dtype(replay: Replay, output: Output, expected: object) -> torch.dtype | None:
+def due_dtype(replay: Replay, output: Output, expected: object) -> torch.dtype | None:
     """None where the dtype is the device's own choice, as it is for saved statistics."""
     got = output.got
     if not isinstance(got, Tensor) or not isinstance(expected, Tensor):

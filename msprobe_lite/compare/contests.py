@@ -50,15 +50,27 @@ _ROUTES: dict[str, Callable[[Tensor, Arguments], tuple[Tensor, Tensor]]] = {
 
 def lost_contest(replay: Replay, output: Output) -> Tensor | None:
     """The elements that hold one of the values sent to them."""
+    if (routed := _routed(replay, output.got)) is None:
+        return None
+    got, (targets, sent) = widen(output.got).flatten(), routed
+    won = torch.zeros_like(got, dtype=torch.bool)
+    won[targets[same(got[targets], sent)]] = True
+    return won.view(output.got.shape)
+
+
+def contested(replay: Replay, output: Output) -> Tensor | None:
+    """The elements to which several values are sent."""
+    if (routed := _routed(replay, output.got)) is None:
+        return None
+    return routed[0].bincount(minlength=output.got.numel()).view(output.got.shape) > 1
+
+
+def _routed(replay: Replay, got: Tensor) -> tuple[Tensor, Tensor] | None:
     routes = _ROUTES.get(family(replay.call.op))
     if routes is None or "value" in replay.arguments or replay.arguments.get("accumulate"):
         return None
-    got = widen(output.got).flatten()
     arguments = map_leaves(
         lambda value: widen(value.tensor().to(got.device)) if isinstance(value, Snapshot) else value, replay.arguments
     )
-    targets, sent = routes(torch.arange(len(got), device=got.device).view(output.got.shape), arguments)
-    targets = targets.flatten()
-    won = torch.zeros_like(got, dtype=torch.bool)
-    won[targets[same(got[targets], sent.flatten())]] = True
-    return won.view(output.got.shape)
+    targets, sent = routes(torch.arange(got.numel(), device=got.device).view(got.shape), arguments)
+    return targets.flatten(), sent.flatten()

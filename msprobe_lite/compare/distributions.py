@@ -120,13 +120,17 @@ def coin_flips(drawn: Tensor, given: Arguments, _name: str = "") -> str:
     if (impossible := ~(((ones == 1) & (chance > 0)) | ((ones == 0) & (chance < 1)))).any():
         first = worst_index(impossible)
         return f"it drew {show(ones[first])} at {list(first)}, where the chance of a 1 is {show(chance[first])}"
-    due, variance = float(chance.sum()), float((chance * (1 - chance)).sum())
-    # Bernstein's inequality, and a chance that was rounded to the dtype of the draw.
-    limit = LOG_ODDS / 3 + math.sqrt((LOG_ODDS / 3) ** 2 + 2 * LOG_ODDS * variance)
-    limit += ones.numel() * (epsilon(drawn.dtype) / 2 if drawn.is_floating_point() else 0)
+    due, limit = ones_due(chance, drawn.dtype)
     if abs(float(ones.sum()) - due) > limit:
         return f"{int(ones.sum()):,} of {ones.numel():,} draws are 1; expected {due:,.0f}, give or take {limit:,.0f}"
     return _stuck(ones, torch.where(ones == 1, chance, 1 - chance)) or _repeats(ones - chance)
+
+
+def ones_due(chance: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    """How many, give or take: by Bernstein's inequality, and for a chance that was rounded to the dtype of the draw."""
+    variance = float((chance * (1 - chance)).sum())
+    limit = LOG_ODDS / 3 + math.sqrt((LOG_ODDS / 3) ** 2 + 2 * LOG_ODDS * variance)
+    return float(chance.sum()), limit + chance.numel() * (epsilon(dtype) / 2 if dtype.is_floating_point else 0)
 
 
 def _stuck(drawn: Tensor, chances: Tensor) -> str:

@@ -18,6 +18,7 @@ from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves
 from msprobe_lite.records.result import OutputResult, Status
 
 RULE = "random"
+DROPOUTS = ("native_dropout", "npu::_npu_dropout")
 # A stretch that comes again whole is wrong. Interleaved sharing is a Warning, because it is no fault of a port:
 # torch's own 16-bit CUDA dropout shares every other group of four numbers.
 _WHOLE_STRETCH = 0.75
@@ -26,7 +27,7 @@ _WHOLE_STRETCH = 0.75
 def judge_random(replay: Replay) -> tuple[list[OutputResult], Call | None]:
     """The verdict on the draw, and the deterministic call that remains once the draw is known."""
     name = family(replay.call.op)
-    if name in ("native_dropout", "npu::_npu_dropout"):
+    if name in DROPOUTS:
         return _dropout(replay)
     if name not in TESTS:
         hidden = replay.arguments.keys() & {"dropout_p", "dropout", "keep_prob"}

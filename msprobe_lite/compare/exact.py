@@ -1,10 +1,13 @@
 """The rule for data movement, casts, integers and comparisons: there is one right value."""
 
+import math
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from msprobe_lite.compare.causes import Evidence, with_cause
-from msprobe_lite.compare.contests import lost_contest
+from msprobe_lite.compare.contests import contested, lost_contest
 from msprobe_lite.compare.messages import describe, worst_index
 from msprobe_lite.compare.modes import saturated
 from msprobe_lite.compare.numbers import is_inexact, largest, same, widen
@@ -20,8 +23,7 @@ RULE = "exact"
 
 def judge_exact(replay: Replay, output: Output) -> OutputResult:
     got = output.got
-    expected = replay.value(replay.peer, output.label)
-    expected = expected.to(got.dtype) if is_inexact(got.dtype) else expected
+    expected = _expected(replay, output)
     wrong = ~same(got, expected)
     if output.free is not None:
         wrong &= ~output.free
@@ -36,6 +38,22 @@ def judge_exact(replay: Replay, output: Output) -> OutputResult:
         return output.verdict(Status.WARNING, RULE, f"{message}; explained by {switch}", **figures)
     message = with_cause(message, Evidence(replay, output, expected, wrong))
     return output.verdict(Status.ERROR, RULE, message, **figures)
+
+
+def exact_bounds(replay: Replay, output: Output) -> tuple[Tensor, Tensor]:
+    """The expected values, and the allowed error: none, or any where right devices differ."""
+    expected = _expected(replay, output)
+    agreed = [reading(replay, replace(output, got=expected)) for reading in (_other_reading, _flushed)]
+    allowed = torch.zeros(expected.shape)
+    free = [output.free, _undefined_cast(replay, output), contested(replay, output)]
+    for mask in (*free, *(~each for each in agreed if each is not None)):
+        allowed = allowed if mask is None else allowed.masked_fill(mask, math.inf)
+    return expected, allowed
+
+
+def _expected(replay: Replay, output: Output) -> Tensor:
+    expected: Tensor = replay.value(replay.peer, output.label)
+    return expected.to(output.got.dtype) if is_inexact(output.got.dtype) else expected
 
 
 def judge_unchanged(replay: Replay, output: Output) -> OutputResult:

@@ -1,6 +1,8 @@
 """The rule for floating-point outputs: every element within its bound, and no fault in the elements pooled."""
 
 import math
+from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -46,7 +48,7 @@ def judge_floating(
     if tolerance is None:
         allowed, granted = _sharpened(bound, error), False
     else:
-        allowed = torch.maximum(tolerance.atol + tolerance.rtol * reference.abs().nan_to_num(0, 0), bound.ulp / 2)
+        allowed = _tolerated(tolerance, reference, bound)
         granted = tolerance.strict or exact or bool((error <= allowed).all())
         allowed = allowed if granted else torch.maximum(allowed, _sharpened(bound, error))
     used = error / allowed
@@ -64,8 +66,7 @@ def judge_floating(
         return output.verdict(status, RULE, message, **figures)
 
     figures["picture"] = picture_of(replay, output, reference, used, allowed)
-    due = torch.where((nearest := rounded(reference, output.got.dtype)).isinf(), nearest, reference)
-    message = describe(output, wrong, worst_index(used), got, due, allowed)
+    message = describe(output, wrong, worst_index(used), got, _due(reference, output.got.dtype), allowed)
     if not granted and (excuse := _excuse(replay, output, bound, reference, error, allowed)):
         # What excuses single elements does not excuse a fault in all of them.
         status, pooled = judge_pooled(Pool(replay, output, got, reference, torch.maximum(allowed, error), bound))
@@ -76,13 +77,56 @@ def judge_floating(
     return output.verdict(Status.ERROR, RULE, message, outside=int(wrong.sum()), **figures)
 
 
+def widest_bounds(
+    replay: Replay, output: Output, sensitivities: Sensitivities, tolerance: Tolerance | None, *, excusing: bool
+) -> tuple[Pool, Tensor]:
+    """What any right device keeps to, whatever it gives: a pool with the allowed errors, and the expected values.
+
+    Where `excusing`, that takes in what would be a Warning.
+    """
+    dtype, got = output.got.dtype, widen(output.got)
+    reference = widen(replay.value(replay.wide, output.label)).to(got.dtype)
+    bound, reduced = Bound(replay, output, reference, sensitivities), bool(reducing_switch(replay.call, dtype))
+    allowed = reduce(torch.maximum, (bound.allowed(draws, reduced=excusing and reduced) for draws in _DRAWS))
+    if tolerance is not None:
+        tolerated = _tolerated(tolerance, reference, bound)
+        allowed = tolerated if tolerance.strict else torch.maximum(allowed, tolerated)
+    others = [replay.value(replay.flushed, output.label)] if replay.flushed else []
+    if takes_either_side(replay.call.op, replay.call.device.versions, torch.__version__):
+        others += _sides(replay, output.label)
+    if excusing:
+        others.append(torch.where((bound.peer - reference).abs() > allowed, bound.peer, reference))
+    due = _due(reference, dtype)
+    for other in others:
+        allowed = allowed + (other - reference).abs().nan_to_num(0, 0)
+    free = (reference.abs() - largest(dtype)).abs() <= allowed
+    saturates = excusing and "saturation" in replay.call.device.modes
+    if saturates or got.is_complex() or (_poisoned_inputs(replay) and not is_pointwise(replay.call.op)):
+        free |= ~due.isfinite()
+    free |= False if output.free is None else output.free
+    return Pool(replay, output, got, reference, allowed.masked_fill(free, math.inf), bound), due
+
+
+def _tolerated(tolerance: Tolerance, reference: Tensor, bound: Bound) -> Tensor:
+    return torch.maximum(tolerance.atol + tolerance.rtol * reference.abs().nan_to_num(0, 0), bound.ulp / 2)
+
+
+def _due(reference: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where((nearest := rounded(reference, dtype)).isinf(), nearest, reference)
+
+
 def _nearer_side(replay: Replay, label: str, got: Tensor, reference: Tensor) -> Tensor:
+    for side in _sides(replay, label):
+        reference = torch.where((got - side).abs() < (got - reference).abs(), side, reference)
+    return reference
+
+
+def _sides(replay: Replay, label: str) -> Iterator[Tensor]:
     point = replay.tensors["self"]
     for factor in (1 - 2**-50, 1 + 2**-50):
         beside = replay.altered(lambda recorded, value, by=factor: value * by if recorded is point else value)  # type: ignore[misc]
-        side = reference if beside is None else replay.value(beside, label)
-        reference = torch.where((got - side).abs() < (got - reference).abs(), side, reference)
-    return reference
+        if beside is not None:
+            yield replay.value(beside, label)
 
 
 def _error(replay: Replay, output: Output, got: Tensor, reference: Tensor) -> Tensor:

@@ -149,18 +149,30 @@ def judge_pooled(pool: Pool) -> Verdict:
     return next(filter(None, (test(sample) for test in _TESTS)), (Status.PASS, ""))
 
 
+def _directions(pool: Pool) -> list[tuple[Tensor, float]]:
+    """Along which the errors must not add up, each with the gain that is too much."""
+    dtype, bound = pool.output.got.dtype, pool.bound
+    narrow = dtype if is_narrow(dtype) else bound.narrow_dtype
+    directions = [(pool.reference, epsilon(narrow))] if narrow else []
+    return directions + ([] if bound.update is None else [(bound.update, max(UPDATE_GAIN, 2 * epsilon(dtype)))])
+
+
+def gain_limits(pool: Pool) -> Iterator[tuple[Tensor, float]]:
+    """Weights for the errors from the rounded reference, with which they sum to a gain, and its limit."""
+    sample = _Sample(pool)
+    for along, limit in _directions(pool):
+        shared = max(abs(sample.gain(peer, sample.of(along))[0]) for peer in sample.peers())
+        scaled = (along / pool.allowed).nan_to_num(0, 0, 0).masked_fill(pool.reference <= MASK_LEVEL, 0)
+        yield scaled / pool.allowed / scaled.square().sum(), limit + 2 * shared
+
+
 def pooled_doubt(pool: Pool, error: Tensor, readout: Readout) -> Callable[[], bool]:
     """Whether any of the tests could find something, in finite elements. Each of these is a test's first condition."""
     got, reference, bound, dtype = pool.got, pool.reference, pool.bound, pool.output.got.dtype
     doubts: list[Callable[[], bool]] = []
-    narrow, one_sided = (
-        dtype if is_narrow(dtype) else bound.narrow_dtype,
-        is_narrow(dtype) or _is_plain_elementwise(pool),
-    )
-    if narrow or bound.update is not None or one_sided:
+    directions, one_sided = _directions(pool), is_narrow(dtype) or _is_plain_elementwise(pool)
+    if directions or one_sided:
         excess = got - rounded(reference, dtype)
-    directions = [(reference, epsilon(narrow))] if narrow else []
-    directions += [] if bound.update is None else [(bound.update, max(UPDATE_GAIN, 2 * epsilon(dtype)))]
     for along, limit in directions:
         weights = (along / pool.allowed).masked_fill_((reference <= MASK_LEVEL) & (got == reference), 0)
         gain = readout.later((weights * (excess / pool.allowed)).sum() / weights.square().sum())

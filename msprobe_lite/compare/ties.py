@@ -70,6 +70,19 @@ def judge_indices(replay: Replay, output: Output) -> OutputResult:
     return output.verdict(Status.PASS, RULE)
 
 
+def index_bounds(replay: Replay, output: Output) -> tuple[Tensor, Tensor]:
+    """The expected indices, and the allowed error. Where there is a tie, any index in range will do."""
+    expected = replay.value(replay.peer, output.label)
+    source, line_up = _lined_up(replay)
+    source = source.double().nan_to_num(torch.inf, torch.inf, -torch.inf)
+    due, ordered = source.gather(-1, line_up(expected)).contiguous(), source.sort(-1).values.contiguous()
+    alike = torch.searchsorted(ordered, due, right=True) - torch.searchsorted(ordered, due)
+    tied = torch.zeros(expected.numel(), dtype=torch.bool)
+    tied[line_up(torch.arange(expected.numel()).view(expected.shape))] = (alike > 1) | in_any_order(replay)
+    tied, length = tied.view(expected.shape) & (not replay.arguments.get("stable")), source.shape[-1]
+    return expected.double().masked_fill(tied, (length - 1) / 2), tied.double() * length / 2
+
+
 def _judge_mode(output: Output, source: Tensor, got: Tensor, expected: Tensor) -> OutputResult:
     wrong = same(source, got).sum(-1) < same(source, expected).sum(-1)
     message = f"in {int(wrong.sum()):,} of {wrong.numel():,} rows it is not one of the most frequent values"

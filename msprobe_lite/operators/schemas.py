@@ -107,12 +107,16 @@ def _has_default(argument: Any) -> bool:
 
 
 def call_by_name(op: Overload, arguments: dict[str, Any]) -> Any:
-    schema = op._schema.arguments
-    # An old torch cannot take `self` as a keyword, so pass by position up to the first argument left out.
+    args, kwargs = by_position(op, arguments)
+    return op(*args, **kwargs)
+
+
+def by_position(op: Overload, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Up to the first argument left out, because an old torch cannot take `self` as a keyword."""
     positional = []
-    for argument in schema:
+    for argument in op._schema.arguments:
         if argument.kwarg_only or argument.name not in arguments:
             break
         positional.append(argument.name)
     keywords = {name: value for name, value in arguments.items() if name not in positional}
-    return op(*(arguments[name] for name in positional), **keywords)
+    return tuple(arguments[name] for name in positional), keywords

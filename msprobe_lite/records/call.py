@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -53,10 +53,26 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class Blank:
+    """How a tensor lay in the device's memory, without its values."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    storage: int
+    device: str
+
+
+@dataclass(frozen=True)
 class DeviceName:
     """A `device` argument. The server's torch may not know the type, so it cannot be a `torch.device`."""
 
     type: str
+
+
+# What a piece's tensor is of the whole one: some of its elements, the corner of a triangular mask, or neither.
+Relation = Literal["slice", "corner", "other"]
 
 
 class Whole(NamedTuple):
@@ -66,6 +82,7 @@ class Whole(NamedTuple):
     shape: tuple[int, ...]
     # For each leading dimension that was cut: the axis, and how many neighbours each of its indices stands for.
     axes: tuple[tuple[str, int] | None, ...]
+    relation: Relation = "other"
 
 
 @dataclass(frozen=True)
@@ -105,6 +122,8 @@ class Call:
     verdict: Result | None = None
     # In place of tensors, where the call was too large to send whole.
     pieces: tuple[Piece, ...] = ()
+    # Beside pieces: the whole call's arguments. Its tensors are blanks, but for small ones that steer the call.
+    outline: dict[str, Any] = field(default_factory=dict)
     # For a collective. Its arguments are then `sent`, `sent_lengths`, `heard_lengths` and its backend's `sequence`.
     share: Share | None = None
 

@@ -4,7 +4,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import torch
@@ -23,6 +23,7 @@ from msprobe_lite.records.body import (
 from msprobe_lite.records.bounds import MAX_MESSAGE_BYTES
 from msprobe_lite.records.call import (
     DTYPES,
+    Blank,
     Call,
     DeviceName,
     Piece,
@@ -40,7 +41,7 @@ MAX_PIECES = 4096
 MAX_DIMENSIONS = 64
 MAX_NESTING = 8
 
-_TENSOR, _CONSTANT, _DEVICE, _COMPLEX = 1, 2, 3, 4
+_TENSOR, _CONSTANT, _DEVICE, _COMPLEX, _BLANK = 1, 2, 3, 4, 5
 _INDEX, _PAIR = struct.Struct(">I"), struct.Struct(">dd")
 _FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 _CONSTANTS = {short_name(constant): constant for constant in (*DTYPES.values(), *_FORMATS, torch.strided)}
@@ -48,16 +49,22 @@ _Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Sizes = Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
 
 
-class _TensorSpec(msgspec.Struct, frozen=True, array_like=True):
+class _BlankSpec(msgspec.Struct, frozen=True, array_like=True):
     dtype: str
     shape: _Sizes
     strides: _Sizes
     offset: _Size
     storage: int
     device: str
+
+
+class _TensorSpec(_BlankSpec, frozen=True, array_like=True):
     conj: bool
     neg: bool
     requires_grad: bool
+
+
+_Spec = TypeVar("_Spec", bound=_BlankSpec)
 
 
 class _PieceHeader(msgspec.Struct, frozen=True):
@@ -81,10 +88,11 @@ class _CallHeader(Heading, frozen=True, kw_only=True):
     rerun: Rerun | None = None
     verdict: Result | None = None
     pieces: tuple[_PieceHeader, ...] = ()
+    outline: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
 # The fields of a call in which tensors may lie, and those that go into the header as they are.
-_NESTED = ("arguments", "result", "changed", "earlier_draw", "start_of_draw")
+_NESTED = ("arguments", "result", "changed", "earlier_draw", "start_of_draw", "outline")
 _NESTED_IN_PIECE = ("arguments", "result", "changed", "indices")
 _PLAIN = ("op", "origin", "signature", "device", "unrecorded", "trampled", "rerun", "verdict", "share")
 
@@ -103,6 +111,8 @@ def encode_call(call: Call, sequence: int) -> list[Bytes]:
     def to_wire(value: Any) -> Any:
         if isinstance(value, Snapshot):
             return Ext(_TENSOR, _INDEX.pack(numbers.setdefault(value, len(numbers))))
+        if isinstance(value, Blank):
+            return Ext(_BLANK, msgspec.msgpack.encode(_spec_of(value, _BlankSpec)))
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
             return Ext(_CONSTANT, short_name(value).encode())
         if isinstance(value, DeviceName):
@@ -115,7 +125,7 @@ def encode_call(call: Call, sequence: int) -> list[Bytes]:
     nested["pieces"] = tuple(
         _PieceHeader(**_mapped(to_wire, piece, _NESTED_IN_PIECE), wholes=piece.wholes) for piece in call.pieces
     )
-    specs = [_spec_of(snapshot) for snapshot in numbers]
+    specs = [_spec_of(snapshot, _TensorSpec) for snapshot in numbers]
     header = _CallHeader(tensors=specs, **nested, **{name: getattr(call, name) for name in _PLAIN})
     parts: list[Bytes] = [pack(Kind.CALL, sequence, msgspec.msgpack.encode(header))]
     size = len(parts[0])
@@ -154,6 +164,9 @@ def decode_call(body: bytearray) -> Call:
         data = bytes(value.data)
         if value.code == _TENSOR:
             return snapshots[_INDEX.unpack(data)[0]]
+        if value.code == _BLANK:
+            spec = msgspec.msgpack.decode(data, type=_BlankSpec)
+            return Blank(_dtype_of(spec), *msgspec.structs.astuple(spec)[1:])
         if value.code == _COMPLEX:
             return complex(*_PAIR.unpack(data))
         return {_CONSTANT: _CONSTANTS.__getitem__, _DEVICE: DeviceName}[value.code](data.decode())
@@ -164,7 +177,7 @@ def decode_call(body: bytearray) -> Call:
             Piece(**{name: from_wire(getattr(piece, name)) for name in _NESTED_IN_PIECE}, wholes=piece.wholes)
             for piece in header.pieces
         ]
-    except (LookupError, struct.error, UnicodeDecodeError) as error:
+    except (LookupError, struct.error, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise FormatError(f"the call holds a value that this version does not know: {error}") from None
     tables = [nested["changed"], *(table for piece in pieces for table in (piece.changed, piece.indices))]
     if not all(isinstance(value, Snapshot) for table in tables for value in table.values()):
@@ -196,9 +209,8 @@ def _mapped(function: Callable[[Any], Any], record: object, fields: tuple[str, .
     return {name: map_leaves(function, getattr(record, name)) for name in fields}
 
 
-def _spec_of(snapshot: Snapshot) -> _TensorSpec:
-    layout = (getattr(snapshot, name) for name in _TensorSpec.__struct_fields__[1:])
-    return _TensorSpec(short_name(snapshot.dtype), *layout)
+def _spec_of(tensor: Snapshot | Blank, kind: type[_Spec]) -> _Spec:
+    return kind(short_name(tensor.dtype), *(getattr(tensor, name) for name in kind.__struct_fields__[1:]))
 
 
 def _memory_of(snapshot: Snapshot) -> memoryview:
@@ -208,12 +220,17 @@ def _memory_of(snapshot: Snapshot) -> memoryview:
     return memoryview(memory).cast("B")
 
 
-def _read_tensor(spec: _TensorSpec, body: bytearray, position: int) -> tuple[Snapshot, int]:
+def _dtype_of(spec: _BlankSpec) -> torch.dtype:
+    """Raises unless such a tensor can exist."""
     if spec.dtype not in DTYPES:
         raise FormatError(f"torch {torch.__version__} has no dtype {spec.dtype!r}")
     if len(spec.shape) != len(spec.strides) or math.prod(max(size, 1) for size in spec.shape) >= 2**62:
         raise FormatError(f"no tensor has shape {spec.shape} and strides {spec.strides}")
-    dtype, shape = DTYPES[spec.dtype], stored_shape(spec.shape, spec.strides)
+    return DTYPES[spec.dtype]
+
+
+def _read_tensor(spec: _TensorSpec, body: bytearray, position: int) -> tuple[Snapshot, int]:
+    dtype, shape = _dtype_of(spec), stored_shape(spec.shape, spec.strides)
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes == 0:
         values = torch.empty(shape, dtype=dtype, device="cpu")

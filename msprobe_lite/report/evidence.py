@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import msgspec
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES
 from msprobe_lite.records.result import Status
-from msprobe_lite.report.store import FILE_MODE, Row, Store
+from msprobe_lite.report.store import FILE_MODE, Row
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +49,11 @@ class _File(NamedTuple):
     size: int
 
 
-def evidence_path(store: Path, rank: int, name: str) -> Path | None:
-    """The file with the body of that row's call, as in `(store, 0, "Aten.mm.12")`. None if it was not kept."""
-    with contextlib.closing(Store.open(store)) as opened:
-        row = opened.row(rank, name)
+def kept_bodies(store: Path) -> Callable[[Row], Path | None]:
+    """Finds the file with the body of a row's call. None if it was not kept."""
     folder = _folder_of(store)
-    if row is None or not _has_format(folder):
-        return None
-    return next(folder.glob(f"*-{_ending(row)}"), None)
+    files = {path.name.split("-", 3)[-1]: path for path in folder.glob("*.call")} if _has_format(folder) else {}
+    return lambda row: files.get(_ending(row))
 
 
 class Evidence:

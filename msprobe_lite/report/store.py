@@ -171,9 +171,6 @@ class Store:
     def rows(self) -> Iterator[Row]:
         return self._rows("SELECT * FROM calls ORDER BY id")
 
-    def row(self, rank: int, name: str) -> Row | None:
-        return next(self._rows("SELECT * FROM calls WHERE rank = ? AND name = ? LIMIT 1", rank, name), None)
-
     def _rows(self, query: str, *values: object) -> Iterator[Row]:
         for _, client, sequence, name, op, *origin, status, message, packed in self._database.execute(query, values):
             *details, role = msgspec.structs.astuple(msgspec.msgpack.decode(packed, type=_Details))

@@ -4,15 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from msprobe_lite.operators import kinds
 from msprobe_lite.operators.patterns import any_match, operator_spellings
-from msprobe_lite.operators.schemas import call_by_name, communicates
+from msprobe_lite.operators.schemas import call_by_name
 from msprobe_lite.records.call import Call, Snapshot, Whole
 from msprobe_lite.sweep import fills
-from msprobe_lite.sweep.cases import Case, Operand, SweepError, in_dtypes
+from msprobe_lite.sweep.cases import Case, Operand, in_dtypes
 from msprobe_lite.sweep.grid import Grid
+from msprobe_lite.sweep.names import computing_operator
 
 
 def cases_of_calls(calls: Iterable[Call], patterns: Sequence[str], grid: Grid) -> Iterator[Case]:
@@ -35,7 +33,7 @@ def _case_of(call: Call) -> Case:
     arguments, wholes = (piece.arguments, piece.wholes) if piece else (call.arguments, {})
     kwargs = {name: _value(call, value, name, wholes) for name, value in arguments.items()}
     name = call.op.removeprefix("aten.").rpartition(".")[0]
-    return Case(name, lambda **named: call_by_name(_operator(call.op), named), (), kwargs, "recorded")
+    return Case(name, lambda **named: call_by_name(computing_operator(call.op), named), (), kwargs, "recorded")
 
 
 def _value(call: Call, value: Any, label: str, wholes: dict[str, Whole]) -> Any:
@@ -48,15 +46,3 @@ def _value(call: Call, value: Any, label: str, wholes: dict[str, Whole]) -> Any:
     if label in wholes and wholes[label].shape != value.shape and wholes[label].shape:
         return replace(operand, shape=wholes[label].shape)
     return replace(operand, strides=value.strides, offset=value.offset % 256)
-
-
-def _operator(name: str) -> Any:
-    """A recording is data from elsewhere, so it may name nothing but an operator that computes."""
-    try:
-        space, packet, overload = name.split(".")
-        op = getattr(getattr(getattr(torch.ops, space), packet), overload)
-    except (AttributeError, ValueError, RuntimeError):
-        raise SweepError(f"this process has no operator {name}") from None
-    if not isinstance(op, torch._ops.OpOverload) or not kinds.only_computes(op) or communicates(op):
-        raise SweepError(f"{name} does more than compute, so it is not run")
-    return op

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from msprobe_lite.operators import kinds
+from msprobe_lite.operators.schemas import communicates
 from msprobe_lite.sweep.cases import SweepError
 
 
@@ -40,6 +42,18 @@ def users_function(name: str) -> Callable[..., Any]:
     if found := _callable_at(home, path):
         return found
     raise SweepError(f"{module} has no function `{path}`; check its spelling")
+
+
+def computing_operator(name: str) -> Any:
+    """A recording is data from elsewhere, so it may name nothing but an operator that computes."""
+    try:
+        space, packet, overload = name.split(".")
+        op = getattr(getattr(getattr(torch.ops, space), packet), overload)
+    except (AttributeError, ValueError, RuntimeError):
+        raise SweepError(f"this process has no operator {name}") from None
+    if not isinstance(op, torch._ops.OpOverload) or not kinds.only_computes(op) or communicates(op):
+        raise SweepError(f"{name} does more than compute, so it is not run")
+    return op
 
 
 def _callable_at(home: Any, path: str) -> Callable[..., Any] | None:

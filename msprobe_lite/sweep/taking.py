@@ -36,7 +36,10 @@ class Taker(TorchDispatchMode):
         self.notes: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        profile, kwargs = Profile(func), kwargs or {}
+        return self.take(func, args, kwargs or {})
+
+    def take(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        profile = Profile(func)
         if profile.nothing_to_check:
             return forward(func, args, kwargs)
         call = Call(profile.name, self._origin, devices.describe(self._device))
@@ -76,7 +79,7 @@ class Taker(TorchDispatchMode):
         source.queue_after(call.op, result, screens_products=screens, screens_extremes=screens)
         devices.wait_for(self._device)
         self.notes.append("judged in pieces")
-        return replace(call, pieces=source.finished())
+        return source.finished(call)
 
     def _unrecorded(self, call: Call, error: Exception) -> Call:
         self.notes.append(f"{error}, and it cannot be cut" if isinstance(error, TooLarge) else str(error))

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from msprobe_lite.testing.catalogue import FAULTS, WrongKernel, new_kernels
 from msprobe_lite.testing.npu.faults import NPU_FAULTS
+from msprobe_lite.testing.npu.install import simulate_npu
 
 
 class _FaultyDevice(TorchDispatchMode):
@@ -34,3 +35,11 @@ def inject(fault: str) -> TorchDispatchMode:
     if fault not in faults:
         raise ValueError(f"there is no fault {fault!r}; choose from {', '.join(faults)}")
     return _FaultyDevice(new_kernels(faults[fault]))
+
+
+def pretend(simulate: bool, fault: str | None) -> contextlib.AbstractContextManager[Any]:
+    """What the flags `--simulate` and `--fault` ask for. The context may be entered many times."""
+    context = inject(fault) if fault else contextlib.nullcontext()
+    if simulate:
+        simulate_npu()
+    return context

@@ -22,10 +22,11 @@ from msprobe_lite.operators.slicing.layouts import (
     view_of,
 )
 from msprobe_lite.operators.slicing.signatures import Signature
-from msprobe_lite.records.call import leaves, map_leaves, span_of
+from msprobe_lite.records.call import Relation, leaves, map_leaves, span_of
 
 # The tensors gathered so far. Calls that share one return the same object for the same slice of the same view.
 Memo = dict[Any, Tensor]
+PIECE_OF = "a piece of "
 
 
 class Cut:
@@ -112,13 +113,22 @@ class Cut:
         Index `i` of such a dimension is `indices[axis][i // block] * block + i % block` in the whole tensor. It is `i`
         itself if the axis is not in `indices`, and in the dimensions after those listed.
         """
-        is_output = label.startswith("output ")
-        layout = self._output(int(label.split()[1])) if is_output else self._layouts.get(label)
+        layout = self._layout_of(label)
         if (position := self._plan.position) is not None:
-            label = f"output {position}" if is_output else label.replace("[0]", f"[{position}]")
+            label = f"output {position}" if label.startswith("output ") else label.replace("[0]", f"[{position}]")
         if isinstance(layout, Made):
-            label, layout = (label, layout.layout) if layout.traceable else (f"a piece of {label}", WHOLE)
+            label, layout = (label, layout.layout) if layout.traceable else (PIECE_OF + label, WHOLE)
         return label, tuple((cut.axis, cut.size) if (cut := along(entry)) else None for entry in layout or WHOLE)
+
+    def relation(self, label: str) -> Relation:
+        """Of a tensor of the piece to the whole call's."""
+        if isinstance(layout := self._layout_of(label), Made):
+            return layout.relation
+        is_narrowed = label == "scalars" and self._plan.position is not None
+        return "other" if is_narrowed or _name(label) in self._plan.plain else "slice"
+
+    def _layout_of(self, label: str) -> Any:
+        return self._output(int(label.split()[1])) if label.startswith("output ") else self._layouts.get(label)
 
     def _output(self, number: int) -> Any:
         return self._plan.outputs[number] if number < len(self._plan.outputs) else None

@@ -15,7 +15,9 @@ _COPIES = 8
 _CORNER = 128
 # In these modes the mask is one fixed triangle, and its corner shows which way round it is.
 _FIXED_MASK_MODES = (2, 3, 4, 6)
-CORNER = Made(lambda piece, mask: mask[..., :_CORNER, :_CORNER].clone(), (_CORNER, _CORNER), traceable=True)
+CORNER = Made(
+    lambda piece, mask: mask[..., :_CORNER, :_CORNER].clone(), (_CORNER, _CORNER), traceable=True, relation="corner"
+)
 _ENDS = ("actual_seq_qlen", "actual_seq_kvlen")
 
 

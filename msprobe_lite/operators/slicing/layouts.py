@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from msprobe_lite.records.call import Relation
+
 Arguments = dict[str, Any]
 Indices = dict[str, Tensor]
 
@@ -83,7 +85,7 @@ class Piece:
                 raise Misfit(f"a tensor of shape {tuple(tensor.shape)} does not have the expected axis `{axis}`")
             shape[dim] = self.indices[axis].shape[0] * block
             if tensor.stride(dim) or tensor.shape[dim] == 1:
-                picks[dim] = _spread(self.indices[axis].to(tensor.device), block)
+                picks[dim] = spread(self.indices[axis].to(tensor.device), block)
         if not picks and tuple(shape) == tensor.shape:
             return tensor
         values = _gathered(_unexpanded(tensor), picks)
@@ -91,7 +93,7 @@ class Piece:
         return values.detach().requires_grad_() if tensor.requires_grad else values
 
 
-def _spread(index: Tensor, block: int) -> Tensor:
+def spread(index: Tensor, block: int) -> Tensor:
     return index if block == 1 else (index[:, None] * block + torch.arange(block, device=index.device)).flatten()
 
 
@@ -125,6 +127,8 @@ class Made:
     layout: Layout
     # Whether that layout also leads back to the elements of the whole tensor.
     traceable: bool = False
+    # "slice" if it may be put back at those elements, with no change to the outputs of the piece.
+    relation: Relation = "other"
 
 
 class Derived(NamedTuple):

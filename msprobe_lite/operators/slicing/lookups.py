@@ -87,7 +87,7 @@ def embedding_backward(given: Given) -> Iterator[Plan]:
         return piece.take(grad, layout).masked_fill(~places(piece)[1].unsqueeze(-1), 0)
 
     inputs = {
-        "grad_output": Made(gradients, layout, traceable=True),
+        "grad_output": Made(gradients, layout, traceable=True, relation="slice"),
         "indices": Made(lambda piece, index: places(piece)[0].to(index.dtype), tokens, traceable=True),
     }
     plain = {"num_weights": counted("row"), "padding_idx": _NO_PADDING}

@@ -6,7 +6,7 @@ import torch
 
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing.layouts import EMPTIED, Plan, last_of, numbered, require, sized
-from msprobe_lite.operators.slicing.registry import FINDERS, Given, Rule, rule
+from msprobe_lite.operators.slicing.registry import FINDERS, Given, Rule, rule, rule_for
 from msprobe_lite.records.call import leaves
 
 
@@ -27,6 +27,11 @@ def broadcasting(given: Given) -> Iterator[Plan]:
     outs = sum(1 for name in given.signature.outs for _ in leaves(given[name]))
     outputs = [layout] * max(given.signature.returns, outs)
     yield Plan(dict.fromkeys(operands, (..., *layout)), outputs, row=last_of(layout))
+
+
+def is_elementwise(op: Overload) -> bool:
+    found = rule_for(op)
+    return found is not None and found.plans is broadcasting
 
 
 def is_tagged(op: Overload) -> bool:

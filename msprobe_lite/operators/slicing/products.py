@@ -72,7 +72,7 @@ def _in_shape_of(operand: Tensor, layout: Layout) -> Made:
         require([size for size in gradient.shape if size > 1] == [size for size in shape if size > 1])
         return piece.take(gradient.reshape(shape), layout).clone()
 
-    return Made(cut, layout, traceable=True)
+    return Made(cut, layout, traceable=True, relation="slice")
 
 
 @rule("matmul_backward")

@@ -63,7 +63,7 @@ def rule(families: str, positions: Callable[[Given], int] = lambda given: 1) -> 
 
 
 @cache
-def _rule_for(op: Overload) -> Rule | None:
+def rule_for(op: Overload) -> Rule | None:
     signature = signature_of(op)
     named = None if "._foreach_" in signature.op else RULES.get(signature.family)
     return named or next(filter(None, (find(op) for find in FINDERS)), None)
@@ -75,14 +75,14 @@ def positions(op: Overload, arguments: Arguments) -> int:
     1 for most calls.
     """
     with contextlib.suppress(Misfit):
-        if (found := _rule_for(op)) is not None:
+        if (found := rule_for(op)) is not None:
             return max(1, found.positions(Given(signature_of(op), arguments)))
     return 1
 
 
 def cuts(op: Overload, arguments: Arguments, position: int = 0) -> list[Cut]:
     """Each gives some of the outputs, at one of the call's `positions`. Empty if the call cannot be cut."""
-    found, signature = _rule_for(op), signature_of(op)
+    found, signature = rule_for(op), signature_of(op)
     if found is None:
         return []
     # The operator has not yet seen its arguments. If they make no sense, it is the one to say so.
