@@ -120,6 +120,11 @@ def has_events(device: torch.device) -> bool:
     return device.type != "cpu" and hasattr(backend, "Event") and hasattr(backend, "current_stream")
 
 
+def stream_on(device: torch.device) -> Any:
+    """This thread's. None for a device that has no streams."""
+    return getattr(torch, device.type).current_stream(device) if has_events(device) else None
+
+
 def event_on(device: torch.device) -> Any:
     """Its `query` says whether all that this thread has so far asked of the device is done."""
     backend: Any = getattr(torch, device.type)

@@ -20,8 +20,10 @@ class _Draw(NamedTuple):
 
 def generator_state(op: str, device: torch.device, arguments: dict[str, Any]) -> bytes | None:
     """Reading it draws nothing. None if the call draws nothing that we follow, or the device does not tell."""
-    if family(op) not in DRAWN_OUTPUT:
-        return None
+    return state_of_generator(device, arguments) if family(op) in DRAWN_OUTPUT else None
+
+
+def state_of_generator(device: torch.device, arguments: dict[str, Any]) -> bytes | None:
     try:
         if (generator := arguments.get("generator")) is not None:
             state = generator.get_state()

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 Handler = Callable[[Any, tuple[type, ...], tuple[Any, ...], dict[str, Any]], Any]
 
 _Key = torch._C.DispatchKey
+is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
 
 
 def in_backward() -> bool:

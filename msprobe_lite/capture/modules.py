@@ -46,6 +46,7 @@ class _Name(NamedTuple):
     path: str
     # Whether a second run of it, outside any other such module, can begin a step.
     is_model: bool
+    is_main: bool
 
 
 class Running(NamedTuple):
@@ -108,6 +109,11 @@ class Modules:
                 del entries[depth:]
                 return
 
+    def path_in_model(self, module: nn.Module) -> str | None:
+        """Empty for the model itself, whose class may have another name in another run. None if it has no name."""
+        name = self._names.get(module)
+        return None if name is None else "" if name.is_main else name.path
+
     def owner_of(self, parameter: torch.Tensor) -> str:
         reference, path = self._owners.get(id(parameter), (None, ""))
         module = reference() if reference else None
@@ -124,7 +130,7 @@ class Modules:
         for path, module in root.named_modules(prefix=prefix):
             path = path or type(root).__name__
             counts = is_model and (module is root or next(module.parameters(), None) is not None)
-            self._names.setdefault(module, _Name(path, counts))
+            self._names.setdefault(module, _Name(path, counts, module is root and not prefix))
             for parameter in module._parameters.values():
                 if parameter is not None and not self.owner_of(parameter):
                     self._owners[id(parameter)] = (weakref.ref(module), path)

@@ -88,6 +88,7 @@ class Recorder:
             steps=max(self._steps.completed, counts["steps reached"]),
             watched_steps=counts["watched steps"],
             unseen=tuple(sorted(ledger.unseen.copy())),
+            steps_with_values=counts["steps with values"],
             held_back=counts["held back"],
             too_large=dict(ledger.too_large),
             coverage=self.sampler.coverage(),

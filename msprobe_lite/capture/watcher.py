@@ -1,7 +1,6 @@
 """Follows modules and optimizers, and keeps the dispatch mode on the stack during watched steps alone."""
 
 import contextlib
-import importlib
 import sys
 import threading
 import warnings
@@ -18,12 +17,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from msprobe_lite.capture import gradient_check
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.ledger import Sink
-from msprobe_lite.capture.mode import Mode, in_backward
+from msprobe_lite.capture.mode import Mode, in_backward, is_compiling
 from msprobe_lite.capture.modules import Modules, is_looking_away
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.recorder import Recorder, is_helping_process
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.steps import Steps
+from msprobe_lite.capture.values.keeper import Keeper, SendValues
 from msprobe_lite.records.summary import Tally
 
 _OVERLOAD = torch._ops.OpOverload
@@ -31,8 +31,6 @@ _OVERLOAD = torch._ops.OpOverload
 _WATCHED_FORWARDS = 4
 # More than any call costs us that is not taken.
 _MOST_SECONDS_A_CALL = 300e-6
-
-is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
 
 
 def _has_compiled() -> bool:
@@ -46,15 +44,24 @@ def _remove(hooks: list[Any]) -> None:
 
 
 class Watcher:
-    """`on_step` is called when a step has ended."""
+    """`on_step` is called when a step has ended. Without `send_values`, no step's values are kept."""
 
-    def __init__(self, models: Sequence[nn.Module], selection: Selection, sink: Sink, on_step: Callable[[], None]):
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        selection: Selection,
+        sink: Sink,
+        on_step: Callable[[], None],
+        send_values: SendValues | None = None,
+    ) -> None:
         self._selection, self._sink, self._on_step = selection, sink, on_step
         self._modules, self._steps = Modules(models), Steps()
         self._recorder = Recorder(selection, self._modules, self._steps, sink, self._doubt)
         self._recorder.uses_accelerator = any(
             parameter.device.type not in ("cpu", "meta") for model in models for parameter in model.parameters()
         )
+        ledger, courier = self._recorder.ledger, self._recorder.courier
+        self._values = Keeper(selection, self._modules, self._steps, ledger, courier, send_values)
         self._first_mode = Mode(self._dispatch)
         # Each thread has a mode stack of its own. Empty unless we follow the training from thread to thread.
         self.modes: weakref.WeakKeyDictionary[threading.Thread, Mode] = weakref.WeakKeyDictionary()
@@ -117,6 +124,7 @@ class Watcher:
             self._shielded(recorder.collectives.flush)
             self._shielded(recorder.births.flush)
             self._shielded(recorder.gradients.flush)
+            self._shielded(self._values.flush)
         recorder.ledger.counts["dropped"] += recorder.courier.finish(timeout)
 
     def ask_for_a_step(self) -> None:
@@ -150,18 +158,20 @@ class Watcher:
             return NotImplemented  # DTensor and its like then show us their local calls
         if not self._watching:
             return forward(op, args, kwargs)
+        if self._values.timeline is not None:
+            self._values.see(op, args, kwargs)
         if self._recorder.sampler.overdue:
             self._recorder.ledger.counts["not sampled"] += 1
             return forward(op, args, kwargs)
         return self._recorder.handle(op, args, kwargs)
 
-    def _before_module(self, module: nn.Module, _args: Any) -> None:
+    def _before_module(self, module: nn.Module, args: Any) -> None:
         if not is_compiling() and (self._watching or not self._modules.is_inner(module)):
-            self._shielded(self._module_starts, module, sys._getframe(1))
+            self._shielded(self._module_starts, module, args, sys._getframe(1))
 
-    def _after_module(self, module: nn.Module, _args: Any, _output: Any) -> None:
+    def _after_module(self, module: nn.Module, _args: Any, output: Any) -> None:
         if not is_compiling() and (self._watching or not self._modules.is_inner(module)):
-            self._shielded(self._modules.leave, module)
+            self._shielded(self._module_ends, module, output)
 
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not is_compiling():
@@ -181,7 +191,7 @@ class Watcher:
         except Exception as error:
             self._recorder.ledger.fault("following modules and steps", error)
 
-    def _module_starts(self, module: nn.Module, frame: FrameType) -> None:
+    def _module_starts(self, module: nn.Module, args: Any, frame: FrameType) -> None:
         outermost = self._modules.current is None
         if self._modules.enter(module, frame):
             self._model_starts(module)
@@ -190,6 +200,17 @@ class Watcher:
                 _remove(self._module_hooks)
         elif outermost:
             self._settle()
+        if self._keeps_values_here():
+            self._values.module_starts(module, args, frame, self._watching and self._mode.on_stack)
+
+    def _module_ends(self, module: nn.Module, output: Any) -> None:
+        self._modules.leave(module)
+        if self._keeps_values_here():
+            self._values.module_ends(module, output)
+
+    def _keeps_values_here(self) -> bool:
+        is_open = (self._watching or self._values.timeline is not None) and not self._stopped
+        return is_open and (threading.get_ident() == self._mode.thread or in_backward()) and not is_helping_process()
 
     def _follow_modules(self) -> None:
         if not self._module_hooks and not self._stopped:
@@ -245,6 +266,7 @@ class Watcher:
         return self._checks_gradients and not (seen_whole or self._stopped) and self._is_own_rank()
 
     def _check_gradients(self, optimizer: Any) -> None:
+        self._values.optimizer_steps(optimizer)
         # A fused optimizer is called even for a step that the loss scaler skips, and is told so in `found_inf`.
         if self._wants_gradients() and getattr(optimizer, "found_inf", None) is None:
             self._recorder.gradients.add(
@@ -275,6 +297,7 @@ class Watcher:
         recorder.collectives.flush()
         recorder.births.flush()
         recorder.gradients.flush()
+        self._values.flush()
         self._on_step()
 
     def _check_this_step(self, is_new_kind: bool = False) -> None:

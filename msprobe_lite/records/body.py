@@ -28,6 +28,7 @@ class Kind(IntEnum):
     NEWS = 5
     # Made by the server for its workers, and refused from a client.
     JOINED = 6
+    VALUES = 7
 
 
 _KINDS = {kind.value: kind for kind in Kind}

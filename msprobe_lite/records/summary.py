@@ -27,6 +27,8 @@ class Tally(msgspec.Struct, frozen=True):
     chip: str = ""
     # The process is idle and has sent everything, so it may be ended without a goodbye.
     at_rest: bool = False
+    # Those that `diff --values` can compare.
+    steps_with_values: int = 0
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -44,6 +46,7 @@ class Tally(msgspec.Struct, frozen=True):
             held_back=sum(part.held_back for part in parts),
             too_large=dict(sum((Counter(part.too_large) for part in parts), Counter[str]())),
             coverage=max((part.coverage for part in parts), default=(0, 0, 0, 0)),
+            steps_with_values=max((part.steps_with_values for part in parts), default=0),
         )
 
 

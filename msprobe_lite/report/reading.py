@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,6 +13,16 @@ from msprobe_lite.report.store import Row, Store
 
 _BATCH = 2000
 _LISTED_RUNS = 8
+
+
+class Kept(NamedTuple):
+    """The values of one step of one process."""
+
+    id: int
+    client: str
+    role: str
+    rank: int
+    step: int
 
 
 class Reader(Store):
@@ -24,6 +35,15 @@ class Reader(Store):
 
     def ranks(self) -> dict[str, int]:
         return dict(self._database.execute("SELECT id, rank FROM clients"))
+
+    def kept_values(self) -> list[Kept]:
+        """In the order in which they came."""
+        if not self._database.execute("SELECT 1 FROM sqlite_master WHERE name = 'step_values'").fetchall():
+            return []
+        return [*map(Kept._make, self._database.execute("SELECT id, client, role, rank, step FROM step_values"))]
+
+    def values_body(self, kept: Kept) -> bytes:
+        return bytes(self._database.execute("SELECT body FROM step_values WHERE id = ?", (kept.id,)).fetchall()[0][0])
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.report.csv_files import RankFiles
 from msprobe_lite.report.evidence import Evidence, Exhibit
 from msprobe_lite.report.scoreboard import Scoreboard, Seat, seat_of
-from msprobe_lite.report.store import ClientRow, Progress, Row, Store
+from msprobe_lite.report.store import ClientRow, Progress, Row, Store, ValuesRow
 
 log = logging.getLogger(__name__)
 
@@ -54,18 +54,23 @@ class RunReport:
         self._tallies: dict[str, Tally] = {}
         # What waits for the next commit.
         self._rows: list[Row] = []
+        self._values: list[ValuesRow] = []
         self._clients: dict[str, ClientRow] = {}
         self._progress: dict[str, Progress] = {}
 
     def go_on_with(self, path: Path) -> bool:
         """Makes that store its own, if it has nothing yet and no other writer is there."""
-        if self.path is None and not self._rows and not self._clients:
+        if self.path is None and not (self._rows or self._values or self._clients):
             with contextlib.suppress(FormatError, OSError):
                 self._load(Store.open(path, to_write=True))
         return self.path == path
 
     def add(self, client: str, sequence: int, result: Result) -> None:
         self._rows.append(Row(client, sequence, self._count(client, result), result))
+
+    def add_values(self, row: ValuesRow) -> None:
+        """Its body must stay until it is committed."""
+        self._values.append(row)
 
     def offer_evidence(self, client: str, sequence: int, exhibit: Exhibit) -> None:
         """For a wrong or doubtful call, before its row is added. The body must stay until that row is committed."""
@@ -80,7 +85,7 @@ class RunReport:
 
     def commit(self) -> None:
         """Stores the rows together with the progress that they stand for."""
-        if not (self._rows or self._clients or (self._progress and self.path)):
+        if not (self._rows or self._values or self._clients or (self._progress and self.path)):
             return
         try:
             self._write(self._open())
@@ -88,7 +93,7 @@ class RunReport:
             log.warning("%s; the run goes on in a new one", error)
             self._let_go()
             self._write(self._create())
-        rows, self._rows, self._clients, self._progress = self._rows, [], {}, {}
+        rows, self._rows, self._values, self._clients, self._progress = self._rows, [], [], {}, {}
         for row in () if self._csvs_are_stale else rows:
             self._files_of(seat_of(row.result.origin)).add(row.name, row.result)
 
@@ -120,7 +125,7 @@ class RunReport:
             self._evidence = self._evidence or Evidence(store.path, self._evidence_bytes)
             for row in sorted(shown, key=lambda row: -row.result.status):
                 self._evidence.keep(row, self._exhibits[row.client, row.sequence])
-        store.write(self._rows, self._clients, self._progress)
+        store.write(self._rows, self._clients, self._progress, self._values)
         for row in shown:
             del self._exhibits[row.client, row.sequence]
 

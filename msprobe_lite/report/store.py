@@ -4,14 +4,14 @@ import contextlib
 import fcntl
 import os
 import sqlite3
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.body import Bytes, FormatError
 from msprobe_lite.records.origin import Origin, Rerun
 from msprobe_lite.records.result import OutputResult, Result, Status
 from msprobe_lite.records.summary import Tally
@@ -28,6 +28,12 @@ CREATE TABLE calls (
     module TEXT, source TEXT, status TEXT, message TEXT, details BLOB
 );
 PRAGMA user_version = {STORE_VERSION};
+"""
+# Made with its first row.
+_VALUES_TABLE = """
+CREATE TABLE IF NOT EXISTS step_values (
+    id INTEGER PRIMARY KEY, client TEXT, sequence INTEGER, role TEXT, rank INTEGER, step INTEGER, body BLOB
+)
 """
 _STATUSES = {status.word: status for status in Status}
 
@@ -46,6 +52,16 @@ class Row(NamedTuple):
     # As in the CSVs: `Aten.mm.12`.
     name: str
     result: Result
+
+
+class ValuesRow(NamedTuple):
+    client: str
+    sequence: int
+    role: str
+    rank: int
+    step: int
+    # Those of a thousand ranks may wait for one commit, so each is read only when it is written.
+    read_body: Callable[[], Bytes]
 
 
 class ClientRow(NamedTuple):
@@ -145,8 +161,18 @@ class Store:
         row = self._database.execute("SELECT name FROM run").fetchone()
         return str(row[0]) if row and row[0] is not None else None
 
-    def write(self, rows: Sequence[Row], clients: Mapping[str, ClientRow], progress: Mapping[str, Progress]) -> None:
+    def write(
+        self,
+        rows: Sequence[Row],
+        clients: Mapping[str, ClientRow],
+        progress: Mapping[str, Progress],
+        values: Sequence[ValuesRow] = (),
+    ) -> None:
         with self._writing():
+            if values:
+                self._database.execute(_VALUES_TABLE)
+                cells = ((*row[:-1], row.read_body()) for row in values)
+                self._database.executemany(f"INSERT INTO step_values VALUES (NULL{', ?' * 6})", cells)
             self._database.executemany(f"INSERT INTO calls VALUES (NULL{', ?' * 12})", map(_cells, rows))
             self._database.executemany(
                 "INSERT OR REPLACE INTO clients VALUES (?, ?, ?, ?, ?)",

@@ -9,6 +9,7 @@ from msprobe_lite.records.bounds import MAX_MESSAGE_BYTES, MAX_TEXT, clipped, re
 from msprobe_lite.records.messages import Goodbye, Hello, News, decode_message
 from msprobe_lite.records.origin import Heading
 from msprobe_lite.records.summary import Tally
+from msprobe_lite.records.values import MAX_VALUES_BYTES, Place
 
 # Holds any hello, and nearly any call's header.
 HEAD_BYTES = 64 << 10
@@ -17,7 +18,7 @@ MAX_RANK = (1 << 20) - 1
 
 class Arrival(NamedTuple):
     sequence: int
-    content: Heading | Hello | Tally | Goodbye
+    content: Heading | Hello | Tally | Goodbye | Place
     ticket: Ticket
 
 
@@ -34,14 +35,19 @@ def read_hello(body: Bytes) -> Hello:
 
 def read_arrival(ticket: Ticket, head: Bytes, read_more: Callable[[Ticket, int], Bytes] = Ticket.read) -> Arrival:
     prefix = read_prefix(head)
-    if prefix.kind is not Kind.CALL and ticket.size > MAX_MESSAGE_BYTES:
-        raise FormatError(f"a {prefix.kind.name} has {ticket.size} bytes; the limit is {MAX_MESSAGE_BYTES}")
+    limit = MAX_VALUES_BYTES if prefix.kind is Kind.VALUES else MAX_MESSAGE_BYTES
+    if prefix.kind is not Kind.CALL and ticket.size > limit:
+        raise FormatError(f"a {prefix.kind.name} has {ticket.size} bytes; the limit is {limit}")
     if prefix.header_end > len(head):
         head = read_more(ticket, prefix.header_end)
     if prefix.kind is Kind.CALL:
         heading = read_header(head, Heading)
         _require_storable(heading.origin.rank, prefix.sequence, heading.origin.step)
         return Arrival(prefix.sequence, clipped(heading) if prefix.header_bytes > MAX_TEXT else heading, ticket)
+    if prefix.kind is Kind.VALUES:
+        place = read_header(head, Place)
+        _require_storable(place.rank, prefix.sequence, place.step)
+        return Arrival(prefix.sequence, place, ticket)
     message = decode_message(head)
     if isinstance(message, News):
         raise FormatError(f"a {prefix.kind.name} arrived out of turn")

@@ -10,8 +10,9 @@ from msprobe_lite.dispatch.spool import Spool
 from msprobe_lite.records.messages import Goodbye, Hello, News, encode_message
 from msprobe_lite.records.result import Result
 from msprobe_lite.records.summary import Summary, Tally
+from msprobe_lite.records.values import Place
 from msprobe_lite.report.run_report import RunReport
-from msprobe_lite.report.store import Progress
+from msprobe_lite.report.store import Progress, ValuesRow
 from msprobe_lite.service.ordering import Ordering
 
 # How long a client that went without a goodbye is given to come back, before its run is reported as incomplete.
@@ -19,6 +20,8 @@ GRACE_SECONDS = 10.0
 _NEWS_SECONDS = 1.0
 # Each costs the client two further runs of an operator, and perhaps a watched step.
 _MOST_SUSPECTS = 256
+
+Item = Result | Tally | Goodbye | Place
 
 
 class Client:
@@ -33,7 +36,7 @@ class Client:
         self.judging, self.at_rest = 0, False
         self._suspects: dict[int, str] = {}
         self.final: Summary | None = None
-        self.ordering: Ordering[tuple[Result | Tally | Goodbye, Ticket]] = Ordering(progress)
+        self.ordering: Ordering[tuple[Item, Ticket]] = Ordering(progress)
         # What stays in the spool until the client is done with, for a server that may have to take our place.
         self.mementos: list[Ticket] = []
         self._news_at, self._has_news = 0.0, False
@@ -45,7 +48,7 @@ class Client:
             )
             self._news_at = 0.0
 
-    def take(self, sequence: int, item: Result | Tally | Goodbye, ticket: Ticket) -> None:
+    def take(self, sequence: int, item: Item, ticket: Ticket) -> None:
         if isinstance(item, Goodbye):
             self.sent_all_at = time.monotonic()
         elif isinstance(item, Result) and item.origin.role != self.hello.role:
@@ -76,15 +79,18 @@ class Client:
             else:
                 self.run.entered.append(ticket)
                 self.run.advanced.add(self)
-            self._enter(sequence, item)
+            self._enter(sequence, item, ticket)
 
-    def _enter(self, sequence: int, item: Result | Tally | Goodbye) -> None:
+    def _enter(self, sequence: int, item: Item, ticket: Ticket) -> None:
         hello, report = self.hello, self.run.report
         self.at_rest = isinstance(item, Tally) and item.at_rest
         if isinstance(item, Result):
             report.add(hello.client, sequence, item)
             for client in (self, *self.run.launchers):
                 client._has_news = True
+            return
+        if isinstance(item, Place):
+            report.add_values(ValuesRow(hello.client, sequence, hello.role, item.rank, item.step, ticket.read))
             return
         if not hello.launcher:
             tally = item.tally if isinstance(item, Goodbye) else item

@@ -16,6 +16,7 @@ from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.body import Bytes, FormatError
 from msprobe_lite.records.messages import Goodbye, Hello, Message, News, decode_message, encode_message
 from msprobe_lite.records.summary import Summary, Tally
+from msprobe_lite.records.values import Values, encode_values
 from msprobe_lite.session.embedded import EmbeddedServer
 from msprobe_lite.transport.client import Link
 from msprobe_lite.transport.dialing import Address
@@ -54,7 +55,7 @@ class Outlet:
         self.hello, self._deliver = hello, deliver
         self._lock = threading.Lock()
         self._sequence, self._messages, self._tally_at = 0, 0, 0.0
-        self._rested_at = -1
+        self._rested_at, self._values = -1, 0
 
     def has_room(self, nbytes: int) -> bool:
         return True
@@ -63,6 +64,10 @@ class Outlet:
         with self._lock:
             self._deliver(Label(self._sequence + 1, rank, step), encode(self._sequence + 1))
             self._sequence += 1
+
+    def send_values(self, values: Values, numbers: bytes) -> None:
+        self.send(lambda sequence: [encode_values(values, numbers, sequence)], values.rank, values.step)
+        self._values += 1
 
     def tell(self, message: Message) -> None:
         self._messages += 1
@@ -129,7 +134,7 @@ class LiveOutlet(Outlet):
     def has_room(self, nbytes: int) -> bool:
         if self._keeps_in_step:
             return self._link.has_room(nbytes, PATIENCE_SECONDS)
-        unjudged = self._sequence - self._messages - self.summary.checked - self.summary.skipped
+        unjudged = self._sequence - self._messages - self._values - self.summary.checked - self.summary.skipped
         # A job that has started without its server keeps its first step for it.
         is_down = self._link.down_since is not None and (self._link.was_up or self._messages > 0)
         return not is_down and unjudged < _MOST_UNJUDGED and self._link.has_room(nbytes, 0)

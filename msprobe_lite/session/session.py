@@ -33,7 +33,7 @@ class Session:
         self._sink = OutletSink(options, self.close)
         chosen = (options.steps, options.ranks, options.include, options.exclude)
         selection = Selection(options.sample == "all", *chosen, options.overhead, options.step_bytes)
-        self._watcher = Watcher(models, selection, self._sink, self._report_progress)
+        self._watcher = Watcher(models, selection, self._sink, self._report_progress, self._sink.send_values)
         if not launched:
             self._sink.connect()
         self._watcher.start(on_main_thread=launched)

@@ -15,6 +15,7 @@ from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.call_codec import encode_call
 from msprobe_lite.records.summary import Tally
+from msprobe_lite.records.values import Values
 from msprobe_lite.session.identity import new_hello
 from msprobe_lite.session.outlets import Outlet, open_outlet
 
@@ -51,6 +52,11 @@ class OutletSink:
         with self._in_use() as outlet:
             if outlet:
                 outlet.send(lambda sequence: encode_call(call, sequence), call.origin.rank, call.origin.step)
+
+    def send_values(self, values: Values, numbers: bytes) -> None:
+        with self._in_use() as outlet:
+            if outlet:
+                outlet.send_values(values, numbers)
 
     def end_step(self, tally: Callable[[], Tally]) -> None:
         with self._in_use() as outlet:

@@ -1,0 +1,1 @@
+"""Samples of each module's weights, inputs, outputs and gradients, for `diff --values`."""

@@ -1,0 +1,1 @@
+"""`diff --values`: where the values of two runs first part."""
