@@ -60,16 +60,23 @@ def diff(
     new: Annotated[Path, Argument(metavar="NEW", help=_WHERE)],
     old_run: RunName = None,
     new_run: RunName = None,
+    values: Annotated[bool, Option("--values", help="Name the first module where the runs' values part.")] = False,
 ) -> None:
     """Say what became wrong, was fixed, or lost accuracy between two runs."""
     from msprobe_lite.cli.loading import in_plain_words
     from msprobe_lite.report.changes import compare_runs, comparison_text
     from msprobe_lite.report.reading import find_store
+    from msprobe_lite.report.terminal import printable
+    from msprobe_lite.report.values.comparing import compare_values
 
     with in_plain_words():
         before, after = find_store(old, old_run), find_store(new, new_run)
         if before.samefile(after):
             raise MsprobeError(f"OLD and NEW are both {before}; name the other run with --old-run or --new-run")
+        if values:
+            verdict = compare_values(before, after)
+            print(printable(f"old: {before}"), printable(f"new: {after}"), "", verdict.text, sep="\n", end="")
+            raise Exit(verdict.exit_status)
         comparison = compare_runs(before, after)
     print(comparison_text(comparison), end="")
     raise Exit(comparison.exit_status)

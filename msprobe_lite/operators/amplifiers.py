@@ -14,6 +14,8 @@ KINK = families("""
     max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward
     value_selecting_reduction_backward grid_sampler_2d_backward grid_sampler_3d_backward sgn sign ge gt le lt eq
 """)
+# Their backward may add up a weight's gradient in its own dtype, rounding after every row. Torch's CPU kernels do.
+ACCUMULATE = families("native_layer_norm native_group_norm embedding")
 # The error of an angle grows with its size, and the result's size does not.
 TURN = families("sin cos polar")
 

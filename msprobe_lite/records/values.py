@@ -21,7 +21,7 @@ OUTSIDE = -1
 Count = Annotated[int, msgspec.Meta(ge=0)]
 # An output's gradient arrives at a module. An input's is what that module alone passes back.
 Role = Literal["weight", "input", "output", "output gradient", "input gradient", "weight gradient"]
-Effect = Literal["rounds", "draws", "chooses", "kinks", "sharpens"]
+Effect = Literal["rounds", "draws", "chooses", "kinks", "sharpens", "accumulates"]
 
 
 class Visit(msgspec.Struct, frozen=True, array_like=True):
@@ -88,6 +88,8 @@ class Values(Place, frozen=True):
     remarks: list[Remark]
     # Calls and tensors beyond the limits.
     left_out: Count = 0
+    # Each further path of a shared weight, with the one under which it is sampled.
+    ties: dict[str, str] = {}
 
 
 @lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ import msgspec
 from msprobe_lite.records.result import api_name
 from msprobe_lite.report.digest import Digest, Extent, Group, gaps_in, rank_words, spans, status_of, worst_output
 from msprobe_lite.report.store import Row
-from msprobe_lite.report.terminal import counts_line, headline, printable
+from msprobe_lite.report.terminal import counts_line, headline, next_step, printable
 
 JSON_VERSION = 1
 CALL_COLUMNS = (
@@ -87,6 +87,8 @@ def as_junit(digest: Digest) -> str:
 
 def as_markdown(digest: Digest) -> str:
     lines = [f"# {_plain(f'{digest.title}: {headline(digest.summary)}')}", "", counts_line(digest.summary)]
+    if advice := next_step(digest.summary):
+        lines += ["", "{}: `{}`".format(*advice.split(": "))]
     if digest.groups:
         lines += ["", "| Status | Operator | Calls | Where | The worst of them |", "|---|---|---|---|---|"]
     for group in digest.groups:

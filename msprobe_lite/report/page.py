@@ -16,7 +16,7 @@ from msprobe_lite._version import __version__
 from msprobe_lite.report import charts
 from msprobe_lite.report.digest import WORST_FIRST, Digest, digest_of, gaps_in, rank_words, spans, status_of
 from msprobe_lite.report.store import FILE_MODE, Row
-from msprobe_lite.report.terminal import counted, counts_line, headline
+from msprobe_lite.report.terminal import counted, counts_line, headline, next_step
 
 _ASSETS = Path(__file__).with_name("assets")
 # Of each status, so that passing calls crowd out no others.
@@ -101,7 +101,7 @@ def _template() -> jinja2.Template:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {"spans": spans, "ranks": rank_words, "counted": counted, "number": "{:,}".format}
-    environment.filters |= {"headline": headline, "counts_line": counts_line, "gaps": gaps_in}
+    environment.filters |= {"headline": headline, "counts_line": counts_line, "gaps": gaps_in, "next_step": next_step}
     environment.globals |= {"charts": charts, "statuses": WORST_FIRST, "version": __version__}
     return environment.get_template("page.html")
 

@@ -25,7 +25,15 @@ class Parcel:
         remarks = [msgspec.structs.replace(r, position=bisect_left(clock, r.position)) for r in timeline.remarks]
         device = devices.describe(next(iter(self.devices - {CPU}), CPU))
         self._values = Values(
-            current_rank(), timeline.step, device, timeline.trained, timeline.visits, [], remarks, timeline.left_out
+            current_rank(),
+            timeline.step,
+            device,
+            timeline.trained,
+            timeline.visits,
+            [],
+            remarks,
+            timeline.left_out,
+            timeline.ties,
         )
 
     def opened(self) -> tuple[Values, bytes]:

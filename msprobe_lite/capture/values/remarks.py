@@ -49,9 +49,11 @@ class Nature:
         )  # fmt: skip
         is_real = dtype is not None and dtype.is_floating_point
         self._chooses, self._kinks = is_real and name in amplifiers.CHOOSE, is_real and name in amplifiers.KINK
-        self._sharpens = amplifiers.sharpens(name)
+        self._always = [Said("sharpens", self.name)] if amplifiers.sharpens(name) else []
+        if is_real and dtype and dtype.itemsize < 4 and name in amplifiers.ACCUMULATE:
+            self._always.append(Said("accumulates", self.name, torch.finfo(dtype).eps / 2))
         self._once = list(self._roundings(name, args[0].device, dtype)) if is_real and dtype else []
-        self.is_notable = bool(self._may_draw or self._chooses or self._kinks or self._sharpens or self._once)
+        self.is_notable = bool(self._may_draw or self._chooses or self._kinks or self._always or self._once)
 
     def _roundings(self, name: str, device: torch.device, dtype: torch.dtype) -> Iterator[Said]:
         if dtype.itemsize < 4 and self.name:
@@ -64,9 +66,7 @@ class Nature:
 
     def says(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Said]:
         """Before the call."""
-        said, self._once = self._once, []
-        if self._sharpens:
-            said.append(Said("sharpens", self.name))
+        said, self._once = self._once + self._always, []
         if in_backward():
             if self._kinks and not torch.is_grad_enabled():
                 said.append(Said("kinks", self.name))
@@ -76,7 +76,7 @@ class Nature:
             arguments = with_defaults(self._profile.op, self._profile.named(args, kwargs))
             if kinds.is_random(self._profile.name, arguments):
                 said.append(Said("draws", self.name, draw=self._fingerprint(arguments)))
-        self.is_notable = self._may_draw or self._chooses or self._kinks or self._sharpens
+        self.is_notable = bool(self._may_draw or self._chooses or self._kinks or self._always)
         return said
 
     def _fingerprint(self, arguments: dict[str, Any]) -> str:

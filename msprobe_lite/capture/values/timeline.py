@@ -61,6 +61,7 @@ class Timeline:
     taken: dict[Listener, Taken] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
     left_out: int = 0
+    ties: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._prober, self._taps = Prober(), Taps(partial(self.shield, self._hear))
@@ -156,14 +157,15 @@ class Timeline:
         for path, module in root.named_modules(prefix=prefix) if id(root) not in self._trees else ():
             self._trees.add(id(module))
             for name, weight in chain(module._parameters.items(), module._buffers.items()):
-                if weight is None or id(weight) in self._weights:
-                    continue
-                if len(self._weights) >= MOST_WEIGHTS:
-                    self.left_out += 1
-                    continue
                 label = f"{bare_path(path)}.{name}".removeprefix(".")
-                self._weights[id(weight)] = (visit, label, weight)
-                self._take_all(visit, "weight", [(label, weight)])
+                if known := self._weights.get(id(weight)):
+                    if known[1] != label and len(self.ties) < MOST_WEIGHTS:
+                        self.ties[label] = known[1]
+                elif weight is not None and len(self._weights) < MOST_WEIGHTS:
+                    self._weights[id(weight)] = (visit, label, weight)
+                    self._take_all(visit, "weight", [(label, weight)])
+                else:
+                    self.left_out += weight is not None
 
     def _take_all(self, visit: int, role: Role, tensors: list[tuple[str, Tensor]]) -> None:
         with torch.no_grad():

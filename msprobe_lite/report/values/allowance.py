@@ -44,6 +44,7 @@ class Allowance:
         self._stakes: defaultdict[int, float] = defaultdict(float)
         self._sizes: dict[tuple[int, str, str], float] = {}
         self._sharp_visits: set[int] = set()
+        self._summed_in: dict[int, float] = {}
         self._gradient_sizes: defaultdict[str, float] = defaultdict(float)
         for label, position in pairing.old.held[OUTSIDE, "weight gradient"].items():
             size = rms(pairing.old.numbers(pairing.old.samples[position]))
@@ -56,6 +57,8 @@ class Allowance:
             self._round(remark.unit, remark.words)
         elif remark.effect == "sharpens" and visit != OUTSIDE:
             self._sharp_visits.add(visit)
+        elif remark.effect == "accumulates":
+            self._summed_in[visit] = remark.unit
         self._has_kinks |= remark.effect == "kinks"
         self.has_choices |= remark.effect == "chooses"
         self._is_sharp |= remark.effect == "sharpens"
@@ -79,13 +82,15 @@ class Allowance:
         jumps = self.has_choices or (is_gradient and self._has_kinks)
         if jumps:
             allowed += max(_LEAST_AFTER_A_KINK if is_gradient else 0.0, 2 * math.sqrt(self._forward_noise))
+        long_sum = self._long_sum(pair)
+        allowed += long_sum
         # Among few elements, chance decides how large the gap is beside their size.
         allowed *= 1 + 4 / max(gap.weight, 1.0)
         size = max(gap.size, self._least_size(pair), smallest_normal(pair.old.dtype, pair.new.dtype))
         share = (gap.trimmed if jumps else gap.error) / size
         least_gain = 0.0 if has_other_settings else _LEAST_GAIN
-        allowed_gain = max(least_gain, 2 * self.unit) + 2 * inherited + _STANDARD_ERRORS * gap.gain_error
-        used = max(share / allowed, abs(gap.gain) * gap.size / size / allowed_gain)
+        allowed_gain = max(least_gain, 2 * self.unit) + 2 * inherited + long_sum + _STANDARD_ERRORS * gap.gain_error
+        used = max(share / allowed, abs(gap.gain) / allowed_gain if 2 * gap.size > size else 0.0)
         return Measure(share, allowed, inherited, used)
 
     def accept(self, pair: Pair, gap: Gap, measure: Measure) -> None:
@@ -106,6 +111,13 @@ class Allowance:
             self._last_size = gap.size if pair.old.numel >= _FEW else self._last_size
         elif role == "output gradient":
             self._stakes[visit] = max(self._stakes[visit], gap.size * self._leverage(pair))
+
+    def _long_sum(self, pair: Pair) -> float:
+        if pair.old.role != "weight gradient" or pair.visit not in self._summed_in:
+            return 0.0
+        old = self._pairing.old
+        outputs = sum(old.samples[position].numel for position in old.held[pair.visit, "output"].values())
+        return _ROUNDINGS * self._summed_in[pair.visit] * math.sqrt(outputs / pair.old.numel)
 
     def _round(self, unit: float, words: str) -> None:
         if unit > self.unit:

@@ -122,7 +122,8 @@ def _verdicts(outcome: Outcome, before: Outcome | None, when: str) -> Iterator[t
         label, side = outcome.untrained[0]
         where = f"the runs part in the gradients of the weights of {owner_of(label) or 'the model'}: {when}"
         names = wording.listed(f"`{label}`" for label, other in outcome.untrained if other == side)
-        yield (3, 0, 0), Verdict(PART, [where, f"the {side} run has no gradient for {names}: frozen, or detached"])
+        lines = [f"the {side} run has no gradient for {names}: frozen, or detached"]
+        yield (3, 0, 0), Verdict(PART, [where, *lines, *wording.other_ties(outcome.pairing, label)])
     elif before is None and outcome.passed_over[TOO_FAR] and (old.values.trained or new.values.trained):
         advice = "a fault cannot be told from that drift; run both with step 0 among their steps"
         yield (4,), Verdict(UNKNOWN, [f"could not compare: the weights are far apart already: {when}", advice])

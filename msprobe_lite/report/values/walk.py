@@ -2,18 +2,20 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msprobe_lite.records.values import OUTSIDE, Remark
 from msprobe_lite.report.values.allowance import BLIND, Allowance, Measure
 from msprobe_lite.report.values.gaps import UNITS, Numbers, factor_between, gap_between, rms
-from msprobe_lite.report.values.pairing import Pair, Pairing, Track
+from msprobe_lite.report.values.pairing import Pair, Pairing, Track, owner_of
 
 # A loss scaler multiplies by a power of two, and by more than any count of micro-batches.
 _LEAST_LOSS_SCALE = 2**7
 # After a choice, the share of the indices that near ties may change.
 _TIPPED = 0.5
+TOO_FAR = "rounding or drift had grown so large by then that it could hide any fault"
 
 
 class Difference(NamedTuple):
@@ -22,6 +24,11 @@ class Difference(NamedTuple):
     measure: Measure | None = None
     # They may be two ways to write one thing, such as a mask. The code that takes them decides.
     is_of_form: bool = False
+
+
+class Widest(NamedTuple):
+    gap: float = 0.0
+    pair: Pair | None = None
 
 
 @dataclass
@@ -39,7 +46,10 @@ class Outcome:
     compared: Counter[str] = field(default_factory=Counter)
     # By reason.
     passed_over: Counter[str] = field(default_factory=Counter)
-    widest: Difference | None = None
+    # The weights that have a gradient in one run alone, each with the run that has none.
+    untrained: list[tuple[str, str]] = field(default_factory=list)
+    widest: Widest = field(default_factory=Widest)
+    noise: float = 0.0
     most_used: float = 0.0
     rounding: str = ""
     loss_scale: float = 1.0
@@ -58,6 +68,7 @@ class Walk:
         self._agreed: set[tuple[int, str, str]] = set()
         self._has_drifted = old.values.trained or new.values.trained
         self._has_scale = False
+        self._has_half = any(remark.words == "float16" for track in (old, new) for remark in track.values.remarks)
 
     def run(self) -> Outcome:
         outcome = self._outcome
@@ -78,8 +89,24 @@ class Walk:
                 self._differ(difference)
         if not (outcome.parting or outcome.draw) and outcome.suspects:
             outcome.parting = outcome.suspects.pop(0)
-        outcome.rounding = self._allowance.coarsest
+        outcome.rounding, outcome.noise = self._allowance.coarsest, self._allowance.noise
+        outcome.untrained = list(self._untrained())
         return outcome
+
+    def _untrained(self) -> Iterator[tuple[str, str]]:
+        """A run with no gradients at all keeps them elsewhere, and an expert that is given no token has none."""
+        tracks = {"new": self._old, "old": self._new}
+        if not all(track.held[OUTSIDE, "weight gradient"] for track in tracks.values()):
+            return
+        for (side, track), other in zip(tracks.items(), (self._new, self._old), strict=True):
+            called, also_called = ({visit.module for visit in each.visits} for each in (track, other))
+            for label, position in reversed(track.held[OUTSIDE, "weight gradient"].items()):
+                is_missing = (
+                    label in other.held[OUTSIDE, "weight"] and label not in other.held[OUTSIDE, "weight gradient"]
+                )
+                is_idle = self._allowance.has_choices and owner_of(label) in called - also_called
+                if is_missing and not is_idle and any(track.numbers(track.samples[position])):
+                    yield label, side
 
     def _go_on_with(self, pair: Pair) -> None:
         if not self._why_not(pair) and (difference := self._judge(pair)) and not difference.is_of_form:
@@ -130,10 +157,7 @@ class Walk:
             scale = self._loss_scale(ones, twos)
             twos = [number / scale for number in twos]
         # A loss scaler begins with a scale that overflows.
-        overflows = role.endswith("gradient") and "float16" in (self._allowance.coarsest, old.dtype, new.dtype)
-        gap = gap_between(
-            ones, twos, only_finite=overflows or (role.endswith("gradient") and self._outcome.loss_scale != 1)
-        )
+        gap = gap_between(ones, twos, only_finite=self._has_half and role.endswith("gradient"))
         if role == "weight":
             measure = self._allowance.of_weight(pair, gap)
         else:
@@ -143,13 +167,12 @@ class Walk:
             return Difference(pair, measure, is_of_form and not role.endswith("gradient"))
         self._allowance.accept(pair, gap, measure)
         if measure.allowed > BLIND:
-            self._outcome.passed_over["rounding or drift has grown so large by then that it could hide any fault"] += 1
+            self._outcome.passed_over[TOO_FAR] += 1
             return None
-        widest = self._outcome.widest
         if not has_drifted:
             self._outcome.most_used = max(self._outcome.most_used, measure.used)
-            if widest is None or (widest.measure and measure.gap > widest.measure.gap):
-                self._outcome.widest = Difference(pair, measure)
+            if measure.gap > self._outcome.widest.gap:
+                self._outcome.widest = Widest(measure.gap, pair)
         return self._count(pair)
 
     def _count(self, pair: Pair) -> Difference | None:
@@ -172,8 +195,7 @@ class Walk:
         if not self._has_scale and rms(ones) and rms(twos):
             self._has_scale, ratio = True, factor_between(ones, twos) or rms(twos) / rms(ones)
             scale = 2.0 ** round(math.log2(ratio)) if ratio > 0 else 1.0
-            is_half = "float16" in {remark.words for track in (self._old, self._new) for remark in track.values.remarks}
-            if is_half and abs(ratio / scale - 1) < 0.1 and max(scale, 1 / scale) >= _LEAST_LOSS_SCALE:
+            if self._has_half and abs(ratio / scale - 1) < 0.1 and max(scale, 1 / scale) >= _LEAST_LOSS_SCALE:
                 self._outcome.loss_scale = scale
         return self._outcome.loss_scale
 

@@ -78,6 +78,8 @@ def parting_lines(outcome: Outcome, difference: Difference) -> list[str]:
         lines.append(f"{len(outcome.others):,} more of the {total:,} {role}s differ too: {names}")
     if not role.startswith("weight"):
         lines += _hints(pairing, blamed, is_forward=not role.endswith("gradient"))
+    elif ties := list(other_ties(pairing, pair.old.label)):
+        lines[lines.index(why)] = "; ".join(ties)
     return lines + [f"before that, {form_words(outcome, suspect)}" for suspect in outcome.suspects[-3:]]
 
 
@@ -148,6 +150,12 @@ def _only(what: str, ones: Iterable[str], twos: Iterable[str]) -> Iterator[str]:
             yield f"only the {side} run {what} {listed(names)}"
 
 
+def other_ties(pairing: Pairing, weight: str | None = None) -> Iterator[str]:
+    both = (track.values.ties.items() for track in (pairing.old, pairing.new))
+    tied = ([f"`{one}` to `{two}`" for one, two in ties if weight in (None, one, two)] for ties in both)
+    return _only("ties", *tied)
+
+
 def _other_settings(old: Visit, new: Visit, *, only_epsilon: bool = False) -> Iterator[str]:
     ones, twos = ({"eps" if "eps" in k.lower() else k: v for k, v in each.settings.items()} for each in (old, new))
     for name, one in ones.items():
@@ -197,7 +205,8 @@ def structure_notes(outcome: Outcome) -> Iterator[str]:
         yield f"not compared, since one run calls them more often: {listed(dict.fromkeys(uneven))}"
     if any(new.passes.get(module, count) != count for module, count in old.passes.items()):
         yield f"the step has {old.passes.total()} outermost calls in the old run, and {new.passes.total()} in the new"
-    yield from _only("has the weights", *([f"`{name}`" for name in t.held[OUTSIDE, "weight"]] for t in (old, new)))
+    weights = ([f"`{name}`" for name in (*track.held[OUTSIDE, "weight"], *track.values.ties)] for track in (old, new))
+    yield from _only("has the weights", *weights)
     if outcome.harmless:
         others = f", as with {counted(len(outcome.harmless) - 1, 'other tensor')}" if outcome.harmless[1:] else ""
         yield f"{form_words(outcome, outcome.harmless[0])}; what is made of it agrees{others}"
