@@ -22,4 +22,4 @@ TURN = families("sin cos polar")
 
 def sharpens(name: str) -> bool:
     """Whether that family takes a softmax, whose relative error is the absolute error of its scores."""
-    return ("softmax" in name and "log_softmax" not in name) or "attention" in name
+    return any(word in name for word in ("softmax", "attention", "cross_entropy"))

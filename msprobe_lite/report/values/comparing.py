@@ -12,7 +12,7 @@ from msprobe_lite.report.terminal import counted, printable
 from msprobe_lite.report.values import wording
 from msprobe_lite.report.values.pairing import Track, owner_of
 from msprobe_lite.report.values.updates import other_update
-from msprobe_lite.report.values.walk import TOO_FAR, Outcome, Walk
+from msprobe_lite.report.values.walk import FAR, Outcome, Walk
 
 AGREE, PART, UNKNOWN = 0, 1, 2
 MOST_PROCESSES = 64
@@ -124,7 +124,7 @@ def _verdicts(outcome: Outcome, before: Outcome | None, when: str) -> Iterator[t
         names = wording.listed(f"`{label}`" for label, other in outcome.untrained if other == side)
         lines = [f"the {side} run has no gradient for {names}: frozen, or detached"]
         yield (3, 0, 0), Verdict(PART, [where, *lines, *wording.other_ties(outcome.pairing, label)])
-    elif before is None and outcome.passed_over[TOO_FAR] and (old.values.trained or new.values.trained):
+    elif before is None and outcome.far and (old.values.trained or new.values.trained):
         advice = "a fault cannot be told from that drift; run both with step 0 among their steps"
         yield (4,), Verdict(UNKNOWN, [f"could not compare: the weights are far apart already: {when}", advice])
     elif before is None and not outcome.compared["output"]:
@@ -145,6 +145,13 @@ def _agreement(agreed: dict[int, list[Outcome]], processes: list[Process]) -> Ve
         module = wording.name_of(first.pairing.old.visits[widest.pair.visit])
         where = f"in the {widest.pair.old.role}s of {module}"
         lines.append(f"the widest gap in step {min(agreed)} is {wording.percent(widest.gap)}, {where}")
+    for step, each in agreed.items():
+        if far := max(each, key=lambda outcome: len(outcome.far)).far:
+            tensors = f"{counted(len(far), 'tensor')} over {FAR:.0%} apart"
+            lines.append(
+                f"in step {step}, rounding grows by degrees until it leaves {tensors}; a fault could hide there"
+            )
+            break
     if first.rounding != "float32":
         lines.append(f"the coarsest rounding is that of {first.rounding}; a fault that does less can pass")
     notes = [*wording.structure_notes(outcomes[0])]

@@ -15,7 +15,8 @@ _SMALLEST_NORMAL = {"float16": 2.0**-14}
 _TINY = 2.0**-126
 # Masks hide with -inf, the lowest number, or -10,000 as bf16 has it.
 _HIDDEN = -9984.0
-_LEAST_FOR_A_GAIN = 16
+# Among fewer elements, chance has too large a part in any statistic.
+FEW = 16
 
 
 class Gap(NamedTuple):
@@ -57,7 +58,7 @@ def gap_between(old: Numbers, new: Numbers, *, only_finite: bool = False) -> Gap
     weight = math.fsum(sizes) ** 2 / math.fsum(each * each for each in sizes)
     trimmed = rms(sorted(errors, key=abs)[: len(errors) - len(errors) // 10])
     gap = Gap(rms(errors) * size, size, weight, trimmed=trimmed * size)
-    if weight < _LEAST_FOR_A_GAIN or energy < 1e-6:
+    if weight < FEW or energy < 1e-6:
         return gap
     gain = math.fsum(mean * error for mean, error in zip(means, errors, strict=True)) / energy
     spread = math.hypot(*(mean * (error - gain * mean) for mean, error in zip(means, errors, strict=True)))

@@ -41,6 +41,11 @@ class Track:
             yield visit
             visit = self.visits[visit].caller
 
+    def calls_after(self, visit: int, position: int) -> bool:
+        """Whether that call goes on to call a module."""
+        following = (sample.visit for sample in self.samples[position : position + 1])
+        return any(each != visit and visit in self.lineage(each) for each in following)
+
     def children(self, visit: int) -> list[str]:
         return list(dict.fromkeys(each.module for each in self.visits if each.caller == visit))
 
@@ -75,6 +80,21 @@ class Pairing:
         placed = [*self._of_weights(), *(each for visit in self.visits for each in self._of_call(visit))]
         # In the order in which the old run's step uses them.
         self.pairs = [pair for _, pair in sorted(placed, key=lambda item: item[0])]
+        self._old_visits = {two: one for one, two in self.visits.items()}
+
+    def shared_visit(self, track: Track, visit: int) -> int:
+        """The nearest call at or around that one which both runs make, by the old run's number."""
+        if track is self.old:
+            return next((each for each in track.lineage(visit) if each in self.visits), OUTSIDE)
+        return next((self._old_visits[each] for each in track.lineage(visit) if each in self._old_visits), OUTSIDE)
+
+    def code_of(self, pair: Pair) -> int:
+        """The call whose own code has made that tensor."""
+        is_callers = pair.old.role in ("input", "output gradient")
+        return self.shared_visit(self.old, self.old.visits[pair.visit].caller) if is_callers else pair.visit
+
+    def is_outermost(self, pair: Pair) -> bool:
+        return self.old.visits[pair.visit].caller == OUTSIDE
 
     def is_replaced(self, visit: int) -> bool:
         return visit in self.visits and self.old.visits[visit].kind != self.new.visits[self.visits[visit]].kind

@@ -5,13 +5,12 @@ from statistics import median
 
 from msprobe_lite.records.values import OUTSIDE
 from msprobe_lite.report.terminal import counted
-from msprobe_lite.report.values.gaps import UNITS, rms
+from msprobe_lite.report.values.gaps import FEW, UNITS, rms
 from msprobe_lite.report.values.walk import Outcome
 
 # Over more steps, healthy runs go their own ways.
 _LONGEST = 10
-_MOST_RATIO, _LEAST_COSINE, _QUIET = 1.25, 0.7, 0.1
-_FEW = 16
+_MOST_RATIO, _LEAST_COSINE, _QUIET = 1.25, 0.7, 0.2
 
 
 def other_update(before: Outcome, after: Outcome) -> str:
@@ -27,7 +26,7 @@ def other_update(before: Outcome, after: Outcome) -> str:
     weights = counted(len(ratios), "weight")
     if ratios and not 1 / _MOST_RATIO < median(ratios) < _MOST_RATIO:
         return f"the new run moves its weights {median(ratios):.2g} times as far (the median of {weights})"
-    is_quiet = steps == 1 and before.noise < _QUIET
+    is_quiet = steps == 1 and before.widest.gap < _QUIET
     if ratios and is_quiet and median(cosines) < _LEAST_COSINE:
         return f"the runs move their weights in other directions (a cosine of {median(cosines):.2f}, over {weights})"
     return ""
@@ -43,7 +42,7 @@ def _moves(before: Outcome, after: Outcome) -> dict[str, list[list[float]]]:
         if len(samples) < len(tracks) or len({(sample.shape, sample.sharding) for sample in samples}) > 1:
             continue
         numbers = [track.numbers(sample) for track, sample in zip(tracks, samples, strict=True)]
-        if min(map(len, numbers)) < _FEW or not all(math.isfinite(sum(each)) for each in numbers):
+        if min(map(len, numbers)) < FEW or not all(math.isfinite(sum(each)) for each in numbers):
             continue
         both = [[now - was for was, now in zip(*numbers[at : at + 2], strict=True)] for at in (0, 2)]
         if max(map(rms, both)) > 4 * max(UNITS.get(sample.dtype, 1.0) for sample in samples) * rms(numbers[0]):

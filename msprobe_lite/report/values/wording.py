@@ -44,7 +44,7 @@ def parting_lines(outcome: Outcome, difference: Difference) -> list[str]:
     module, owner = _module(pairing, pair.visit), owner_of(pair.old.label)
     if role.startswith("weight") and owner != pairing.old.visits[pair.visit].module:
         module = owner
-    blamed = caller if role in ("input", "output gradient") else pair.visit
+    blamed = pairing.code_of(pair)
     own_code = f"the own code of {_module(pairing, blamed)}" if blamed != OUTSIDE else _module(pairing, OUTSIDE)
     first = pair.visit == 0 or pairing.old.visits[pair.visit].module == pairing.old.visits[0].module
     where, why = {
@@ -72,6 +72,11 @@ def parting_lines(outcome: Outcome, difference: Difference) -> list[str]:
         ),
     }[role]
     lines = [where, _evidence(outcome, difference), *_pattern(outcome, pair), why]
+    if after := outcome.consequence:
+        place = f"the {after.pair.old.role}s of {name_of(pairing.old.visits[after.pair.visit])}"
+        lines[-1] = f"that may be only another form of it, but then {place} part: {_evidence(outcome, after)}"
+        lines += _hints(pairing, pairing.code_of(after.pair), is_forward=True)
+        return lines
     if outcome.others:
         total = outcome.compared[role] + len(outcome.others) + 1
         names = listed(f"`{other.pair.old.label}`" for other in outcome.others)
@@ -80,7 +85,8 @@ def parting_lines(outcome: Outcome, difference: Difference) -> list[str]:
         lines += _hints(pairing, blamed, is_forward=not role.endswith("gradient"))
     elif ties := list(other_ties(pairing, pair.old.label)):
         lines[lines.index(why)] = "; ".join(ties)
-    return lines + [f"before that, {form_words(outcome, suspect)}" for suspect in outcome.suspects[-3:]]
+    earlier = [each for each in outcome.suspects if each.pair.old_position < pair.old_position]
+    return lines + [f"before that, {form_words(outcome, suspect)}" for suspect in earlier[-3:]]
 
 
 def draw_lines(outcome: Outcome) -> list[str]:
@@ -156,10 +162,11 @@ def other_ties(pairing: Pairing, weight: str | None = None) -> Iterator[str]:
     return _only("ties", *tied)
 
 
-def _other_settings(old: Visit, new: Visit, *, only_epsilon: bool = False) -> Iterator[str]:
+def _other_settings(old: Visit, new: Visit, *, only_factors: bool = False) -> Iterator[str]:
     ones, twos = ({"eps" if "eps" in k.lower() else k: v for k, v in each.settings.items()} for each in (old, new))
     for name, one in ones.items():
-        if twos.get(name, one) != one and (name == "eps" or not only_epsilon):
+        is_factor = name == "eps" or "scal" in name
+        if twos.get(name, one) != one and (is_factor or not only_factors):
             yield f"`{name}` is {one} in the old run and {twos[name]} in the new"
 
 
@@ -194,12 +201,12 @@ def structure_notes(outcome: Outcome) -> Iterator[str]:
     for one, two in visits:
         if one.kind != two.kind and one.module:
             replaced.setdefault((one.kind, two.kind), {})[one.module] = None
-        for words in () if outcome.parting else _other_settings(one, two, only_epsilon=True):
+        for words in () if outcome.parting else _other_settings(one, two, only_factors=True):
             settings.setdefault(words, {})[name_of(one)] = None
     for (was, now), modules in replaced.items():
         yield f"{now} takes the place of {was} in {listed(modules)}"
     for words, modules in settings.items():
-        yield f"{words}, in {listed(modules)}; with these inputs that does no more than rounding"
+        yield f"{words}, in {listed(modules)}; with these inputs that does no more than rounding could"
     uneven = [key[1] for key, ones in old.calls.items() if len(new.calls.get(key, ones)) != len(ones)]
     if uneven:
         yield f"not compared, since one run calls them more often: {listed(dict.fromkeys(uneven))}"

@@ -1,0 +1,235 @@
+"""A small transformer, the mistakes that a port of it can make, and a quick way to compare two of its runs."""
+
+import contextlib
+import copy
+import itertools
+from types import SimpleNamespace
+
+import torch
+from support import Captured
+from torch import nn
+from torch.nn import functional
+
+from msprobe_lite.capture.selection import Selection
+from msprobe_lite.capture.watcher import Watcher
+from msprobe_lite.records.values import encode_values
+from msprobe_lite.report.store import Store, ValuesRow
+from msprobe_lite.report.values.comparing import compare_values
+
+WIDTH, HEADS, WORDS = 32, 4, 50
+
+
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(1 + 0.1 * torch.randn(WIDTH)), 1e-6
+
+    def forward(self, hidden):
+        wide = hidden.float()
+        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(hidden.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.scale, self.dropout = (WIDTH // HEADS) ** -0.5, 0.0
+
+    def forward(self, hidden, mask=None):
+        q, k, v = (part(hidden).unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in (self.q, self.k, self.v))
+        scores = q @ k.mT * self.scale
+        weights = (scores if mask is None else scores.masked_fill(mask, -torch.inf)).softmax(-1)
+        weights = functional.dropout(weights, self.dropout, self.training)
+        return self.out((weights @ v).transpose(1, 2).flatten(2)), weights
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.act, self.down = nn.Linear(WIDTH, 3 * WIDTH), nn.SiLU(), nn.Linear(3 * WIDTH, WIDTH)
+
+    def forward(self, hidden):
+        return self.down(self.act(self.up(hidden)))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm1, self.attention, self.norm2, self.mixer = Norm(), Attention(), Norm(), Mixer()
+        self.masks, self.between = True, torch.positive
+
+    def forward(self, hidden, mask):
+        hidden = hidden + self.attention(self.norm1(hidden), mask=mask if self.masks else None)[0]
+        return hidden + self.mixer(self.between(self.norm2(hidden)))
+
+
+class Model(nn.Module):
+    def __init__(self, layers=3):
+        super().__init__()
+        self.embedding = nn.Embedding(WORDS, WIDTH)
+        nn.init.normal_(self.embedding.weight, std=0.01)
+        self.layers = nn.ModuleList(Block() for _ in range(layers))
+        self.norm, self.head, self.call = Norm(), nn.Linear(WIDTH, WORDS), nn.Module.__call__
+
+    def forward(self, tokens):
+        hidden, mask = self.embedding(tokens), torch.ones(24, 24, dtype=torch.bool).triu(1).to(tokens.device)
+        for layer in self.layers:
+            hidden = self.call(layer, hidden, mask)
+        return {"logits": self.head(self.norm(hidden))}
+
+
+def model_of(change=None, layers=3, seed=0):
+    torch.manual_seed(seed)
+    model = Model(layers)
+    if change:
+        change(model)
+    return model
+
+
+def tokens_of(seed=0, rows=4):
+    return torch.randint(WORDS, (rows, 24), generator=torch.Generator().manual_seed(seed))
+
+
+def loss_of(model, tokens):
+    return functional.cross_entropy(model(tokens)["logits"].flatten(0, 1).float(), tokens.roll(-1, 1).flatten())
+
+
+def with_gradient_times(factor):
+    return lambda tensor: tensor.detach() + factor * (tensor - tensor.detach())
+
+
+class ForgetfulSiLU(nn.Module):
+    """Its backward leaves out a term."""
+
+    def forward(self, input):
+        return input * input.sigmoid().detach()
+
+
+class _DoubledGradient(torch.autograd.Function):
+    forward = staticmethod(lambda context, weight: weight.clone())
+    backward = staticmethod(lambda context, gradient: 2 * gradient)
+
+
+class HeavyLinear(nn.Linear):
+    def forward(self, input):
+        return functional.linear(input, _DoubledGradient.apply(self.weight), self.bias)
+
+
+def setting(path, value):
+    holder, _, name = path.rpartition(".")
+    return lambda model: setattr(model.get_submodule(holder), name, copy.deepcopy(value))
+
+
+def _transpose(model):
+    weight = model.layers[1].attention.out.weight
+    weight.data = weight.data.T.contiguous()
+
+
+def _reseed(model):
+    model.load_state_dict(model_of(layers=len(model.layers), seed=1).state_dict())
+
+
+# The change, where the runs then part, and words that must be said.
+MISTAKES = {
+    "transposed weight": (_transpose, "the weights of layers.1.attention.out (", "is the transpose of"),
+    "other initial weights": (_reseed, "the weights of embedding (", "weights differ too"),
+    "other epsilon": (setting("layers.0.norm1.eps", 1e-5), "the outputs of layers.0.norm1 (", "`eps` is 1e-06 in the"),
+    "missing mask": (
+        setting("layers.1.masks", False),
+        "the own code of layers.1.attention (",
+        "old run passes it `mask`",
+    ),
+    "wrong scale": (
+        setting("layers.2.attention.scale", 1.0),
+        "the own code of layers.2.attention (",
+        "`scale` is 0.35",
+    ),
+    "other activation": (setting("layers.1.mixer.act", nn.GELU()), "the outputs of layers.1.mixer.act (", "gelu"),
+    "code between modules": (setting("layers.1.between", torch.tanh), "the own code of layers.1 (", "compute tanh"),
+    "wrong backward": (
+        setting("layers.1.mixer.act", ForgetfulSiLU()),
+        "the gradients that layers.1.mixer.act (",
+        "in its own backward",
+    ),
+    "wrong backward between modules": (
+        setting("layers.1.between", with_gradient_times(0.5)),
+        "the own code of layers.1 (Block), at the gradients of the outputs of layers.1.norm2",
+        "times the old one's",
+    ),
+    "wrong gradient of a weight": (
+        setting("layers.1.mixer.up.__class__", HeavyLinear),
+        "the gradients of the weights of layers.1.mixer.up (",
+        "times the old one's",
+    ),
+    "frozen weight": (
+        lambda model: model.layers[0].norm2.requires_grad_(False),
+        "the gradients of the weights of layers.0.norm2",
+        "the new run has no gradient",
+    ),
+}
+
+
+class _Bodies(Captured):
+    """It takes no calls, which are not what is tried here."""
+
+    def has_room(self, nbytes):
+        return False
+
+    def send(self, call):
+        pass
+
+    def keep(self, values, numbers):
+        self.append(SimpleNamespace(values=values, body=encode_values(values, numbers, len(self) + 1)))
+
+
+@contextlib.contextmanager
+def keeping(*models, faults=0, **selection):
+    kept = _Bodies()
+    kept.watcher = Watcher(models, Selection(**selection), kept, lambda: None, kept.keep)
+    kept.watcher.start()
+    try:
+        yield kept
+    finally:
+        kept.watcher.stop(same_block_as_start=True)
+        kept.watcher.finish()
+    assert kept.watcher.tally().capture_faults == faults
+
+
+def trained(model, device="cpu", precision="float32", tokens=None, steps=1, optimizer=torch.optim.AdamW, **selection):
+    """The values of its steps. `precision` may also be `autocast`."""
+    model.to(device, torch.float32 if precision == "autocast" else getattr(torch, precision))
+    stepper = optimizer(model.parameters(), lr=1e-3)
+    with keeping(model, **{"steps": range(steps)} | selection) as kept:
+        for step in range(steps):
+            with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
+                loss = loss_of(model, (tokens_of(step) if tokens is None else tokens).to(device))
+            loss.backward()
+            stepper.step()
+            stepper.zero_grad()
+    return kept
+
+
+_FOLDERS = itertools.count()
+
+
+def stored(folder, *ranks):
+    folder = folder / str(next(_FOLDERS))
+    folder.mkdir()
+    with contextlib.closing(Store.create(folder, None)) as store:
+        for rank, kept in enumerate(ranks):
+            rows = [ValuesRow(str(rank), 1, "", rank, each.values.step, lambda body=each.body: body) for each in kept]
+            store.write([], {}, {}, rows)
+    return store.path
+
+
+def compared(folder, old, new):
+    return compare_values(stored(folder, old), stored(folder, new))
+
+
+def assert_agree(verdict):
+    assert verdict.exit_status == 0, verdict.text
+    return verdict.text
+
+
+def assert_part(verdict, where, words=""):
+    assert verdict.exit_status == 1 and where in verdict.lines[0] and words in verdict.text, verdict.text
