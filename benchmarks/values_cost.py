@@ -1,0 +1,93 @@
+"""What keeping values adds to the checked steps of a narrow Llama with the layers of a real one. Needs transformers.
+
+python benchmarks/values_cost.py
+"""
+
+import argparse
+import time
+from collections import Counter
+from functools import cache
+
+import torch
+import transformers as hf
+from harness import Calls, body_of
+from torch.profiler import ProfilerActivity, profile
+
+from msprobe_lite.capture.selection import Selection
+from msprobe_lite.capture.watcher import Watcher
+from msprobe_lite.operators.schemas import why_nothing_to_check
+from msprobe_lite.records.values import encode_values
+
+STEPS = {0: "first", 5: "unchecked", 10: "later checked"}
+
+
+@cache
+def is_kernel(name):
+    """False for a view, an allocation, or a composite, whose parts are counted."""
+    if not name.startswith("aten::"):
+        return False
+    packet = getattr(torch.ops.aten, name.removeprefix("aten::"))
+    overloads = [getattr(packet, each) for each in packet.overloads()]
+    op = next((op for op in overloads if torch._C._dispatch_has_kernel(op.name())), overloads[0])
+    return not (op._can_decompose() or why_nothing_to_check(op))
+
+
+def kernels_in(event):
+    is_handed_to_mode = any(child.name == "PythonDispatchMode" for child in event.cpu_children)
+    if is_kernel(event.name) and not is_handed_to_mode:
+        return Counter([event.name])
+    return sum(map(kernels_in, event.cpu_children), Counter())
+
+
+def costs(layers, keeps, counts):
+    """By step, its kernels if `counts` and else its seconds. Then the bytes of calls and of values in the first."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 500, "hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": layers}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=2, use_cache=False))
+    optimizer, calls, bodies, spent = torch.optim.AdamW(model.parameters(), 1e-4, foreach=True), Calls(), [], {}
+
+    def step():
+        tokens = torch.randint(500, (2, 24))
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def keep(values, numbers):
+        bodies.append(encode_values(values, numbers, 1))
+
+    # So little that no call is taken twice: how many are depends on the clock.
+    watcher = Watcher([model], Selection(overhead=1e-9), calls, lambda: None, keep if keeps else None)
+    watcher.start()
+    for number in range(max(STEPS) + 1):
+        if counts and number in STEPS:
+            with profile(activities=[ProfilerActivity.CPU]) as profiler:
+                step()
+            spent[number] = sum((kernels_in(each) for each in profiler.events() if not each.cpu_parent), Counter())
+        else:
+            began = time.process_time()
+            step()
+            spent[number] = time.process_time() - began
+    watcher.stop(same_block_as_start=True)
+    watcher.finish()
+    return spent, sum(len(body_of(call)) for call in calls if not call.origin.step), [*map(len, bodies)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=22)
+    layers = parser.parse_args().layers
+    (without, _, _), (kept, of_calls, of_values) = (costs(layers, keeps, counts=True) for keeps in (False, True))
+    timed = [[costs(layers, keeps, counts=False)[0] for keeps in (False, True)] for _ in range(3)]
+    for number, name in STEPS.items():
+        before, after = without[number].total(), kept[number].total()
+        seconds = [min(each[side][number] for each in timed) for side in (0, 1)]
+        print(f"{name} step: {before:,} kernels without values, {after:,} with ({after / before - 1:+.1%})")
+        print(f"  added: {dict((kept[number] - without[number]).most_common(4))}")
+        print("  processor time, the least of 3: {:.2f} s without, {:.2f} s with".format(*seconds))
+    print(f"bytes of the first step's calls: {of_calls:,}; of each step's values: {of_values}")
+
+
+if __name__ == "__main__":
+    main()
