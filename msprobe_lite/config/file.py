@@ -42,6 +42,8 @@ SECTIONS: dict[str, Readers] = {
         "out": values.path,
         "devices": values.devices,
         "insecure": values.flag,
+        "anonymous_clients": values.flag,
+        "nfs": values.path,
         "cert_names": values.words,
         "standard": values.one_of("bound", "msprobe"),
         "ray": values.text,

@@ -49,6 +49,8 @@ class ServerOptions:
     devices: tuple[str, ...] = ()
     ray: str | None = None
     insecure: bool = False
+    anonymous_clients: bool = False
+    nfs: Path | None = None
     cert_names: tuple[str, ...] = ()
     metrics_port: int | None = None
     metrics_host: str = "127.0.0.1"
