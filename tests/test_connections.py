@@ -7,9 +7,11 @@ from twisted.internet.address import IPv4Address
 from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
+from msprobe_lite.records.body import MAGIC
 from msprobe_lite.transport import client, connection
 from msprobe_lite.transport.frames import Label, ReplyDecoder, Word, frame_header
 from msprobe_lite.transport.server import WAIT_SECONDS, FrameServer
+from msprobe_lite.upstream.wire import Reception
 
 
 class Reactor(Clock):
@@ -33,7 +35,7 @@ class Receiver:
     group = None
 
     def write(self, piece):
-        self._body = bytes(piece)
+        self._body = bytes(piece).removeprefix(MAGIC)
 
     def accept(self):
         self.group = self.group or self._body
@@ -46,7 +48,7 @@ class Receiver:
 
 @pytest.fixture
 def frames():
-    return FrameServer(Reactor(), lambda task: task(), lambda send_note: Receiver(), most_clients=4)
+    return FrameServer(Reactor(), lambda task: task(), Reception(lambda send_note: Receiver()), most_clients=4)
 
 
 def connect(frames, data=b""):
@@ -62,11 +64,11 @@ def send(frames, peer, data):
 
 
 def frame(body):
-    return frame_header(Label(0), [body]) + body
+    return frame_header(Label(0), [MAGIC, body]) + MAGIC + body
 
 
 @pytest.mark.parametrize(
-    ("data", "seconds"), [(b"", 15), (frame(b"run")[:-1], 15), (frame(b"run") + b"half", 120), (frame(b"run"), 600)]
+    ("data", "seconds"), [(b"", 600), (frame(b"run")[:-1], 15), (frame(b"run") + b"half", 120), (frame(b"run"), 600)]
 )
 def test_a_silent_peer_is_dropped_at_its_limit(frames, data, seconds):
     peer = connect(frames, data)

@@ -48,6 +48,12 @@ def serve(
     metrics_port: Annotated[int | None, Option(help="Serve /metrics and /health on this port.")] = None,
     metrics_host: Annotated[str | None, Option(metavar="ADDR", help="Their address.  [default: 127.0.0.1]")] = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
+    anonymous_clients: Annotated[
+        bool, Option("--anonymous-clients", help="Over TLS, admit mindstudio-probe 1.0.3 without a certificate.")
+    ] = False,
+    nfs: Annotated[
+        str | None, Option(metavar="DIR", help="Also take the calls of mindstudio-probe's nfs_path.")
+    ] = None,
     config: Config = None,
     _version: Version = False,
 ) -> None:
@@ -55,6 +61,7 @@ def serve(
     given = {"port": port, "tls": tls, "out": out, "host": host, "devices": devices, "standard": standard}
     given |= {"evidence_bytes": evidence_bytes, "metrics_port": metrics_port, "metrics_host": metrics_host}
     optional = {"ray": ray, "bench_modules": bench_modules, "cert_names": cert_names, "insecure": insecure}
+    optional |= {"anonymous_clients": anonymous_clients, "nfs": nfs}
     _serve(server_options(given | {key: value or None for key, value in optional.items()}, config))
 
 
@@ -73,19 +80,30 @@ def _serve(options: ServerOptions) -> None:
     metrics = None if options.metrics_port is None else bind(options.metrics_host, options.metrics_port, *flags)
     metrics_address = Address(*metrics.getsockname()[:2]) if metrics else None
     require_writable(options.out, "--out")
-    if options.tls:
+    if options.nfs:
+        require_writable(options.nfs, "--nfs")
+    # mindstudio-probe 1.0.3's folder has a key pair and no CA.
+    is_anonymous = options.tls is not None and options.anonymous_clients
+    if options.tls and not (is_anonymous and _lacks_authority(options.tls)):
         prepare_certificates(options.tls, options.cert_names)
-    tls = MutualTLS(options.tls) if options.tls else None
+    tls = MutualTLS(options.tls, is_anonymous) if options.tls else None
     bound, devices = listener.getsockname()[0], worker_devices(options.devices, options.ray)
     server = Server(listener, tls, options.out, devices, options.policy, evidence_bytes=options.evidence_bytes)
     if metrics:
         server.serve_metrics(metrics)
+    if options.nfs:
+        server.collect_from(options.nfs)
     display = Display(server.desk, with_times=True)
 
     def announce() -> None:
         where = "every interface" if bound in ("::", "0.0.0.0") else bound
         workers = ", ".join(f"{count} x {name}" if count > 1 else name for name, count in Counter(devices).items())
-        print(f"listening on port {server.port} of {where}, {'with mutual' if tls else 'without'} TLS")
+        kind = "with" if is_anonymous else "with mutual" if tls else "without"
+        print(f"listening on port {server.port} of {where}, {kind} TLS")
+        if is_anonymous:
+            print("Anyone who reaches this port may send calls, as mindstudio-probe 1.0.3")
+        if options.nfs:
+            print(f"Taking the calls that mindstudio-probe leaves in {shown(options.nfs)}")
         print(f"Judging on {workers}; reports go to {shown(options.out)}")
         if metrics_address:
             print(f"Metrics are at http://{metrics_address}/metrics, and the health check at /health")
@@ -93,6 +111,10 @@ def _serve(options: ServerOptions) -> None:
 
     server.serve(announce)
     display.clear()
+
+
+def _lacks_authority(folder: Path) -> bool:
+    return (folder / "server.crt").exists() and not (folder / "ca.crt").exists()
 
 
 def main() -> None:

@@ -52,7 +52,7 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
             else Result.skipped(call.op, call.origin, "it needs its other members")
         )
     result = call.verdict or joined(
-        [_or_skipped(part, partial(_best_fit, part, torch.device(device), policy)) for part in parts_of(call)]
+        [or_skipped(part, partial(_best_fit, part, torch.device(device), policy)) for part in parts_of(call)]
     )
     if result.status is Status.SKIP:
         return msgspec.structs.replace(result, heavy=kinds.is_heavy(call.op))
@@ -64,9 +64,9 @@ def check_joined(calls: Sequence[Call], policy: Policy = _DEFAULT_POLICY) -> lis
     verdicts = cache(partial(judge_members, calls))
 
     def judged(place: int) -> Result:
-        return _rolled_up(calls[place], [verdicts()[place]])
+        return rolled_up(calls[place], [verdicts()[place]])
 
-    results = (_or_skipped(call, partial(judged, place)) for place, call in enumerate(calls))
+    results = (or_skipped(call, partial(judged, place)) for place, call in enumerate(calls))
     return [accepting_known_issues(result, policy) for result in results]
 
 
@@ -79,15 +79,15 @@ def check_port(
         replay = OriginalReplay(call, original, autocast)
         if (due := sum(label.startswith("output ") for label in replay.wide)) != len(names):
             wrong = OutputResult("", Status.ERROR, "layout", f"it returns {len(names)} values, and its reference {due}")
-            return _rolled_up(call, [wrong])
+            return rolled_up(call, [wrong])
         labels = {output_label(position): name for position, name in enumerate(names)}
         verdicts = _deterministic_verdicts(replay, policy)
-        return _rolled_up(call, [msgspec.structs.replace(v, label=labels.get(v.label, v.label)) for v in verdicts])
+        return rolled_up(call, [msgspec.structs.replace(v, label=labels.get(v.label, v.label)) for v in verdicts])
 
-    return _or_skipped(call, judged)
+    return or_skipped(call, judged)
 
 
-def _or_skipped(call: Call, judged: Callable[[], Result]) -> Result:
+def or_skipped(call: Call, judged: Callable[[], Result]) -> Result:
     try:
         return judged()
     except (CannotJudge, NotModelled) as reason:
@@ -145,10 +145,10 @@ def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) ->
     for label, count in call.trampled.items():
         message = f"it changed {count:,} elements of the memory beside `{label}`, which are not its to write"
         verdicts.append(OutputResult(label, Status.ERROR, "unchanged", message, outside=count))
-    return _rolled_up(call, verdicts, reading)
+    return rolled_up(call, verdicts, reading)
 
 
-def _rolled_up(call: Call, verdicts: list[OutputResult], reading: str = "") -> Result:
+def rolled_up(call: Call, verdicts: list[OutputResult], reading: str = "") -> Result:
     if not verdicts:
         raise CannotJudge("it has no output with a specified value")
     worst = max(verdicts, key=lambda verdict: verdict.status)

@@ -29,13 +29,20 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(word in str(error) for word in ("can't allocate memory", "bad_alloc"))
 
 
-def excess_in(call: Call) -> str:
-    """Why the call is too large to replay. Empty if it is not, or if only its values could tell."""
+def element_limit(stored: int) -> int:
+    return FREE_ELEMENTS + ELEMENTS_PER_STORED * stored
+
+
+def excess_in(call: Call, stored: int | None = None) -> str:
+    """Why the call is too large to replay. Empty if it is not, or if only its values could tell.
+
+    Where it is one step of a larger call, `stored` is how many elements that one holds.
+    """
     given = [value for _, value in leaves(call.arguments)]
     others = (value for _, value in leaves([call.result, list(call.changed.values())]))
     draws = (call.earlier_draw, call.start_of_draw)
     tensors = [value for value in (*given, *others, *draws) if isinstance(value, Snapshot)]
-    limit = FREE_ELEMENTS + ELEMENTS_PER_STORED * sum(snapshot.values.numel() for snapshot in set(tensors))
+    limit = element_limit(sum(snapshot.values.numel() for snapshot in set(tensors)) if stored is None else stored)
     if (elements := sum(math.prod(snapshot.shape) for snapshot in tensors)) > limit:
         return f"its tensors expand to {elements:,} elements; the limit for a call of its size is {limit:,}"
     if (elements := _result_elements(call, given, limit)) > limit:

@@ -33,6 +33,10 @@ def may_tie(replay: Replay, output: Output) -> bool:
     return name == "mode" or (output.label == output_label(1) and (name in _POOLS or name in _ALONG_AN_AXIS))
 
 
+def chooses_among_equals(op: str) -> bool:
+    return family(op) in _ALONG_AN_AXIS or family(op) in _POOLS
+
+
 def in_any_order(replay: Replay) -> bool:
     return family(replay.call.op) == "topk" and not replay.arguments["sorted"]
 

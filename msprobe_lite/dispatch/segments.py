@@ -11,6 +11,8 @@ from msprobe_lite.records.body import Bytes
 SUFFIX = ".segment"
 # Before each body: its length, and the hex digits of its MD5.
 ENTRY = struct.Struct(">Q32s")
+# In place of the digits, where they follow the body.
+TRAILING = b"-" * 32
 _MOST_PARTS = 1024  # IOV_MAX
 _READ_BYTES = 1 << 20
 
@@ -67,5 +69,5 @@ def intact_entries(path: str) -> Iterator[Ticket]:
             digest = hashlib.md5(usedforsecurity=False)
             for start in range(0, size, _READ_BYTES):
                 digest.update(file.read(min(_READ_BYTES, size - start)))
-            if digest.hexdigest().encode() == checksum:
+            if digest.hexdigest().encode() == (file.read(len(TRAILING)) if checksum == TRAILING else checksum):
                 yield Ticket(path, offset, size)

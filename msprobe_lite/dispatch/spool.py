@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import os
 import secrets
 import shutil
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msprobe_lite.dispatch.owners import PREFIX, Owner, abandoned, claim
-from msprobe_lite.dispatch.segments import ENTRY, SUFFIX, Ticket, append, entry_of, intact_entries
+from msprobe_lite.dispatch.segments import ENTRY, SUFFIX, TRAILING, Ticket, append, entry_of, intact_entries
 from msprobe_lite.records.body import Bytes
 
 SPOOL_BYTES = 8 << 30
@@ -160,29 +161,38 @@ class Appender:
         self._size = 0
         self._unwritten: list[Bytes] = []
         self._coming: Ticket | None = None
+        self._digest: hashlib._Hash | None = None
 
     def begin(self, length: int, checksum: bytes) -> None:
+        """With an empty checksum, it is worked out here and written behind the body."""
+        self._digest = None if checksum else hashlib.md5(usedforsecurity=False)
         if self._size > SEGMENT_BYTES or not self._spool.is_held(self._path):
             self.flush()
             self._path, self._exists = self._spool.new_path(), False
             self._size, self._unwritten = len(self._head), [self._head]
         self._coming = Ticket(self._spool.hold(self._path), self._size + ENTRY.size, length)
-        self._size += ENTRY.size + length
-        self._unwritten.append(ENTRY.pack(length, checksum))
+        self._size += ENTRY.size + length + (0 if checksum else len(TRAILING))
+        self._unwritten.append(ENTRY.pack(length, checksum or TRAILING))
 
     def write(self, piece: Bytes) -> None:
         """The piece is not copied, and must stay as it is until `flush`."""
         self._unwritten.append(piece)
+        if self._digest:
+            self._digest.update(piece)
 
     def finish(self) -> Ticket:
         """The ticket can be read after `flush`."""
         assert self._coming is not None
         ticket, self._coming = self._coming, None
+        if self._digest:
+            self._unwritten.append(self._digest.hexdigest().encode())
         return self._spool.count(ticket)
 
     def discard(self) -> None:
         """The bytes stay where they are; their MD5 or their length gives them away."""
         if self._coming is not None:
+            if self._digest:
+                self._unwritten.append(TRAILING)
             self._spool.let_go(self._path)
             self._coming = None
 

@@ -121,7 +121,7 @@ def encode_call(call: Call, sequence: int) -> list[Bytes]:
     size = len(parts[0])
     for snapshot in numbers:
         if snapshot.nbytes:
-            parts += [bytes(padding(size)), _memory_of(snapshot)]
+            parts += [bytes(padding(size)), memory_of(snapshot)]
             size += padding(size) + snapshot.nbytes
     return parts
 
@@ -201,7 +201,7 @@ def _spec_of(snapshot: Snapshot) -> _TensorSpec:
     return _TensorSpec(short_name(snapshot.dtype), *layout)
 
 
-def _memory_of(snapshot: Snapshot) -> memoryview:
+def memory_of(snapshot: Snapshot) -> memoryview:
     # Not through NumPy: it has no bfloat16, and an old torch cannot talk to a new NumPy.
     memory = (ctypes.c_ubyte * snapshot.nbytes).from_address(snapshot.values.data_ptr())
     memory.owner = snapshot.values  # type: ignore[attr-defined]

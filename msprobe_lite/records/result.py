@@ -99,5 +99,5 @@ class Result(msgspec.Struct, frozen=True):
 def api_name(op: str) -> str:
     """`aten.mm.default` is `Aten.mm` in reports, and `npu.npu_linear.default` is `NPU.npu_linear`."""
     namespace, _, rest = op.partition(".")
-    kind = "NPU" if namespace == "npu" else namespace.capitalize()
+    kind = {"npu": "NPU", "vf": "VF", "mindspeed": "MindSpeed"}.get(namespace) or namespace.capitalize()
     return f"{kind}.{rest.partition('.')[0]}"

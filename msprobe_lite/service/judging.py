@@ -16,6 +16,7 @@ from msprobe_lite.records.joined import decode_joined
 from msprobe_lite.records.origin import Heading, Origin
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.upstream.names import is_upstreams
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -31,6 +32,7 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
     from msprobe_lite.bench_functions.loading import load_references
     from msprobe_lite.compare.checking import check, check_joined
     from msprobe_lite.records.call_codec import decode_call
+    from msprobe_lite.upstream.judging import check_api
 
     if any(not module.endswith(".py") for module in policy.bench_modules):  # as `python -m` would find it
         sys.path.append(os.getcwd())
@@ -67,13 +69,14 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
         except FormatError as error:
             heading = read_header(body, Heading)
             return Result.skipped(heading.op, heading.origin, f"the server cannot read it: {error}")
-        result = check(call, device, policy)
+        checker = check_api if is_upstreams(call.op) else check
+        result = checker(call, device, policy)
         if device.type == "cuda":
             # After a failed assertion in a kernel this raises, which ends the worker; a fresh one takes its place.
             torch.cuda.synchronize()
             if result.status is Status.SKIP and "out of memory" in result.message:
                 torch.cuda.empty_cache()
-                return check(call, "cpu", policy)
+                return checker(call, "cpu", policy)
         return result
 
     return lambda body: clipped(judge(body))

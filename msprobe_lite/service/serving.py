@@ -19,6 +19,8 @@ from msprobe_lite.service.desk import Desk
 from msprobe_lite.service.intake import Intake
 from msprobe_lite.transport.server import FrameServer, bind, connection_limit
 from msprobe_lite.transport.server_tls import MutualTLS
+from msprobe_lite.upstream.nfs import Collector
+from msprobe_lite.upstream.wire import Reception
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +58,9 @@ class Server:
         self._stopping = threading.Event()
         self.port: int = listener.getsockname()[1]
         self.desk = Desk(out, devices, policy, owner=Owner(kind, self.port), evidence_bytes=evidence_bytes)
-        self._frames = FrameServer(
-            reactor, self.desk.submit, lambda send_note: Intake(self.desk, send_note), connection_limit()
-        )
+        reception = Reception(lambda send_note: Intake(self.desk, send_note))
+        self._frames = FrameServer(reactor, self.desk.submit, reception, connection_limit())
+        self._collector: Collector | None = None
         self.desk.on_pause = lambda pause: self._reactor.callFromThread(self._frames.hold, *pause)
         self._frames.listen(listener, tls)
 
@@ -66,6 +68,14 @@ class Server:
         from msprobe_lite.service.metrics import serve_metrics
 
         serve_metrics(self._reactor, listener, self.desk, self._frames)
+
+    def collect_from(self, folder: Path) -> None:
+        """Also takes the calls that mindstudio-probe leaves there in its NFS mode."""
+        spool = self.desk.spool
+        self._collector = Collector(
+            folder, lambda note: Intake(self.desk, note), self.desk.ask, lambda: not (spool.full or self._frames.held)
+        )
+        self._reactor.callWhenRunning(self._collector.start)
 
     def serve(self, on_listening: Callable[[], None]) -> None:
         """Returns after `stop`, SIGTERM or Ctrl-C, when the queue is finished."""
@@ -96,6 +106,8 @@ class Server:
 
     def _finish(self) -> None:
         try:
+            if self._collector:
+                self._collector.stop()
             if queued := self.desk.ask(lambda: self.desk.queued):
                 log.warning("finishing %d queued calls; Ctrl-C now leaves them to the next start", queued)
             self.desk.finish("was still running when the server stopped")

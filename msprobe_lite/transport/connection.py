@@ -8,9 +8,9 @@ from twisted.internet.protocol import Protocol
 from zope.interface import implementer  # type: ignore[import-untyped]
 
 from msprobe_lite.transport.frames import Word, encode_note
-from msprobe_lite.transport.inbound import Inbound
+from msprobe_lite.transport.inbound import Inbound, Peer
 from msprobe_lite.transport.revocation import Identity
-from msprobe_lite.transport.server_tls import chain_of, reason_of
+from msprobe_lite.transport.server_tls import chain_of, failure_of, is_anonymous
 
 if TYPE_CHECKING:
     from msprobe_lite.transport.server import FrameServer
@@ -21,7 +21,7 @@ BACKLOG_BYTES = 8 << 20
 _LEAST_READ_BYTES, _CROWDED_READ_BYTES, _MOST_READ_BYTES = 16 << 10, 128 << 10, 512 << 10
 # What may pile up for a client that does not read.
 MAX_UNREAD_BYTES = 32 << 20
-# For the handshake and the hello together; for silence inside a frame; for silence between frames.
+# For the handshake, and for a hello that has begun; for silence inside a frame; for silence between frames.
 HELLO_SECONDS, STALL_SECONDS, IDLE_SECONDS = 15, 120, 600
 _FAREWELL_SECONDS = 4
 
@@ -34,7 +34,10 @@ class Connection(Protocol):
         self._server, self._peer = server, peer
         self._backlog = self._missing = self._damaged_frames = 0
         self._pieces: list[bytes] = []
-        self._paused = self._closing = False
+        self._paused = self._closing = self._has_spoken = self._is_anonymous = False
+        # Both are set at the desk: the stream's first bytes, until they have shown who is to read it.
+        self._opening = b""
+        self._inbound: Inbound | None = None
         # The receiver's, from its hello on.
         self.group: object = None
         self._chain: set[Identity] = set()
@@ -44,7 +47,9 @@ class Connection(Protocol):
 
     @property
     def is_held(self) -> bool:
-        return self._server.held or self._server.stopped or self.group in self._server.held_groups
+        """Never before its first bytes, which show whether it can be told to wait."""
+        server = self._server
+        return self._has_spoken and (server.held or server.stopped or self.group in server.held_groups)
 
     def connectionMade(self) -> None:
         self._tcp = getattr(self.transport, "transport", self.transport)  # beneath TLS, if there is any
@@ -52,11 +57,12 @@ class Connection(Protocol):
         self._tcp.setTcpKeepAlive(True)
         self._tcp.bufferSize = _LEAST_READ_BYTES
         self._tcp.registerProducer(self, True)
-        self._server.submit(self._open)
+        self._is_ready = self._tcp is self.transport
         self._server.admit(self)
 
     def handshakeCompleted(self) -> None:
-        self._chain = chain_of(self.transport.getHandle())
+        handle = self.transport.getHandle()
+        self._is_ready, self._is_anonymous, self._chain = True, is_anonymous(handle), chain_of(handle)
         self.check_certificate(self._server.revoked())
 
     def dataReceived(self, data: bytes) -> None:
@@ -64,14 +70,16 @@ class Connection(Protocol):
         if not self._pieces:
             self._server.reactor.callLater(0, self._hand_over)
         self._pieces.append(data)
+        if not self._has_spoken:
+            self._has_spoken, self._waited = True, 0.0
 
     def connectionLost(self, reason: Any = None) -> None:
         self._hand_over()
         if isinstance(reason.value, SSL.Error) and not self._closing:
-            self._server.note_refusal(f"TLS with {self._peer} failed: {reason_of(reason.value)}")
+            self._server.note_refusal(f"TLS with {self._peer} failed: {failure_of(reason.value)}")
         self._closing = True
         self._server.forget(self)
-        self._server.submit(lambda: self._inbound.close())
+        self._server.submit(lambda: self._inbound.close() if self._inbound else None)
 
     # As the producer of its own socket, it is told when that is full and when it has room again.
     def pauseProducing(self) -> None:
@@ -108,8 +116,9 @@ class Connection(Protocol):
             if self._waited > _FAREWELL_SECONDS:
                 self._tcp.abortConnection()
         elif self.group is None:
-            if self._waited > HELLO_SECONDS:
-                self.drop(f"no hello in {HELLO_SECONDS} s")
+            # mindstudio-probe connects long before it has a call to send, and never reconnects.
+            if self._waited > (limit := IDLE_SECONDS if self._is_ready and not self._has_spoken else HELLO_SECONDS):
+                self.drop(f"no hello in {limit} s")
         elif self._waited > (limit := STALL_SECONDS if self._missing else IDLE_SECONDS):
             self.drop(f"silent for {limit} s")  # without a word, so that a client which is alive just reconnects
 
@@ -117,17 +126,24 @@ class Connection(Protocol):
         if not revoked.isdisjoint(self._chain):
             self.deny("this client's certificate is revoked; ask for a new one")
 
-    def interrupt(self) -> None:
-        """Half a frame holds disk space that nothing but hanging up can free."""
+    def say_wait(self, trouble: str) -> None:
+        if (inbound := self._inbound) is None:
+            return
 
         def refuse() -> None:
-            self._inbound.interrupt("there is no room")
-            self._server.reactor.callFromThread(self._digested, 0, *self._state())
+            inbound.interrupt("there is no room")
+            self._report(inbound, 0)
 
-        self._server.submit(refuse)
+        self.write(inbound.notice(trouble))
+        if trouble:  # half a frame holds disk space that nothing but hanging up can free
+            self._server.submit(refuse)
 
     def deny(self, reason: str) -> None:
-        self.write(encode_note(Word.DENY, reason.encode()))
+        """With no reason, it is only that the server stops."""
+        if self._inbound:
+            self.write(self._inbound.farewell(reason))
+        elif reason:
+            self.write(encode_note(Word.DENY, reason.encode()))
         self._note(reason)
         self.hang_up()
 
@@ -144,7 +160,7 @@ class Connection(Protocol):
             self.transport.loseConnection()
 
     def _note(self, refusal: str) -> None:
-        if not self._closing:
+        if refusal and not self._closing:
             self._server.note_refusal(f"hung up on {self._peer}: {refusal}")
 
     def _hand_over(self) -> None:
@@ -157,28 +173,32 @@ class Connection(Protocol):
                 self._waited = 0.0
         self.regulate()
 
-    def _open(self) -> None:
-        call_from_thread = self._server.reactor.callFromThread
-        self._inbound = Inbound(self._server.new_receiver, lambda data: call_from_thread(self.write, data))
-
     def _digest(self, data: bytes) -> None:
+        call_from_thread, size = self._server.reactor.callFromThread, len(data)
+        if self._inbound is None:
+            data, peer = self._opening + data, Peer(self._peer, self._is_anonymous)
+            self._inbound = self._server.new_inbound(data, peer, lambda reply: call_from_thread(self.write, reply))
+            self._opening = b"" if self._inbound else data
+        if (inbound := self._inbound) is None:
+            call_from_thread(self._digested, size, None, 0, 0, "", False)
+            return
         try:
-            self._inbound.feed(data)
+            inbound.feed(data)
         except Exception as error:
-            self._inbound.refusal = f"cannot take a frame: {error}"
-        self._server.reactor.callFromThread(self._digested, len(data), *self._state())
+            inbound.refusal = f"cannot take a frame: {error}"
+        self._report(inbound, size)
 
-    def _state(self) -> tuple[object, int, int, str]:
-        inbound = self._inbound
-        return inbound.receiver.group, inbound.missing, inbound.damaged_frames, inbound.refusal
+    def _report(self, inbound: Inbound, size: int) -> None:
+        state = inbound.receiver.group, inbound.missing, inbound.damaged_frames, inbound.refusal, inbound.is_over
+        self._server.reactor.callFromThread(self._digested, size, *state)
 
-    def _digested(self, size: int, group: object, missing: int, damaged_frames: int, refusal: str) -> None:
+    def _digested(self, size: int, group: object, missing: int, damaged: int, refusal: str, is_over: bool) -> None:
         self._backlog -= size
-        self._server.damaged_frames += damaged_frames - self._damaged_frames
-        self.group, self._missing, self._damaged_frames = group, missing, damaged_frames
+        self._server.damaged_frames += damaged - self._damaged_frames
+        self.group, self._missing, self._damaged_frames = group, missing, damaged
         if group is not None:
             self._server.strangers.pop(self, None)
-        if refusal:
+        if refusal or is_over:
             self._note(refusal)
             self.hang_up()
         self.regulate()

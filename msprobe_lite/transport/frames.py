@@ -2,9 +2,9 @@
 
 import hashlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msprobe_lite.transport.errors import Damaged, Refused
 
@@ -59,15 +59,25 @@ class Note(NamedTuple):
     payload: bytes
 
 
+class Digest(Protocol):
+    def update(self, data: Bytes, /) -> None: ...
+
+    def hexdigest(self) -> str: ...
+
+
 def _md5(data: Bytes = b"") -> "hashlib._Hash":
     return hashlib.md5(data, usedforsecurity=False)
 
 
-def frame_header(label: Label, body: Sequence[Bytes]) -> bytes:
+def checksum_of(body: Sequence[Bytes]) -> bytes:
     digest = _md5()
     for part in body:
         digest.update(part)
-    return HEADER.pack(sum(map(len, body)), *label, digest.hexdigest().encode())
+    return digest.hexdigest().encode()
+
+
+def frame_header(label: Label, body: Sequence[Bytes]) -> bytes:
+    return HEADER.pack(sum(map(len, body)), *label, checksum_of(body))
 
 
 def encode_reply(word: Word, label: Label) -> bytes:
@@ -81,27 +91,29 @@ def encode_note(word: Word, payload: bytes) -> bytes:
 class FrameDecoder:
     """Turns a stream into `Start`, pieces of body, `End`. It keeps no body, so a large frame costs no memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, layout: struct.Struct = HEADER, new_digest: Callable[[], Digest] = _md5) -> None:
+        self._layout, self._new_digest = layout, new_digest
         self._header = bytearray()
-        self._label = Label(0)
+        self.label = Label(0)
         self._expected = b""
-        self._digest = _md5()
+        self._digest = new_digest()
         self._remaining: int | None = None
 
     @property
     def missing(self) -> int:
         """How many bytes the frame that has begun is known to lack."""
-        return HEADER.size - len(self._header) if self._header else self._remaining or 0
+        return self._layout.size - len(self._header) if self._header else self._remaining or 0
 
     def feed(self, data: Bytes) -> Iterator[Start | memoryview | End]:
         view, position = memoryview(data), 0
+        header_bytes = self._layout.size
         while position < len(view):
             if self._remaining is None:
-                header = view[position : position + HEADER.size - len(self._header)]
+                header = view[position : position + header_bytes - len(self._header)]
                 position += len(header)
-                if len(header) < HEADER.size:
+                if len(header) < header_bytes:
                     self._header += header
-                    if len(self._header) < HEADER.size:
+                    if len(self._header) < header_bytes:
                         return
                     header, self._header = memoryview(self._header), bytearray()
                 self._remaining = self._start(header)
@@ -113,13 +125,13 @@ class FrameDecoder:
                 yield piece
             if self._remaining == 0:
                 self._remaining = None
-                yield End(self._label, self._digest.hexdigest().encode() == self._expected)
+                yield End(self.label, self._digest.hexdigest().encode() == self._expected)
 
     def _start(self, header: memoryview) -> int:
-        length, sequence, rank, step, self._expected = HEADER.unpack(header)
+        length, sequence, rank, step, self._expected = self._layout.unpack(header)
         if length > MAX_BODY_BYTES:
             raise Refused(f"a frame claims {length} bytes; the limit is {MAX_BODY_BYTES}")
-        self._label, self._digest = Label(sequence, rank, step), _md5()
+        self.label, self._digest = Label(sequence, rank, step), self._new_digest()
         return int(length)
 
 

@@ -14,8 +14,7 @@ from twisted.protocols.tls import TLSMemoryBIOFactory
 
 from msprobe_lite.transport.connection import Connection
 from msprobe_lite.transport.errors import LinkError
-from msprobe_lite.transport.frames import Word, encode_note
-from msprobe_lite.transport.inbound import ReceiverFactory
+from msprobe_lite.transport.inbound import InboundFactory
 from msprobe_lite.transport.revocation import Identity
 from msprobe_lite.transport.server_tls import MutualTLS
 
@@ -63,8 +62,8 @@ class FrameServer(Factory):
 
     noisy = False
 
-    def __init__(self, reactor: Any, submit: Submit, new_receiver: ReceiverFactory, most_clients: int) -> None:
-        self.reactor, self.submit, self.new_receiver, self._most_clients = reactor, submit, new_receiver, most_clients
+    def __init__(self, reactor: Any, submit: Submit, new_inbound: InboundFactory, most_clients: int) -> None:
+        self.reactor, self.submit, self.new_inbound, self._most_clients = reactor, submit, new_inbound, most_clients
         self.connections: set[Connection] = set()
         # Those among them that have not said hello, the oldest first.
         self.strangers: dict[Connection, None] = {}
@@ -132,7 +131,7 @@ class FrameServer(Factory):
 
     def hang_up(self) -> None:
         for connection in list(self.connections):
-            connection.hang_up()
+            connection.deny("")
 
     def _make_round(self) -> None:
         # Rounds are counted, not seconds, so that no client is blamed for the time that the server was suspended.
@@ -144,6 +143,4 @@ class FrameServer(Factory):
 
     def _say_wait(self) -> None:
         for connection in [connection for connection in self.connections if connection.is_held]:
-            connection.write(encode_note(Word.WAIT, self.trouble.encode(errors="replace")))
-            if self.trouble:
-                connection.interrupt()
+            connection.say_wait(self.trouble)

@@ -18,6 +18,8 @@ _ADVICE = {CLIENT_FILES: COPY_ADVICE, SERVER_FILES: "restore them, or name an em
 def require_files(directory: Path, names: Sequence[str]) -> list[Path]:
     if missing := [name for name in names if not (directory / name).is_file()]:
         advice = _ADVICE[CLIENT_FILES if names == CLIENT_FILES else SERVER_FILES]
+        if names == SERVER_FILES and missing == ["ca.crt"]:
+            advice += "; mindstudio-probe 1.0.3's folder has none, and needs --anonymous-clients"
         raise LinkError(f"the certificate folder {directory} lacks {', '.join(missing)}; {advice}")
     return [directory / name for name in names]
 
