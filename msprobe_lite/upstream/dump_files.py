@@ -1,0 +1,74 @@
+"""Finds and reads upstream's `dump.json` files, and the tensors beside them."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.bounds import MAX_TEXT
+
+FILE_NAME = "dump.json"
+TENSOR_FOLDER = "dump_tensor_data"
+MAX_JSON_BYTES = 2 << 30
+
+
+@dataclass(frozen=True, order=True)
+class DumpFile:
+    # The `dump_path` of the job. Its steps and ranks make one run.
+    root: Path
+    rank: int
+    step: int
+    path: Path
+
+    def tensor_file(self, name: str) -> Path:
+        """`dump_data_dir` says where the tensors were, and the dump may have been moved since."""
+        return self.path.parent / TENSOR_FOLDER / PureWindowsPath(name[-MAX_TEXT:]).name
+
+
+def dumps_in(path: Path) -> list[DumpFile]:
+    named = [path] if path.suffix.lower() == ".json" else []
+    return sorted(map(_placed, path.rglob(FILE_NAME) if path.is_dir() else named))
+
+
+def _placed(path: Path) -> DumpFile:
+    """It lies in `step<S>/rank<R>`, or without torch.distributed in `step<S>/proc<pid>` or `step<S>/rank`."""
+    folder = path.resolve().parent
+    rank, step = re.fullmatch(r"rank([0-9]{1,6})", folder.name), re.fullmatch(r"step([0-9]{1,12})", folder.parent.name)
+    return DumpFile(folder.parents[1] if step else folder, int(rank[1]) if rank else 0, int(step[1]) if step else 0, path)
+
+
+def read_dump(file: DumpFile) -> dict[str, Any]:
+    """Raises `FormatError`, which names the file."""
+    path = file.path
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise FormatError(f"{path} is over {MAX_JSON_BYTES >> 30} GiB; dump fewer calls with `list` or `scope`")
+        dump = json.loads(path.read_bytes())
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}; check its path") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON ({error}); copy it again, as upstream wrote it") from None
+    if not isinstance(dump, dict) or not isinstance(dump.get("data"), dict):
+        raise FormatError(f"{path} has no `data`, so it is not one of mindstudio-probe's dump.json files")
+    if dump.get("framework") not in (None, "pytorch"):
+        raise FormatError(f"{path} is a dump of {dump['framework']}, and only PyTorch's can be checked")
+    if dump.get("task") == "tensor" and dump["data"] and not (path.parent / TENSOR_FOLDER).is_dir():
+        raise FormatError(f"{path} is a dump of tensors, but {TENSOR_FOLDER} is not beside it; copy that too")
+    return dump
+
+
+def tensor_records(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and "shape" in value and "dtype" in value:
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensor_records(item)
+
+
+def file_name_of(record: dict[str, Any]) -> str:
+    """Empty if only the tensor's statistics were kept."""
+    name = record.get("data_name") or record.get("datapath")
+    return name if isinstance(name, str) and name != "-1" else ""
