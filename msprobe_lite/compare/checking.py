@@ -25,7 +25,7 @@ from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, sp
 from msprobe_lite.compare.overflow import overflow_in
 from msprobe_lite.compare.pictures import with_few_pictures
 from msprobe_lite.compare.pieces import joined, of_the_whole, parts_of
-from msprobe_lite.compare.policy import accepting_known_issues, tolerance_for, with_standard
+from msprobe_lite.compare.policy import accepting_known_issues, left_out, tolerance_for, with_standard
 from msprobe_lite.compare.replay import CannotJudge, Outcome, Replay, first_line, output_label
 from msprobe_lite.compare.sensitivity import Sensitivities
 from msprobe_lite.compare.traps import trap_in
@@ -44,6 +44,8 @@ _PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, to
 
 def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFAULT_POLICY) -> Result:
     """Never raises: a call that cannot be judged is a SKIP with the reason."""
+    if skipped := left_out(call, policy.scope):
+        return skipped
     if call.share is not None:
         alone = len(call.share.members) == 1
         return (
@@ -66,7 +68,9 @@ def check_joined(calls: Sequence[Call], policy: Policy = _DEFAULT_POLICY) -> lis
     def judged(place: int) -> Result:
         return _rolled_up(calls[place], [verdicts()[place]])
 
-    results = (_or_skipped(call, partial(judged, place)) for place, call in enumerate(calls))
+    results = (
+        left_out(call, policy.scope) or _or_skipped(call, partial(judged, place)) for place, call in enumerate(calls)
+    )
     return [accepting_known_issues(result, policy) for result in results]
 
 
@@ -195,7 +199,9 @@ def _deterministic_verdicts(replay: Replay, policy: Policy) -> Iterator[OutputRe
 def _is_plain(replay: Replay, outputs: list[Output], expected: Outcome, policy: Policy) -> bool:
     """Whether the bound and the exact rule are all that apply."""
     call = replay.call
-    if policy.standard == "msprobe" or call.changed.keys() - replay.written or ties.in_any_order(replay):
+    if policy.standard == "msprobe" or policy.two_way:
+        return False
+    if call.changed.keys() - replay.written or ties.in_any_order(replay):
         return False
     if takes_either_side(call.op, call.device.versions, torch.__version__):
         return False

@@ -132,11 +132,17 @@ class Metrics:
         sides = self._later((self._got - self._due_rounded).sign_().sum(1, dtype=torch.float64))
         return self._share(lambda: [abs(excess) for excess in sides()])
 
+    def ulp_max(self) -> Figure:
+        return self._later(self._ulps.amax(1))
+
     def ulp_mean(self) -> Figure:
         return self._later(self._ulps.mean(1))
 
     def ulp_share(self) -> Figure:
         return self._share(self._counted(self._ulps > self._limits.ulps))
 
+    def within(self, relative_error: float) -> Figure:
+        return self._share(self._counted(self._relative < relative_error))
+
     def within_thousandth(self) -> Figure:
-        return self._share(self._counted(self._relative < 1e-3))
+        return self.within(1e-3)

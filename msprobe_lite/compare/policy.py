@@ -1,4 +1,4 @@
-"""Applies the user's choices to our verdicts: upstream's standards, tolerances, and known issues."""
+"""Applies the user's choices to our verdicts: the scope, upstream's standards, tolerances, and known issues."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,27 @@ from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.readout import Readout
 from msprobe_lite.compare.replay import Replay
 from msprobe_lite.compare.standards import queue_standard
+from msprobe_lite.compare.two_way import two_way
 from msprobe_lite.operators.kinds import CASTS
 from msprobe_lite.operators.names import family
 from msprobe_lite.operators.patterns import any_match, module_and_holders, operator_spellings
 from msprobe_lite.operators.standards import standard_for
-from msprobe_lite.records.call import short_name
-from msprobe_lite.records.policy import KnownIssue, Policy, Tolerance
+from msprobe_lite.records.call import Call, short_name
+from msprobe_lite.records.policy import KnownIssue, Policy, Scope, Tolerance
 from msprobe_lite.records.result import OutputResult, Result, StandardResult, Status
+
+
+def left_out(call: Call, scope: Scope) -> Result | None:
+    names = operator_spellings(call.op)
+    if scope.ranks and not any(first <= call.origin.rank <= last for first, last in scope.ranks):
+        key = "rank_list"
+    elif any_match(names, scope.exclude):
+        key = "black_list"
+    elif scope.include and not any_match(names, scope.include):
+        key = "white_list"
+    else:
+        return None
+    return Result.skipped(call.op, call.origin, f"the config's {key} leaves it out")
 
 
 def _covers(entry: Tolerance | KnownIssue, op: str, dtype: str) -> bool:
@@ -29,27 +43,34 @@ def tolerance_for(policy: Policy, op: str, got: Tensor) -> Tolerance | None:
     return next(fitting, None) if is_inexact(got.dtype) else None
 
 
-def standard_of(replay: Replay, output: Output, exact: bool, readout: Readout) -> Callable[[], StandardResult | None]:
-    got, op = output.got, replay.call.op
-    moves = exact and family(op) not in CASTS
+def _counted(output: Output, tensor: Tensor) -> Tensor:
+    return tensor.flatten() if output.free is None else tensor[~output.free]
+
+
+def _sides(replay: Replay, output: Output, exact: bool) -> tuple[Tensor, Tensor] | None:
+    """The device's values and the reference's, flat, if there are any."""
+    got = output.got
+    moves = exact and family(replay.call.op) not in CASTS
     reference = widen(replay.value(replay.peer if moves or not is_inexact(got.dtype) else replay.wide, output.label))
+    if reference.shape != got.shape or not len(own := _counted(output, got)):
+        return None
+    return own, _counted(output, reference)
 
-    def counted(tensor: Tensor) -> Tensor:
-        return tensor.flatten() if output.free is None else tensor[~output.free]
 
-    if reference.shape != got.shape or not len(own := counted(got)):
-        return lambda: None
-
+def standard_of(replay: Replay, output: Output, exact: bool, readout: Readout) -> Callable[[], StandardResult | None]:
     def peer() -> Tensor:
-        return counted(replay.value(replay.peer, output.label).to(got.dtype))
+        return _counted(output, replay.value(replay.peer, output.label).to(output.got.dtype))
 
-    return queue_standard(standard_for(op), own, counted(reference), peer, readout)
+    sides = _sides(replay, output, exact)
+    return queue_standard(standard_for(replay.call.op), *sides, peer, readout) if sides else lambda: None
 
 
 def with_standard(verdict: OutputResult, policy: Policy, replay: Replay, output: Output, exact: bool) -> OutputResult:
     """Adds the figures of upstream's standard, and lets it decide if the user said so."""
     got, standard = output.got, standard_of(replay, output, exact, Readout())()
     verdict = replace(verdict, standard=standard)
+    if policy.two_way and (sides := _sides(replay, output, exact)):
+        verdict = replace(verdict, two_way=two_way(standard_for(replay.call.op), *sides))
     if policy.standard != "msprobe":
         return verdict
     if standard is None:

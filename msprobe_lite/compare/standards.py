@@ -1,7 +1,11 @@
-"""Upstream's six precision standards, without its bugs. docs/verdict.md lists where the two differ."""
+"""Upstream's six precision standards, without its bugs. docs/verdict.md lists where the two differ.
+
+Measuring is apart from deciding, so that figures which were read from a file are decided by the same rules.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +17,11 @@ from msprobe_lite.records.result import StandardResult
 
 # Asked for only by the standards that need it, since it costs a further replay.
 Peer = Callable[[], Tensor]
-Figures = dict[str, float]
+Figures = Mapping[str, float]
 # The figures for the CSV, and whether each test was passed.
-Outcome = tuple[Figures, dict[str, bool]]
-Pending = Callable[[], Outcome]
+Outcome = tuple[dict[str, float], dict[str, bool]]
 
+_RATES = ("nonfinite_fail_rate", "rel_fail_rate", "abs_fail_rate")
 _RATIO_LIMITS = {"small_fail_rate": 2, "rmse": 2, "max_rel": 10, "mean_rel": 2, "balance": 2}
 
 
@@ -29,107 +33,106 @@ def _alike_if_not_finite(own: float, peers: float) -> bool:
     return own == peers or (math.isnan(own) and math.isnan(peers))
 
 
-def _measured(metrics: Metrics, *names: str) -> dict[str, Figure]:
-    return {name: getattr(metrics, name)() for name in names}
+def _none_of(own: Figures, *rates: str) -> Outcome:
+    return {name: own[name] for name in rates}, {name: own[name] == 0 for name in rates}
 
 
-def _binary(got: Tensor, reference: Tensor, _peer: Peer, readout: Readout) -> Pending:
-    equal = readout.later(same(got, reference).sum())
-    return lambda: ({"mismatch_rate": 1 - equal() / len(got)}, {"mismatch_rate": equal() == len(got)})
+def _binary(_dtype: torch.dtype, own: Figures, _peers: Figures) -> Outcome:
+    return _none_of(own, "mismatch_rate")
 
 
-def _thresholds(metrics: Metrics) -> Pending:
-    rates = _measured(metrics, "nonfinite_fail_rate", "rel_fail_rate", "abs_fail_rate")
-
-    def outcome() -> Outcome:
-        figures = {name: rate()[0] for name, rate in rates.items()}
-        return figures, {name: rate == 0 for name, rate in figures.items()}
-
-    return outcome
+def _absolute_threshold(_dtype: torch.dtype, own: Figures, _peers: Figures) -> Outcome:
+    return _none_of(own, *_RATES)
 
 
-def _absolute_threshold(got: Tensor, reference: Tensor, _peer: Peer, readout: Readout) -> Pending:
-    return _thresholds(Metrics([got], reference, LIMITS[got.dtype], readout))
+def _accumulative_error(dtype: torch.dtype, own: Figures, _peers: Figures) -> Outcome:
+    (figures, passed), balance = _none_of(own, *_RATES), own["balance"]
+    return figures | {"balance": balance}, passed | {"balance": balance <= LIMITS[dtype].accumulative_balance}
 
 
-def _accumulative_error(got: Tensor, reference: Tensor, _peer: Peer, readout: Readout) -> Pending:
-    limits = LIMITS[got.dtype]
-    bound = limits.accumulative_bound
-    metrics = Metrics([got], reference, limits._replace(small=1, rtol=bound, atol=bound), readout)
-    thresholds, balances = _thresholds(metrics), metrics.balance()
-
-    def outcome() -> Outcome:
-        (figures, passed), (balance,) = thresholds(), balances()
-        return figures | {"balance": balance}, passed | {"balance": balance <= limits.accumulative_balance}
-
-    return outcome
+def _thousandth(_dtype: torch.dtype, own: Figures, _peers: Figures) -> Outcome:
+    share = own["within_thousandth"]
+    return {"within_thousandth": share}, {"within_thousandth": share >= 0.999}
 
 
-def _thousandth(got: Tensor, reference: Tensor, _peer: Peer, readout: Readout) -> Pending:
-    share = Metrics([got], reference, LIMITS[got.dtype], readout).within_thousandth()
-    return lambda: ({"within_thousandth": share()[0]}, {"within_thousandth": share()[0] >= 0.999})
+def _ulp(dtype: torch.dtype, own: Figures, peers: Figures) -> Outcome:
+    mean, peers_mean, share = own["ulp_mean"], peers["ulp_mean"], own["ulp_share"]
+    ratio = _ratio(share, peers["ulp_share"], LIMITS[dtype].floor)
+    few = mean < 64 or share < 0.05 if dtype == torch.float32 else share < 0.001
+    comparable = math.isfinite(mean + peers_mean) or _alike_if_not_finite(mean, peers_mean)
+    return {"ulp_mean": mean, "ulp_share": share, "ulp_share_ratio": ratio}, {"ulp": comparable and (few or ratio <= 1)}
 
 
-def _ulp(got: Tensor, reference: Tensor, peer: Peer, readout: Readout) -> Pending:
-    both = Metrics([got, peer()], reference, LIMITS[got.dtype], readout)
-    means, shares = both.ulp_mean(), both.ulp_share()
-
-    def outcome() -> Outcome:
-        (mean, peers_mean), (share, peers_share) = means(), shares()
-        ratio = _ratio(share, peers_share, LIMITS[got.dtype].floor)
-        few = mean < 64 or share < 0.05 if got.dtype == torch.float32 else share < 0.001
-        comparable = math.isfinite(mean + peers_mean) or _alike_if_not_finite(mean, peers_mean)
-        figures = {"ulp_mean": mean, "ulp_share": share, "ulp_share_ratio": ratio}
-        return figures, {"ulp": comparable and (few or ratio <= 1)}
-
-    return outcome
+def _benchmark(dtype: torch.dtype, own: Figures, peers: Figures) -> Outcome:
+    figures, passed = {}, {}
+    for name, limit in _RATIO_LIMITS.items():
+        ratio = figures[name] = _ratio(own[name], peers[name], LIMITS[dtype].floor)
+        passed[name] = _alike_if_not_finite(own[name], peers[name]) if math.isnan(ratio) else ratio <= limit
+    # Upstream leaves these positions out, and so passes a device that returns NaN.
+    if (rate := own.get("nonfinite_fail_rate", 0)) > 0:
+        figures["nonfinite_fail_rate"] = rate
+        passed["nonfinite_fail_rate"] = rate <= peers.get("nonfinite_fail_rate", 0)
+    return figures, passed
 
 
-def _benchmark(got: Tensor, reference: Tensor, peer: Peer, readout: Readout) -> Pending:
-    both = Metrics([got, peer()], reference, LIMITS[got.dtype], readout)
-    measured = _measured(both, *_RATIO_LIMITS, "nonfinite_fail_rate")
-
-    def outcome() -> Outcome:
-        figures, passed = {}, {}
-        for name, limit in _RATIO_LIMITS.items():
-            mine, theirs = measured[name]()
-            ratio = figures[name] = _ratio(mine, theirs, LIMITS[got.dtype].floor)
-            passed[name] = _alike_if_not_finite(mine, theirs) if math.isnan(ratio) else ratio <= limit
-        # Upstream leaves these positions out, and so passes a device that returns NaN.
-        mine, theirs = measured["nonfinite_fail_rate"]()
-        if mine > 0:
-            figures["nonfinite_fail_rate"], passed["nonfinite_fail_rate"] = mine, mine <= theirs
-        return figures, passed
-
-    return outcome
+class Standard(NamedTuple):
+    decide: Callable[[torch.dtype, Figures, Figures], Outcome]
+    # What it needs of the device, and with `needs_peer` of the GPU too.
+    needs: tuple[str, ...]
+    needs_peer: bool = False
+    # What it uses if that was measured.
+    heeds: tuple[str, ...] = ()
 
 
-_STANDARDS: dict[str, Callable[[Tensor, Tensor, Peer, Readout], Pending]] = {
-    "binary": _binary,
-    "absolute_threshold": _absolute_threshold,
-    "thousandth": _thousandth,
-    "ulp": _ulp,
-    "benchmark": _benchmark,
-    "accumulative_error": _accumulative_error,
+STANDARDS = {
+    "binary": Standard(_binary, ("mismatch_rate",)),
+    "ulp": Standard(_ulp, ("ulp_mean", "ulp_share"), needs_peer=True),
+    "benchmark": Standard(_benchmark, tuple(_RATIO_LIMITS), needs_peer=True, heeds=("nonfinite_fail_rate",)),
+    "accumulative_error": Standard(_accumulative_error, (*_RATES, "balance")),
+    "absolute_threshold": Standard(_absolute_threshold, _RATES),
+    "thousandth": Standard(_thousandth, ("within_thousandth",)),
 }
 
 
+def decide(name: str, dtype: torch.dtype, own: Figures, peers: Figures) -> StandardResult:
+    figures, passed = STANDARDS[name].decide(dtype, own, peers)
+    # The benchmark standard shows its balance, but does not count it.
+    counted = (ok for test, ok in passed.items() if (name, test) != ("benchmark", "balance"))
+    return StandardResult(name, all(counted), figures, passed)
+
+
+def applicable(name: str, dtype: torch.dtype) -> str | None:
+    """The standard for an output of that dtype, of an operator that is assigned `name`."""
+    return "binary" if not is_inexact(dtype) else name if dtype in LIMITS else None
+
+
+def as_upstream_has_it(reference: Tensor, dtype: torch.dtype) -> Tensor:
+    return reference.float() if dtype in (torch.float16, torch.bfloat16) else reference
+
+
+def measure(name: str, devices: list[Tensor], reference: Tensor, readout: Readout, *further: str) -> dict[str, Figure]:
+    if name == "binary":
+        equal = readout.later(same(devices[0], reference).sum())
+        return {"mismatch_rate": lambda: [1 - equal() / len(reference)]}
+    limits = LIMITS[devices[0].dtype]
+    if name == "accumulative_error":
+        limits = limits._replace(small=1, rtol=limits.accumulative_bound, atol=limits.accumulative_bound)
+    metrics, standard = Metrics(devices, reference, limits, readout), STANDARDS[name]
+    return {figure: getattr(metrics, figure)() for figure in (*standard.needs, *standard.heeds, *further)}
+
+
 def queue_standard(
-    name: str, got: Tensor, reference: Tensor, peer: Peer, readout: Readout
+    assigned: str, got: Tensor, reference: Tensor, peer: Peer, readout: Readout
 ) -> Callable[[], StandardResult | None]:
     """The tensors are flat. The answer is None for a dtype that upstream does not judge."""
-    if not is_inexact(got.dtype):
-        name = "binary"
-    elif got.dtype not in LIMITS:
+    if not (name := applicable(assigned, got.dtype)):
         return lambda: None
-    elif got.dtype != torch.float32:
-        reference = reference.float()
-    outcome = _STANDARDS[name](got, reference, peer, readout)
+    devices = [got, peer()] if STANDARDS[name].needs_peer else [got]
+    measured = measure(name, devices, as_upstream_has_it(reference, got.dtype), readout)
 
     def result() -> StandardResult:
-        figures, passed = outcome()
-        # The benchmark standard shows its balance, but does not count it.
-        counted = (ok for test, ok in passed.items() if (name, test) != ("benchmark", "balance"))
-        return StandardResult(name, all(counted), figures, passed)
+        read = {figure: values() for figure, values in measured.items()}
+        own, peers = ({figure: values[side] for figure, values in read.items()} for side in (0, -1))
+        return decide(name, got.dtype, own, peers)
 
     return result

@@ -24,6 +24,15 @@ class KnownIssue(msgspec.Struct, frozen=True):
     module: tuple[str, ...] = ()
 
 
+class Scope(msgspec.Struct, frozen=True):
+    """The calls that a server judges. An empty field leaves none out."""
+
+    # Each a first and a last rank.
+    ranks: tuple[tuple[int, int], ...] = ()
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+
 class Policy(msgspec.Struct, frozen=True):
     # "msprobe" lets upstream's standards decide.
     standard: str = "bound"
@@ -31,3 +40,8 @@ class Policy(msgspec.Struct, frozen=True):
     known_issues: tuple[KnownIssue, ...] = ()
     # The modules that hold the user's own references.
     bench_modules: tuple[str, ...] = ()
+    scope: Scope = Scope()
+    # "zh" or "en". With None a new run has upstream's, and one that goes on keeps its own.
+    headers: str | None = None
+    # Whether upstream's two-way CSVs are written too.
+    two_way: bool = False

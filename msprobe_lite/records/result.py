@@ -29,6 +29,15 @@ class StandardResult(msgspec.Struct, frozen=True):
     tests: dict[str, bool]
 
 
+class TwoWay(msgspec.Struct, frozen=True):
+    """An output's own figures against the reference, and what upstream's two-way ladder makes of them."""
+
+    reference_dtype: str
+    figures: dict[str, float]
+    status: Status
+    message: str
+
+
 # The upper ends of a histogram's bins. One more bin takes the rest.
 ULP_EDGES = (0.5, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 16384.0)
 
@@ -77,6 +86,8 @@ class OutputResult(msgspec.Struct, frozen=True):
     bound_used: float | None = None
     standard: StandardResult | None = None
     picture: Picture | None = None
+    # Measured only on request.
+    two_way: TwoWay | None = None
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -10,7 +10,7 @@ from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES
 from msprobe_lite.records.result import Result, api_name
 from msprobe_lite.records.summary import Summary, Tally
-from msprobe_lite.report.csv_files import RankFiles
+from msprobe_lite.report.csv_files import Layout, RankFiles, layout_on_disk
 from msprobe_lite.report.evidence import Evidence, Exhibit
 from msprobe_lite.report.scoreboard import Scoreboard, Seat, seat_of
 from msprobe_lite.report.store import ClientRow, Progress, Row, Store
@@ -18,6 +18,7 @@ from msprobe_lite.report.store import ClientRow, Progress, Row, Store
 log = logging.getLogger(__name__)
 
 _REWRITE_BATCH = 10_000
+_USUAL_LAYOUT = Layout()
 
 
 class RunReport:
@@ -32,7 +33,9 @@ class RunReport:
         name: str | None,
         earlier: Path | None = None,
         evidence_bytes: int = DEFAULT_EVIDENCE_BYTES,
+        layout: Layout = _USUAL_LAYOUT,
     ) -> None:
+        self._layout = layout
         self._directory, self.name, self._evidence_bytes = directory, name, evidence_bytes
         self._exhibits: dict[tuple[str, int], Exhibit] = {}
         self._start_empty()
@@ -110,7 +113,8 @@ class RunReport:
     def summary(self, client: str | None = None, incomplete: str = "") -> Summary:
         board = self._whole if client is None else self._by_client[client]
         tally = Tally.total(self._tallies.values()) if client is None else self._tallies.get(client, Tally())
-        files = (str(path) for seat in sorted(board.seats & self._files.keys()) for path in self._files[seat].paths)
+        seats = sorted(board.seats & self._files.keys())
+        files = (str(path) for seat in seats for path in self._files[seat].paths[:2])
         return board.summary(tally, files, incomplete, self._tallies)
 
     def _write(self, store: Store) -> None:
@@ -126,13 +130,15 @@ class RunReport:
 
     def _load(self, store: Store) -> None:
         self._store, self.path = store, store.path
+        asked, found = self._layout, layout_on_disk(self._directory, store.stamp)
+        self._layout = asked._replace(language=asked.language or found.language, two_way=asked.two_way or found.two_way)
         try:
             self._tallies, self.finished = store.tallies(), store.finished_clients()
             self.progress |= store.progress()
             for row in store.rows():
                 self._count(row.client, row.result)
                 self._files_of(seat_of(row.result.origin))
-            self._csvs_are_stale = store.csv_bytes != self._csv_bytes()
+            self._csvs_are_stale = self._layout[:2] != found[:2] or store.csv_bytes != self._csv_bytes()
         except sqlite3.Error as error:
             log.warning("%s is damaged (%s); the run goes on in a new one", store.path, error)
             store.close()
@@ -170,7 +176,7 @@ class RunReport:
     def _files_of(self, seat: Seat) -> RankFiles:
         if seat not in self._files:
             assert self._store is not None
-            self._files[seat] = RankFiles(self._directory, self._store.stamp, *seat)
+            self._files[seat] = RankFiles(self._directory, self._store.stamp, *seat, self._layout)
         return self._files[seat]
 
     def _csv_bytes(self) -> int:

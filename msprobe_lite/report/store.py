@@ -80,7 +80,7 @@ class Store:
         while True:
             path = directory / f"msprobe_{moment:%Y%m%d%H%M%S}.sqlite"
             moment += timedelta(seconds=1)
-            if any(directory.glob(f"api_precision_compare_*_{path.stem.removeprefix('msprobe_')}_rank*.csv")):
+            if any(directory.glob(f"*_{path.stem.removeprefix('msprobe_')}_rank*.csv")):
                 continue
             with contextlib.suppress(FileExistsError):
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_MODE))

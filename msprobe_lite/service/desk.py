@@ -25,6 +25,7 @@ from msprobe_lite.records.origin import Heading
 from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, Policy
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.records.summary import Summary
+from msprobe_lite.report.csv_files import Layout
 from msprobe_lite.report.evidence import Exhibit
 from msprobe_lite.report.press import Press
 from msprobe_lite.service.allowances import Allowance
@@ -99,7 +100,8 @@ class Desk:
         if not self._has_heir:
             self.spool.discard_abandoned()
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._register = Register(out, self.spool, evidence_bytes)
+        layout = Layout(policy.headers, policy.two_way, ladder_decides=policy.standard == "msprobe")
+        self._register = Register(out, self.spool, evidence_bytes, layout)
         self._verdicts: Counter[Status] = Counter()
         self._answers: deque[tuple[Run, Ticket, Callable[[], None]]] = deque()
         self._joins: weakref.WeakKeyDictionary[Run, Joins] = weakref.WeakKeyDictionary()

@@ -7,6 +7,7 @@ from pathlib import Path
 from msprobe_lite.dispatch.spool import Spool
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.messages import Hello, encode_message
+from msprobe_lite.report.csv_files import Layout
 from msprobe_lite.report.run_report import RunReport
 from msprobe_lite.report.store import Progress, Store
 from msprobe_lite.service.runs import Client, Run
@@ -22,8 +23,8 @@ _Past = tuple[Path, Progress]
 
 
 class Register:
-    def __init__(self, out: Path, spool: Spool, evidence_bytes: int) -> None:
-        self._out, self._spool, self._evidence_bytes = out, spool, evidence_bytes
+    def __init__(self, out: Path, spool: Spool, evidence_bytes: int, layout: Layout) -> None:
+        self._out, self._spool, self._evidence_bytes, self._layout = out, spool, evidence_bytes, layout
         self._runs: dict[tuple[str, str], Run] = {}
         self._clients: dict[str, Client] = {}
         self.open_runs: list[Run] = []
@@ -85,7 +86,7 @@ class Register:
         current = self._runs.get(key)
         if current and (store is None or current.report.go_on_with(store)):
             return current
-        run = Run(RunReport(self._out, hello.run, store, self._evidence_bytes), self._spool)
+        run = Run(RunReport(self._out, hello.run, store, self._evidence_bytes, self._layout), self._spool)
         if current and run.report.path is None:
             return current  # its own store has another writer
         self._runs.setdefault(key, run)

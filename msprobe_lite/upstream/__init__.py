@@ -1,0 +1,1 @@
+"""mindstudio-probe's clients, configs, dumps and reports."""
