@@ -5,12 +5,24 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from msprobe_lite.cli.joining import GpuDetails, NpuDetails, join
 from msprobe_lite.cli.reporting import diff, report
 from msprobe_lite.cli.running import COULD_NOT_DO_THE_JOB, new_app
-from msprobe_lite.cli.server import BenchModules, CertNames, Config, Devices, Out, Standard, Version
+from msprobe_lite.cli.server import (
+    BenchModules,
+    CertNames,
+    Config,
+    Devices,
+    Headers,
+    Out,
+    Standard,
+    TwoWay,
+    Version,
+    options_with_notes,
+)
 from msprobe_lite.cli.sweeping import sweep
 from msprobe_lite.config.errors import require_writable
-from msprobe_lite.config.options import ServerOptions, server_options
+from msprobe_lite.config.options import ServerOptions
 
 app = new_app(no_args_is_help=True)
 
@@ -48,6 +60,8 @@ def run(
     exclude: Annotated[Patterns, Option(metavar="PATTERN", help="Leave these operators or modules out.")] = None,
     overhead: Annotated[str | None, Option(metavar="SHARE", help="The time that auto may add.  [default: 2%]")] = None,
     step_bytes: Annotated[str | None, Option(metavar="SIZE", help="The most sent for a step.  [default: 1GB]")] = None,
+    headers: Headers = None,
+    two_way: TwoWay = False,
     config: Config = None,
 ) -> None:
     """Check a program without editing it, in every Python process that it spawns."""
@@ -56,6 +70,7 @@ def run(
     arguments = {"server": server, "tls": tls, "out": out, "record": record, "run": name, "sample": sample}
     arguments |= {"steps": steps, "ranks": ranks, "config": str(config) if config else None}
     arguments |= {"role": role, "overhead": overhead, "step_bytes": step_bytes}
+    arguments |= {"headers": headers, "two_way": "true" if two_way else None}
     arguments |= {"include": ",".join(include or ()) or None, "exclude": ",".join(exclude or ()) or None}
     raise Exit(launch(command, arguments))
 
@@ -96,21 +111,28 @@ def certs(
 
 @app.command()
 def check(
-    path: Annotated[Path, Argument(metavar="PATH", help="A folder of recordings, or one of them.")],
+    path: Annotated[Path | None, Argument(metavar="[PATH]", help="A folder of recordings, or one of them.")] = None,
+    npu: NpuDetails = None,
+    gpu: GpuDetails = None,
     out: Out = None,
     devices: Devices = None,
     standard: Standard = None,
+    headers: Headers = None,
+    two_way: TwoWay = False,
     bench_modules: BenchModules = None,
     config: Config = None,
 ) -> None:
-    """Judge the calls that record= wrote."""
+    """Judge the calls that record= wrote, or join the two-way details of an NPU and a GPU."""
     from msprobe_lite.service.desk import Desk
     from msprobe_lite.service.devices import worker_devices
     from msprobe_lite.service.display import Display
     from msprobe_lite.service.offline import judge_recordings, recordings_in
 
     given = {"out": out, "devices": devices, "standard": standard, "bench_modules": bench_modules or None}
-    options = server_options(given, config)
+    given |= {"headers": headers, "two_way": "true" if two_way else None}
+    if npu or gpu or not path:
+        raise Exit(join(path, npu, gpu, given, config))
+    options = options_with_notes(given, config)
     files = recordings_in(path)
     require_writable(options.out, "--out")
     workers = worker_devices(options.devices)

@@ -1,6 +1,8 @@
 """`msprobe-server`."""
 
+import logging
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +12,14 @@ from msprobe_lite.cli.running import new_app, run_app, show_version
 from msprobe_lite.config.errors import require_writable
 from msprobe_lite.config.options import ServerOptions, server_options
 
+log = logging.getLogger(__name__)
 app = new_app()
 
 Out = Annotated[str | None, Option(metavar="DIR", help="Where the reports go.  [default: msprobe_reports]")]
 Devices = Annotated[str | None, Option(metavar="LIST", help="cpu, or as in cuda:0,cuda:1.  [default: every GPU]")]
-Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file with these options.")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of options, or upstream's config.json.")]
+Headers = Annotated[str | None, Option(metavar="zh|en", help="The language of the CSVs' columns.  [default: zh]")]
+TwoWay = Annotated[bool, Option("--two-way", help="Also write upstream's accuracy_checking_*.csv.")]
 Standard = Annotated[
     str | None, Option(metavar="bound|msprobe", help="msprobe lets upstream's standards decide.  [default: bound]")
 ]
@@ -29,6 +34,13 @@ BenchModules = Annotated[
 Version = Annotated[bool, Option("--version", callback=show_version, is_eager=True, help="Show the version and exit.")]
 
 
+def options_with_notes(given: Mapping[str, object], config: Path | None) -> ServerOptions:
+    options = server_options(given, config)
+    for note in options.notes:
+        log.warning("%s", note)
+    return options
+
+
 @app.command()
 def serve(
     port: Annotated[int | None, Option(help="0 takes any free port.  [default: 8000]")] = None,
@@ -40,6 +52,8 @@ def serve(
     devices: Devices = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Judge on the GPUs of this Ray cluster.")] = None,
     standard: Standard = None,
+    headers: Headers = None,
+    two_way: TwoWay = False,
     bench_modules: BenchModules = None,
     cert_names: CertNames = None,
     evidence_bytes: Annotated[
@@ -55,7 +69,8 @@ def serve(
     given = {"port": port, "tls": tls, "out": out, "host": host, "devices": devices, "standard": standard}
     given |= {"evidence_bytes": evidence_bytes, "metrics_port": metrics_port, "metrics_host": metrics_host}
     optional = {"ray": ray, "bench_modules": bench_modules, "cert_names": cert_names, "insecure": insecure}
-    _serve(server_options(given | {key: value or None for key, value in optional.items()}, config))
+    optional |= {"headers": headers, "two_way": two_way}
+    _serve(options_with_notes(given | {key: value or None for key, value in optional.items()}, config))
 
 
 def _serve(options: ServerOptions) -> None:

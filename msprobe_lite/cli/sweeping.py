@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from msprobe_lite.cli.server import Config, Out
+from msprobe_lite.cli.server import Config, Headers, Out, TwoWay
 from msprobe_lite.config import sweeps, values
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.file import Readers, read_settings
@@ -35,6 +35,8 @@ def sweep(
     server: Annotated[str | None, Option(metavar="HOST:PORT", help="[default: start one on this machine]")] = None,
     tls: Annotated[str | None, Option(metavar="DIR", help="Holds ca.crt, client.crt and client.key.")] = None,
     out: Out = None,
+    headers: Headers = None,
+    two_way: TwoWay = False,
     config: Config = None,
 ) -> None:
     """Try operators without a model: forward and backward, over dtypes, shapes, layouts and special values."""
@@ -48,7 +50,8 @@ def sweep(
         raise MsprobeError(broken)
     given = {"dtype": ",".join(dtype or ()) or None, "shape": ",".join(shape or ()) or None, "memory": memory}
     settings = read_settings(given, _READERS, as_flag, Path.cwd())
-    options = attach_options({"server": server, "tls": tls, "out": out, "config": config}, as_flag)
+    link = {"server": server, "tls": tls, "out": out, "config": config}
+    options = attach_options(link | {"headers": headers, "two_way": two_way or None}, as_flag)
     sources = [each for op in ops or () for each in (sweeps.load_sweeps(Path(op)) if op.endswith(".toml") else [op])]
 
     from msprobe_lite.cli.sweep_run import Request, run_sweep

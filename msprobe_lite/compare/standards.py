@@ -96,9 +96,12 @@ STANDARDS = {
 
 def decide(name: str, dtype: torch.dtype, own: Figures, peers: Figures) -> StandardResult:
     figures, passed = STANDARDS[name].decide(dtype, own, peers)
-    # The benchmark standard shows its balance, but does not count it.
-    counted = (ok for test, ok in passed.items() if (name, test) != ("benchmark", "balance"))
-    return StandardResult(name, all(counted), figures, passed)
+    return StandardResult(name, not failed_tests(name, passed), figures, passed)
+
+
+def failed_tests(name: str, tests: Mapping[str, bool]) -> list[str]:
+    """The benchmark standard shows its balance, but does not count it."""
+    return [test for test, passed in tests.items() if not passed and (name, test) != ("benchmark", "balance")]
 
 
 def applicable(name: str, dtype: torch.dtype) -> str | None:

@@ -1,7 +1,8 @@
-"""The TOML config file."""
+"""The config file: ours in TOML, or upstream's in JSON."""
 
 import codecs
 import difflib
+import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from typing import Any
 
 from msprobe_lite.config import values
 from msprobe_lite.config.errors import MsprobeError
-from msprobe_lite.records.policy import KnownIssue, Tolerance
+from msprobe_lite.records.policy import KnownIssue, Scope, Tolerance
+from msprobe_lite.upstream.config_json import Reading, Side
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,6 +21,7 @@ else:
 
 Readers = Mapping[str, Callable[[Any], Any]]
 
+CSV_READERS: Readers = {"headers": values.one_of("zh", "en"), "two_way": values.switch}
 SECTIONS: dict[str, Readers] = {
     "attach": {
         "server": values.text,
@@ -51,6 +54,7 @@ SECTIONS: dict[str, Readers] = {
         "metrics_port": values.port,
         "metrics_host": values.text,
         "evidence_bytes": values.quota,
+        **CSV_READERS,
     },
     "tolerance": {
         "operator": values.patterns,
@@ -81,6 +85,9 @@ class Config:
     server: dict[str, Any] = field(default_factory=dict)
     tolerances: tuple[Tolerance, ...] = ()
     known_issues: tuple[KnownIssue, ...] = ()
+    scope: Scope = field(default_factory=Scope)
+    # About what the file says and we do not do.
+    notes: tuple[str, ...] = ()
 
 
 def read_settings(
@@ -105,10 +112,13 @@ def _from(base: Path, setting: Any) -> Any:
     return base / setting if isinstance(setting, Path) else setting
 
 
-def load(path: Path) -> Config:
-    """Every section, checked whole, whichever of them this host needs."""
+def load(path: Path, side: Side = "attach") -> Config:
+    """Every section of ours is checked whole, whichever of them this host needs."""
+    text = _text_of(path)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        return _upstreams(path, text, side)
     sections: dict[str, list[dict[str, Any]]] = {name: [] for name in SECTIONS}
-    for name, content in _parse(path).items():
+    for name, content in _toml(path, text).items():
         tables = content if isinstance(content, list) and name in _REQUIRED else [content]
         are_tables = all(isinstance(table, dict) for table in tables)
         if not are_tables and (homes := [home for home, readers in SECTIONS.items() if name in readers]):
@@ -122,6 +132,35 @@ def load(path: Path) -> Config:
         tolerances=tuple(Tolerance(**entry) for entry in sections["tolerance"]),
         known_issues=tuple(KnownIssue(**entry) for entry in sections["known_issue"]),
     )
+
+
+def _upstreams(path: Path, text: str, side: Side) -> Config:
+    try:
+        content = json.loads(text, object_pairs_hook=_without_twins)
+        if not isinstance(content, dict):
+            raise ValueError("it must hold one JSON object, in braces")
+        reading = Reading(content, side)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise MsprobeError(f"{path} is not valid JSON ({error}); correct it there") from None
+    except ValueError as error:
+        raise MsprobeError(f"{path}: {error}") from None
+    readers = {**SECTIONS["attach"], **SECTIONS[side]}
+    # Upstream's paths start from the working directory.
+    settings = read_settings(reading.settings, readers, lambda key: f"{path}: `{reading.keys[key]}`", Path.cwd())
+    notes = tuple(f"{path}: {note}" for note in reading.notes)
+    if side == "attach":
+        return Config(attach=settings, notes=notes)
+    ranks = tuple((span[0], span[-1]) for span in settings.pop("ranks").spans) if "ranks" in settings else ()
+    scope = Scope(ranks, settings.pop("include", ()), settings.pop("exclude", ()))
+    return Config(server=settings, scope=scope, notes=notes)
+
+
+def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if table.setdefault(key, value) != value:
+            raise ValueError(f"`{key}` is given twice, as {table[key]!r} and as {value!r}; keep one")
+    return table
 
 
 def _section(path: Path, name: str, section: dict[str, Any]) -> dict[str, Any]:
@@ -140,6 +179,10 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _parse(path: Path) -> dict[str, Any]:
+    return _toml(path, _text_of(path))
+
+
+def _text_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -149,8 +192,13 @@ def _parse(path: Path) -> dict[str, Any]:
         raise MsprobeError(f"{path} is over {_MAX_BYTES >> 20} MiB, too large for a config file; check its path")
     try:
         encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-        return tomllib.loads(data.decode(encoding))
+        return data.decode(encoding)
     except UnicodeDecodeError:
         raise MsprobeError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _toml(path: Path, text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise MsprobeError(f"{path} is not valid TOML ({error}); correct it there") from None

@@ -34,6 +34,9 @@ class AttachOptions:
     overhead: float = DEFAULT_OVERHEAD
     step_bytes: int = DEFAULT_STEP_BYTES
     config: Path | None = None
+    # For the server on this machine. They win over its section of the config file.
+    headers: str | None = None
+    two_way: bool | None = None
     # For the verdicts that this process reaches itself.
     policy: Policy = field(default_factory=Policy)
     # About arguments that have no effect beside the others.
@@ -56,6 +59,8 @@ class ServerOptions:
     metrics_host: str = "127.0.0.1"
     evidence_bytes: int = DEFAULT_EVIDENCE_BYTES
     policy: Policy = field(default_factory=Policy)
+    # About what the config file says and we do not do.
+    notes: tuple[str, ...] = ()
 
 
 def variable(key: str) -> str:
@@ -67,7 +72,7 @@ def as_flag(key: str) -> str:
 
 
 def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] = "{}=".format) -> AttachOptions:
-    readers = {**file.SECTIONS["attach"], "config": values.path}
+    readers = {**file.SECTIONS["attach"], **file.CSV_READERS, "config": values.path}
     given = file.read_settings(arguments, readers, name_of, Path.cwd())
     environment = {key: os.environ.get(variable(key)) or None for key in readers if key not in given}
     inherited = file.read_settings(environment, readers, variable, Path.cwd())
@@ -81,10 +86,14 @@ def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] =
             if key in layer:
                 settings.pop(rival, None)
         settings |= layer
-    notes = []
+    notes = list(loaded.notes)
     if "out" in given and ("server" in settings or "record" in settings):
         writer = "the server" if "server" in settings else "msprobe-lite check"
         notes.append(f"{name_of('out')} has no effect here: {writer} writes the reports, to its own --out")
+    for key in file.CSV_READERS if "server" in settings or "record" in settings else ():
+        if key in given:
+            writer = "the server" if "server" in settings else "msprobe-lite check"
+            notes.append(f"{name_of(key)} has no effect here; give it to {writer}")
     if (loaded.tolerances or loaded.known_issues) and "server" in settings:
         notes.append(f"the tolerances and known issues in {config} count only if the server is given them too")
     if settings.get("sample") == "all":
@@ -98,8 +107,10 @@ def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] =
 
 def server_options(arguments: Mapping[str, Any], config: Path | None) -> ServerOptions:
     given = file.read_settings(arguments, file.SECTIONS["server"], as_flag, Path.cwd())
-    loaded = file.load(config) if config else file.Config()
-    settings = loaded.server | given
+    environment = {key: os.environ.get(variable(key)) or None for key in file.CSV_READERS}
+    loaded = file.load(config, "server") if config else file.Config()
+    settings = loaded.server | file.read_settings(environment, file.CSV_READERS, variable, Path.cwd()) | given
     modules = tuple(map(str, settings.pop("bench_modules", ())))
-    policy = Policy(settings.pop("standard", "bound"), loaded.tolerances, loaded.known_issues, modules)
-    return ServerOptions(**settings, policy=policy)
+    chosen = {key: settings.pop(key) for key in ("standard", *file.CSV_READERS) if key in settings}
+    chosen |= {"tolerances": loaded.tolerances, "known_issues": loaded.known_issues, "scope": loaded.scope}
+    return ServerOptions(**settings, policy=Policy(**chosen, bench_modules=modules), notes=loaded.notes)

@@ -99,6 +99,12 @@ def flag(value: Any) -> bool:
     return value
 
 
+def switch(value: Any) -> bool:
+    """A flag that may also come from the environment."""
+    words = {"true": True, "1": True, "false": False, "0": False}
+    return flag(words.get(value.lower()) if isinstance(value, str) else value)
+
+
 def port(value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 65536:
         raise ValueError("a number from 0 to 65535")

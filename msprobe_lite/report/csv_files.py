@@ -165,7 +165,7 @@ class RankFiles:
 def layout_on_disk(directory: Path, stamp: str) -> Layout:
     """As far as a run's files show it."""
     language = None
-    with contextlib.suppress(OSError, StopIteration):
-        with next(directory.glob(f"api_precision_compare_details_{stamp}_*.csv")).open("rb") as file:
-            language = "en" if f",{headers.STANDARD.en},".encode() in file.readline(4096) else "zh"
+    details = directory.glob(f"api_precision_compare_details_{stamp}_*.csv")
+    with contextlib.suppress(OSError, StopIteration), next(details).open("rb") as file:
+        language = "en" if f",{headers.STANDARD.en},".encode() in file.readline(4096) else "zh"
     return Layout(language, any(directory.glob(f"accuracy_checking_*_{stamp}_*.csv")))

@@ -1,6 +1,7 @@
 """The short table at the end of a run."""
 
 import os
+from collections.abc import Callable, Iterable
 from typing import TextIO
 
 from rich.console import Console
@@ -46,20 +47,31 @@ def counts_line(summary: Summary) -> str:
 
 
 def print_summary(summary: Summary, file: TextIO, title: str = "msprobe_lite") -> None:
+    print_findings(summary, file, title, _place, (counts_line(summary), *_notes(summary)))
+
+
+def print_findings(
+    summary: Summary, file: TextIO, title: str, place_of: Callable[[Finding], str], lines: Iterable[str]
+) -> None:
     """In one write, so that the tables of ranks that end together do not mix."""
     console = Console(file=file, highlight=False, width=None if file.isatty() else _FILE_WIDTH)
     colour = "bold red" if summary.errors else "bold green" if summary.ok else "bold yellow"
     with console.capture() as captured:
         console.print(Text.assemble(printable(f"{title}: "), (printable(headline(summary)), colour)), soft_wrap=True)
         if summary.findings:
-            console.print(_table(summary.findings))
-        for line in (counts_line(summary), *_notes(summary)):
+            console.print(_table(summary.findings, place_of))
+        for line in lines:
             console.print(Text(f"  {printable(line)}"), soft_wrap=True)
     file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
     file.flush()
 
 
-def _table(findings: tuple[Finding, ...]) -> Table:
+def _place(finding: Finding) -> str:
+    parts = (finding.module, _short(finding.source), finding.role, f"rank {finding.rank}", f"step {finding.step}")
+    return ", ".join(filter(None, parts))
+
+
+def _table(findings: tuple[Finding, ...], place_of: Callable[[Finding], str]) -> Table:
     table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
     table.add_column("status", no_wrap=True)
     table.add_column("operator", no_wrap=True)
@@ -69,14 +81,7 @@ def _table(findings: tuple[Finding, ...]) -> Table:
         alike = [finding for finding in findings if finding.status == status]
         listed = alike if status in ("error", "accepted") else alike[:_LISTED_OTHERS]
         for finding in listed:
-            place = (
-                finding.module,
-                _short(finding.source),
-                finding.role,
-                f"rank {finding.rank}",
-                f"step {finding.step}",
-            )
-            first = Text.assemble((printable(", ".join(filter(None, place))), "cyan"), "\n", printable(finding.message))
+            first = Text.assemble((printable(place_of(finding)), "cyan"), "\n", printable(finding.message))
             for hint in filter(None, (finding.alone, finding.rerun)):
                 first.append(f"\n{printable(hint)}")
             table.add_row(Text(status, style), Text(printable(finding.operator)), f"{finding.calls:,}", first)

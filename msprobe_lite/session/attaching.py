@@ -59,7 +59,7 @@ def attach(
         exclude: Patterns of those to leave out.
         overhead: The share of the training time that `"auto"` may add after the first step; 0.02 by default.
         step_bytes: The most that `"auto"` sends for one step; `"1GB"` by default.
-        config: A TOML file with these options under `[attach]`.
+        config: A TOML file with these options under `[attach]`, or mindstudio-probe's `config.json`.
 
     Raises:
         MsprobeError: An option is wrong, or the server cannot be reached.

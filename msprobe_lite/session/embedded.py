@@ -15,15 +15,18 @@ import threading
 from pathlib import Path
 
 from msprobe_lite.config.errors import MsprobeError, require_writable
+from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.transport.dialing import Address
 
 _THREADS = 4
 
 
 class EmbeddedServer:
-    def __init__(self, out: Path, config: Path | None) -> None:
-        require_writable(out, "out")
-        settings = [str(out.resolve()), str(config or ""), *_own_references()]
+    def __init__(self, options: AttachOptions) -> None:
+        require_writable(options.out, "out")
+        chosen = (options.config, options.headers, options.two_way)
+        settings = [str(options.out.resolve()), *("" if each is None else str(each) for each in chosen)]
+        settings += _own_references()
         self._folder = _meeting_place(settings)
         with (self._folder / "starting").open("a") as starting:
             fcntl.flock(starting, fcntl.LOCK_EX)

@@ -112,7 +112,7 @@ class LiveOutlet(Outlet):
         self._announces = announces
         self._final, self._progress_at = threading.Event(), time.monotonic()
         self._offered_ctrl_c, self._asked = False, 0
-        self._embedded = None if options.server else EmbeddedServer(options.out, options.config)
+        self._embedded = None if options.server else EmbeddedServer(options)
         self._keeps_in_step, self._told, self._news = options.sample == "all", 0, threading.Condition()
         try:
             self.address = self._embedded.address if self._embedded else Address.parse(str(options.server))

@@ -1,0 +1,156 @@
+"""Upstream's lists name Python functions, and a dispatch mode sees the operators beneath them."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+# Functions, and the operators that do their work, on any device. Every other function is its own operator.
+_ROWS = """
+    linear: addmm mm matmul npu_linear
+    matmul linalg.matmul: matmul mm bmm mv dot
+    einsum: bmm matmul
+    tensordot chain_matmul linalg.multi_dot: mm matmul
+    bilinear: _trilinear
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d: convolution convolution_overrideable
+    scaled_dot_product_attention: _scaled_dot_product_* npu_fusion_attention npu_fusion_attention_v3
+    softmax softmin: _softmax
+    log_softmax: _log_softmax
+    cross_entropy: _log_softmax nll_loss nll_loss2d
+    nll_loss: nll_loss nll_loss2d
+    ctc_loss: _ctc_loss
+    layer_norm: native_layer_norm
+    group_norm: native_group_norm
+    rms_norm: _fused_rms_norm
+    batch_norm instance_norm: native_batch_norm _native_batch_norm_legit* cudnn_batch_norm
+    embedding: embedding embedding_dense
+    embedding_bag: _embedding_bag*
+    dropout dropout1d dropout2d dropout3d: native_dropout _npu_dropout bernoulli_
+    relu: relu threshold_backward
+    relu6: hardtanh
+    selu: elu
+    prelu: _prelu_kernel
+    rrelu: rrelu_with_noise
+    logsigmoid: log_sigmoid
+    max_pool1d max_pool2d max_pool1d_with_indices: max_pool2d_with_indices
+    max_pool3d: max_pool3d_with_indices
+    avg_pool1d: avg_pool2d
+    adaptive_avg_pool1d adaptive_avg_pool2d: _adaptive_avg_pool2d
+    adaptive_avg_pool3d: _adaptive_avg_pool3d
+    adaptive_max_pool1d: adaptive_max_pool2d
+    interpolate upsample upsample_nearest upsample_bilinear: upsample_* _upsample_*
+    grid_sample grid_sampler: grid_sampler_?d
+    affine_grid: affine_grid_generator
+    pad: constant_pad_nd reflection_pad?d replication_pad?d
+    unfold: im2col
+    fold: col2im
+    to type_as float half bfloat16 double int long short char byte bool: _to_copy
+    concat concatenate hstack vstack dstack row_stack column_stack: cat
+    tile: repeat
+    fliplr flipud: flip
+    take_along_dim: gather
+    getitem: index
+    setitem: index_put_
+    argsort msort: sort
+    argwhere: nonzero
+    unique: _unique2
+    max: max maximum
+    min: min minimum
+    norm vector_norm linalg.norm: linalg_vector_norm
+    cdist: _cdist
+    pdist: _pdist
+    cross: linalg_cross
+    inverse linalg.inv: linalg_inv_ex
+    svd linalg.svd linalg.svdvals: _linalg_svd
+    det linalg.det: _linalg_det
+    slogdet logdet linalg.slogdet: _linalg_slogdet
+    linalg.solve: _linalg_solve_ex
+    qr: linalg_qr
+    absolute: abs
+    clip: clamp
+    fix: trunc
+    square: pow
+    negative: neg
+    subtract: sub
+    multiply outer ger: mul
+    divide true_divide truediv: div
+    floordiv: floor_divide
+    mod: remainder
+    and: bitwise_and
+    or: bitwise_or
+    xor: bitwise_xor
+    greater: gt
+    greater_equal: ge
+    less: lt
+    less_equal: le
+    not_equal: ne
+"""
+_BENEATH = {
+    function: operators.split()
+    for functions, _, operators in (row.partition(":") for row in _ROWS.strip().splitlines())
+    for function in functions.split()
+}
+# These are many small operators, or views, and none of those is theirs alone.
+_WITHOUT_OPERATOR = """
+    alpha_dropout broadcast_to chunk contiguous corrcoef cosine_embedding_loss cosine_similarity cov diag diff expand
+    feature_alpha_dropout flatten gaussian_nll_loss gru gumbel_softmax hinge_embedding_loss inner isclose isfinite
+    kl_div kron l1_loss local_response_norm lp_pool1d lp_pool2d lstm margin_ranking_loss matrix_power
+    multi_head_attention_forward multilabel_soft_margin_loss nanmean nanquantile narrow normalize one_hot
+    pairwise_distance permute poisson_nll_loss quantile ravel reshape select softsign split squeeze stft t tanhshrink
+    transpose trapz triplet_margin_loss unbind unsqueeze view
+"""
+_FORMS = ("", "_forward", "_backward", "_backward_data", "_grad")
+_REFLECTED = "add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|matmul"
+# As in `Functional.linear.0.forward`. All but the function may be left out.
+_CALL = re.compile(
+    r"((?P<kind>Functional|Tensor|Torch|NPU|Aten|VF)\.)?(?P<function>(linalg\.)?\w+)"
+    r"(?P<which>(\.\d+)?(\.(forward|backward))?)\.?"
+)
+
+
+class Translation(NamedTuple):
+    # For `include` and `exclude`. They fit no module's name.
+    patterns: tuple[str, ...]
+    # For the user: where the patterns are not quite what the list said.
+    remarks: tuple[str, ...]
+
+
+def _operators_of(function: str) -> list[str]:
+    if dunder := re.fullmatch(rf"__(?:([ri])(?={_REFLECTED}|[lr]shift))?(\w+?)__", function):
+        function = "rsub" if function == "__rsub__" else dunder[2] + "_" * (dunder[1] == "i")
+    stem = function.removesuffix("_")
+    usual = re.sub(r"^arc(?=sin|cos|tan)", "a", stem).replace(".", "_")
+    in_place = "_" * (stem != function)
+    return [name if name.endswith(("_", "_backward")) else name + in_place for name in _BENEATH.get(stem, [usual])]
+
+
+def _patterns(operators: Iterable[str]) -> list[str]:
+    return [f"*::{operator}{form}" for operator in operators for form in _FORMS]
+
+
+def translate(entries: Iterable[str], *, as_parts: bool = False, sparing: Iterable[str] = ()) -> Translation:
+    """With `as_parts` an entry stands for every function that has it in its name, as in upstream's `list`.
+
+    The operators of the functions in `sparing` are left out.
+    """
+    spared = {operator for function in sparing for operator in _operators_of(function)}
+    patterns, remarks = [], []
+    for entry in entries:
+        if not (call := _CALL.fullmatch(entry)):
+            remarks.append(f"{entry} names no function, and is left out")
+            continue
+        function = call["function"]
+        is_part = as_parts and not call["which"]
+        alike = [known for known in _BENEATH if function in known] if is_part and not call["kind"] else []
+        beneath = dict.fromkeys(name for known in (function, *alike) for name in _operators_of(known))
+        operators = [name for name in beneath if name not in spared]
+        # Upstream's own clients and dumps do name the function.
+        patterns += [f"*::{function}"] * (function not in spared) + _patterns(operators)
+        patterns += [f"*::{'*' * (not call['kind'])}{function}*"] * is_part
+        if call["which"]:
+            remarks.append(f"{entry} is taken as every call of {function}")
+        if function in _WITHOUT_OPERATOR.split():
+            remarks.append(f"{function} has no operator of its own to pick")
+        elif operators != [function]:
+            shown = ", ".join(name for name in operators if name != function or name in _BENEATH.get(function, ()))
+            remarks.append(f"{function} stands for {shown or 'no operator that the white list lacks'}")
+    return Translation(tuple(dict.fromkeys(patterns)), tuple(remarks))

@@ -1,0 +1,149 @@
+"""Reads a two-way details file: upstream's or ours, as it was written or as a spreadsheet saved it."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.result import Status
+from msprobe_lite.report import headers
+
+MAX_BYTES = 512 << 20
+_MOST_TITLE_LINES = 50
+_ADVICE = "give an accuracy_checking_details_*.csv"
+_STATUSES = {status.word.lower(): status for status in Status}
+_NAME = re.compile(r"(?P<call>\w+\.(?P<api>\S+)\.\d+)\.(?P<direction>forward|backward)\.output\.\d+", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|nan)", re.IGNORECASE)
+_DTYPE = re.compile(r"torch\.\w+|<class '\w+'>|")
+
+
+def _plain(header: str) -> str:
+    return re.sub(r"[\s_]+", "", header).lower()
+
+
+# What we call each column, by the names that it may have.
+_COLUMNS = {
+    **{_plain(name): name for name in ("API Name", "DEVICE Dtype", "Shape", "Status", "Message", "Ladder")},
+    **{_plain(name): figure for figure, header in headers.TWO_WAY.items() for name in header},
+}
+_REQUIRED = ("API Name", "DEVICE Dtype", "Shape", *headers.TWO_WAY, "Status")
+
+
+class Row(NamedTuple):
+    name: str
+    # As in `Functional.linear.0`, and `linear`.
+    call: str
+    api: str
+    direction: str
+    # As in `torch.float16`. Empty if the output was not measured.
+    dtype: str
+    shape: tuple[int, ...]
+    figures: dict[str, float]
+    status: Status
+    message: str
+    # Otherwise its figures have upstream's bugs in them.
+    is_ours: bool
+
+
+def read_details(path: Path) -> list[Row]:
+    """Raises `FormatError` with the cause, and the line if it has one."""
+    lines = io.StringIO(_text_of(path), newline="")
+    header, delimiter, above = _find_header(path, lines)
+    columns = [_COLUMNS.get(_plain(name), "") for name in header]
+    _require_columns(path, header, columns)
+    reader, rows, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), [], above + 1
+    try:
+        for cells in reader:
+            # A header comes again where files were put end to end.
+            if any(map(str.strip, cells)) and [cell.lstrip("\ufeff") for cell in cells] != header:
+                rows.append(_row(columns, cells))
+            line = above + reader.line_num + 1
+    except (ValueError, csv.Error) as error:
+        cause = f"its quotes do not match, or the file is cut short ({error})" if type(error) is csv.Error else error
+        raise FormatError(f"{path}, line {line}: {cause}") from None
+    if not rows:
+        raise FormatError(f"{path} has a header, but no rows")
+    return rows
+
+
+def _text_of(path: Path) -> str:
+    if path.is_dir():
+        raise FormatError(f"{path} is a folder; {_ADVICE}")
+    try:
+        with path.open("rb") as file:
+            data = b"" if (size := path.stat().st_size) > MAX_BYTES else file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}; {_ADVICE}") from None
+    if max(size, len(data)) > MAX_BYTES:
+        raise FormatError(f"{path} is over {MAX_BYTES >> 20} MiB, which is the limit; split it")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise FormatError(f"{path} is a workbook; save its sheet as CSV UTF-8")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # A Chinese Excel saves in GBK, which GB18030 includes.
+    for encoding in ("utf-16",) if is_utf16 else ("utf-8-sig", "gb18030"):
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text
+    raise FormatError(f"{path} is not text in UTF-8, GBK, or UTF-16 with a BOM; save it as CSV UTF-8")
+
+
+def _find_header(path: Path, lines: Iterator[str]) -> tuple[list[str], str, int]:
+    """With its delimiter and the number of its line."""
+    for number, line in zip(range(1, _MOST_TITLE_LINES + 2), lines, strict=False):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            if len(cells) > 1 and "apiname" in map(_plain, cells):
+                return cells, delimiter, number
+    raise FormatError(f"{path} has no header with the column `API Name`; {_ADVICE}")
+
+
+def _require_columns(path: Path, header: list[str], columns: list[str]) -> None:
+    names = set(map(_plain, header))
+    if twice := [name for name, column in zip(header, columns, strict=True) if column and columns.count(column) > 1]:
+        raise FormatError(f"{path} has the column `{twice[0]}` twice; keep one")
+    if not (missing := [column for column in _REQUIRED if column not in columns]):
+        return
+    if "forwardtestsuccess" in names:
+        raise FormatError(f"{path} is a summary, with no figures; {_ADVICE}")
+    if names & set(map(_plain, headers.STANDARD)):
+        raise FormatError(f"{path} is a three-way report already; {_ADVICE}, which --two-way writes")
+    if any("??" in name for name in names):
+        raise FormatError(f"{path} was saved in an encoding that made `?` of its headers; save the original as UTF-8")
+    shown = (f"{both.zh} ({both.en})" if (both := headers.TWO_WAY.get(column)) else column for column in missing)
+    raise FormatError(f"{path} lacks the column{'s' * (len(missing) > 1)} {', '.join(shown)}")
+
+
+def _row(columns: list[str], cells: list[str]) -> Row:
+    if any(map(str.strip, cells[len(columns) :])):
+        raise ValueError(f"it has {len(cells)} cells, and the header {len(columns)}; quote a cell that has a comma")
+    given = {column: cell.strip() for column, cell in zip(columns, cells, strict=False)}
+    if not (name := _NAME.fullmatch(given.get("API Name", ""))):
+        raise ValueError(f"{given.get('API Name', '')[:80]!r} is no name like Torch.mm.0.forward.output.0")
+    if any(column not in given for column in _REQUIRED):
+        raise ValueError(f"it ends after {len(cells)} cells; the file may be cut short")
+    if (status := _STATUSES.get(given["Status"].lower())) is None:
+        raise ValueError(f"the status is {given['Status'][:80]!r}; it must be pass, Warning, error or SKIP")
+    if not _DTYPE.fullmatch(dtype := given["DEVICE Dtype"].lower()):
+        raise ValueError(f"the dtype is {dtype[:80]!r}; it must be like torch.float16")
+    shape = tuple(map(int, re.findall(r"\d{1,19}", given["Shape"])))
+    figures = {figure: _number(given[figure]) for figure in headers.TWO_WAY if given[figure]}
+    message, place = " ".join(given.get("Message", "").split()), (name["api"].lower(), name["direction"].lower())
+    return Row(name[0], name["call"], *place, dtype, shape, figures, status, message, "Ladder" in given)
+
+
+def _number(cell: str) -> float:
+    text = cell.removesuffix("%").strip()
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise ValueError(f"the comma in {cell!r} may mark thousands or decimals; save numbers without either")
+    if "," in text and "." in text:  # the later one marks the decimals
+        text = text.replace("," if text.rindex(",") < text.rindex(".") else ".", "")
+    if not _NUMBER.fullmatch(text := text.replace(",", ".")):
+        raise ValueError(f"{cell[:80]!r} is not a number; use the file as it was before a spreadsheet saved it")
+    return float(text) / (100 if cell.endswith("%") else 1)
