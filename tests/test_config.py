@@ -1,7 +1,9 @@
 import pytest
+import torch
 from support import ROOT
 
 from msprobe_lite import MsprobeError
+from msprobe_lite.compare.policy import tolerance_for
 from msprobe_lite.config import file, values
 from msprobe_lite.config.options import attach_options, server_options
 from msprobe_lite.records.policy import KnownIssue, Tolerance
@@ -20,7 +22,7 @@ def config(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)
 def test_every_example_loads_and_sets_something(path):
-    assert file.load(path) != file.Config()
+    assert file.load(path).notes == ()
 
 
 def test_the_examples_mean_what_they_say():
@@ -48,6 +50,15 @@ def test_a_file_saved_on_windows(config, encoding):
     assert attach_options({"config": config('[attach]\r\nrun = "模型"\r\n', encoding)}).run == "模型"
 
 
+def test_an_empty_file_is_remarked_on(config):
+    assert server_options({}, config("# nothing")).notes[0].endswith("sets nothing")
+
+
+def test_letter_case_does_not_undo_a_tolerance(config):
+    policy = server_options({}, config('[[tolerance]]\noperator = "GELU"\ndtype = "FP32"\natol = 1')).policy
+    assert tolerance_for(policy, "aten.gelu.default", torch.ones(1)).atol == 1
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -60,6 +71,9 @@ def test_a_file_saved_on_windows(config, encoding):
         ('[[tolerance]]\noperator = "mm"\nrtol = 1\ndtype = "flaot32"', "it must be a dtype"),
         ('[[known_issue]]\noperator = "mm"', "lacks `reason`"),
         ("[attach\n", "is not valid TOML"),
+        ("[server]\rport =\u00a01", "without its no-break space"),
+        ("[attach]\nrun = \u201cjob\u201d", "without its left double quotation mark"),
+        ('[[known_issue]]\noperator = "mm."\nreason = "x"', "it must be an operator's name"),
     ],
 )
 def test_a_mistake_gets_one_line_with_the_way_out(config, text, words):

@@ -1,6 +1,5 @@
 """`msprobe-server`."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +10,8 @@ from typer import Option
 from msprobe_lite.cli.running import new_app, run_app, show_version
 from msprobe_lite.config.errors import require_writable
 from msprobe_lite.config.options import ServerOptions, server_options
+from msprobe_lite.session.announcing import say
 
-log = logging.getLogger(__name__)
 app = new_app()
 
 Out = Annotated[str | None, Option(metavar="DIR", help="Where the reports go.  [default: msprobe_reports]")]
@@ -36,8 +35,7 @@ Version = Annotated[bool, Option("--version", callback=show_version, is_eager=Tr
 
 def options_with_notes(given: Mapping[str, object], config: Path | None) -> ServerOptions:
     options = server_options(given, config)
-    for note in options.notes:
-        log.warning("%s", note)
+    say(options.notes)
     return options
 
 

@@ -10,6 +10,7 @@ from msprobe_lite.config import sweeps, values
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.file import Readers, read_settings
 from msprobe_lite.config.options import as_flag, attach_options
+from msprobe_lite.session.announcing import say
 
 Words = list[str] | None
 
@@ -52,6 +53,7 @@ def sweep(
     settings = read_settings(given, _READERS, as_flag, Path.cwd())
     link = {"server": server, "tls": tls, "out": out, "config": config}
     options = attach_options(link | {"headers": headers, "two_way": two_way or None}, as_flag)
+    say(options.notes)
     sources = [each for op in ops or () for each in (sweeps.load_sweeps(Path(op)) if op.endswith(".toml") else [op])]
 
     from msprobe_lite.cli.sweep_run import Request, run_sweep

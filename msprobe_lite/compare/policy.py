@@ -34,7 +34,8 @@ def left_out(call: Call, scope: Scope) -> Result | None:
 
 
 def _covers(entry: Tolerance | KnownIssue, op: str, dtype: str) -> bool:
-    return any_match(operator_spellings(op), entry.operator) and (not entry.dtype or dtype in entry.dtype)
+    is_named = any_match(map(str.lower, operator_spellings(op)), [pattern.lower() for pattern in entry.operator])
+    return is_named and (not entry.dtype or dtype in entry.dtype)
 
 
 def tolerance_for(policy: Policy, op: str, got: Tensor) -> Tolerance | None:

@@ -3,7 +3,9 @@
 import codecs
 import difflib
 import json
+import re
 import sys
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,14 +59,14 @@ SECTIONS: dict[str, Readers] = {
         **CSV_READERS,
     },
     "tolerance": {
-        "operator": values.patterns,
+        "operator": values.operators,
         "dtype": values.dtypes,
         "rtol": values.amount,
         "atol": values.amount,
         "strict": values.flag,
     },
     "known_issue": {
-        "operator": values.patterns,
+        "operator": values.operators,
         "reason": values.text,
         "dtype": values.dtypes,
         "module": values.patterns,
@@ -131,6 +133,7 @@ def load(path: Path, side: Side = "attach") -> Config:
         server=next(iter(sections["server"]), {}),
         tolerances=tuple(Tolerance(**entry) for entry in sections["tolerance"]),
         known_issues=tuple(KnownIssue(**entry) for entry in sections["known_issue"]),
+        notes=() if any(map(any, sections.values())) else (f"{path} sets nothing",),
     )
 
 
@@ -141,7 +144,7 @@ def _upstreams(path: Path, text: str, side: Side) -> Config:
             raise ValueError("it must hold one JSON object, in braces")
         reading = Reading(content, side)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise MsprobeError(f"{path} is not valid JSON ({error}); correct it there") from None
+        raise _syntax_error(path, "JSON", text, error) from None
     except ValueError as error:
         raise MsprobeError(f"{path}: {error}") from None
     readers = {**SECTIONS["attach"], **SECTIONS[side]}
@@ -192,7 +195,7 @@ def _text_of(path: Path) -> str:
         raise MsprobeError(f"{path} is over {_MAX_BYTES >> 20} MiB, too large for a config file; check its path")
     try:
         encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-        return data.decode(encoding)
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
     except UnicodeDecodeError:
         raise MsprobeError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
@@ -201,4 +204,20 @@ def _toml(path: Path, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise MsprobeError(f"{path} is not valid TOML ({error}); correct it there") from None
+        raise _syntax_error(path, "TOML", text, error) from None
+
+
+def _syntax_error(path: Path, language: str, text: str, error: Exception) -> MsprobeError:
+    """Shows the line, and names the character there if it only looks like the one that was meant."""
+    advice = "correct it there"
+    if not text.strip():
+        advice = "it is empty"
+    elif place := re.search(r"line (\d+),? column (\d+)", str(error)):
+        line, column = text.split("\n")[int(place[1]) - 1], int(place[2]) - 1
+        if not (found := line[column : column + 1]).isascii():
+            advice = f"type it again without its {unicodedata.name(found, ascii(found)).lower()}"
+        elif language == "JSON" and found in ("/", "#", "}", "]"):
+            advice = "JSON allows no comment, and no comma after the last item"
+        elif line.strip():
+            advice = f"correct {line[max(0, column - 40) : column + 40].strip()!r}"
+    return MsprobeError(f"{path} is not valid {language} ({error}); {advice}")

@@ -68,8 +68,14 @@ def patterns(value: Any) -> tuple[str, ...]:
     return found
 
 
+def operators(value: Any) -> tuple[str, ...]:
+    if any(not name.isascii() or " " in name or name.endswith(".") for name in patterns(value)):
+        raise ValueError("an operator's name or a pattern, as in gelu or '*mm', or a list of them")
+    return patterns(value)
+
+
 def dtypes(value: Any) -> tuple[str, ...]:
-    names = tuple(_DTYPE_ALIASES.get(name, name.removeprefix("torch.")) for name in words(value))
+    names = tuple(_DTYPE_ALIASES.get(name, name.removeprefix("torch.")) for name in map(str.lower, words(value)))
     if not all(map(_DTYPE.fullmatch, names)):
         raise ValueError("a dtype, as in float32 or bfloat16, or a list of them")
     return names

@@ -1,7 +1,9 @@
 """The patterns by which users name operators and modules."""
 
+import fnmatch
+import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from functools import cache
 
 from msprobe_lite.operators.names import bare_name
 from msprobe_lite.records.result import api_name
@@ -18,5 +20,11 @@ def module_and_holders(module: str) -> list[str]:
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
 
 
+@cache
+def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """One of upstream's lists becomes hundreds of patterns."""
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)")
+
+
 def any_match(names: Iterable[str], patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+    return any(map(_any_of(tuple(patterns)).match, names))

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Iterable
 from types import TracebackType
 
 from msprobe_lite.config.errors import MsprobeError
@@ -21,6 +22,11 @@ _HANDLER = _UnlessConfigured()
 
 def speak_on_stderr() -> None:
     logging.getLogger("msprobe_lite").addHandler(_HANDLER)
+
+
+def say(notes: Iterable[str]) -> None:
+    for note in notes:
+        logging.getLogger(__name__).warning("%s", note)
 
 
 def spare_the_traceback() -> None:

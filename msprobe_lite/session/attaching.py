@@ -1,6 +1,5 @@
 """`attach`, and the one session that a process has at a time."""
 
-import logging
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -10,10 +9,8 @@ from torch import nn
 from msprobe_lite.capture.frames import frames
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import attach_options
-from msprobe_lite.session.announcing import spare_the_traceback, speak_on_stderr
+from msprobe_lite.session.announcing import say, spare_the_traceback, speak_on_stderr
 from msprobe_lite.session.session import Session
-
-log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 NumbersLike = int | str | Iterable[int]
@@ -69,8 +66,7 @@ def attach(
     speak_on_stderr()
     try:
         models, options = _modules_in(model), attach_options(arguments)
-        for note in options.notes:
-            log.warning("%s", note)
+        say(options.notes)
         if _current is not None:
             _current.close()
         _current = Session(models, options)
@@ -88,7 +84,9 @@ def attach_launched() -> None:
     """Called as soon as a process under `msprobe-lite run` has imported torch."""
     global _current
     speak_on_stderr()
-    _current = Session([], attach_options({}), launched=True)
+    options = attach_options({})
+    say(options.notes)
+    _current = Session([], options, launched=True)
 
 
 def _modules_in(model: Any) -> list[nn.Module]:

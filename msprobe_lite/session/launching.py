@@ -14,6 +14,7 @@ from msprobe_lite.config.errors import MsprobeError, require_writable
 from msprobe_lite.config.options import AttachOptions, as_flag, attach_options, variable
 from msprobe_lite.records.summary import Tally
 from msprobe_lite.report.terminal import counted, print_summary
+from msprobe_lite.session.announcing import say
 from msprobe_lite.session.identity import JOB_VARIABLE, new_hello
 from msprobe_lite.session.outlets import LiveOutlet
 from msprobe_lite.transport.recording import SUFFIX
@@ -26,8 +27,7 @@ _BOOTSTRAP = Path(__file__).parent / "bootstrap"
 def launch(command: Sequence[str], arguments: Mapping[str, str | None]) -> int:
     """Returns our exit status. The command's own is only printed, since its 1 would read as a wrong result."""
     options = attach_options(arguments, as_flag)
-    for note in options.notes:
-        log.warning("%s", note)
+    say(options.notes)
     os.environ[JOB_VARIABLE] = uuid.uuid4().hex
     environment = _environment(arguments, options)
     if options.record:

@@ -1,7 +1,11 @@
 """Upstream's lists name Python functions, and a dispatch mode sees the operators beneath them."""
 
+import difflib
+import importlib.util
 import re
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 # Functions, and the operators that do their work, on any device. Every other function is its own operator.
@@ -89,21 +93,13 @@ _BENEATH = {
     for functions, _, operators in (row.partition(":") for row in _ROWS.strip().splitlines())
     for function in functions.split()
 }
-# These are many small operators, or views, and none of those is theirs alone.
-_WITHOUT_OPERATOR = """
-    alpha_dropout broadcast_to chunk contiguous corrcoef cosine_embedding_loss cosine_similarity cov diag diff expand
-    feature_alpha_dropout flatten gaussian_nll_loss gru gumbel_softmax hinge_embedding_loss inner isclose isfinite
-    kl_div kron l1_loss local_response_norm lp_pool1d lp_pool2d lstm margin_ranking_loss matrix_power
-    multi_head_attention_forward multilabel_soft_margin_loss nanmean nanquantile narrow normalize one_hot
-    pairwise_distance permute poisson_nll_loss quantile ravel reshape select softsign split squeeze stft t tanhshrink
-    transpose trapz triplet_margin_loss unbind unsqueeze view
-"""
 _FORMS = ("", "_forward", "_backward", "_backward_data", "_grad")
-_REFLECTED = "add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|matmul"
+_SYMBOLS = "add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|matmul|eq|ne|lt|le|gt|ge|getitem|setitem"
 # As in `Functional.linear.0.forward`. All but the function may be left out.
 _CALL = re.compile(
     r"((?P<kind>Functional|Tensor|Torch|NPU|Aten|VF)\.)?(?P<function>(linalg\.)?\w+)"
-    r"(?P<which>(\.\d+)?(\.(forward|backward))?)\.?"
+    r"(?P<which>(\.\d+)?(\.(forward|backward))?)\.?",
+    re.ASCII,
 )
 
 
@@ -114,8 +110,35 @@ class Translation(NamedTuple):
     remarks: tuple[str, ...]
 
 
+@cache
+def _stock_operators() -> dict[str, bool]:
+    """Whether each has a kernel that computes. From torch's own list, since the server does not load torch."""
+    computes: dict[str, bool] = {}
+    spec = importlib.util.find_spec("torchgen")
+    listing = Path((spec and spec.origin) or "").parent / "packaged/ATen/native/native_functions.yaml"
+    for entry in listing.read_text("utf-8").split("\n- func: ")[1:] if listing.is_file() else ():
+        name, is_view = re.split(r"[.(]", entry)[0], re.search(r"-> Tensor\(a\)", entry)
+        has_kernel = re.search(r"^  structured_delegate:|^    (?!CompositeImplicit)[A-Z][\w, ]*: \w", entry, re.M)
+        is_out = re.search(r"\*,.*Tensor\(a!\)", entry.partition(" -> ")[0])
+        computes[name] = computes.get(name, False) or bool(has_kernel and not is_view and not is_out)
+    return computes
+
+
+def _doubt_about(function: str, operators: list[str], is_part: bool) -> str:
+    stock = _stock_operators()
+    if not stock or "npu" in function or function.removesuffix("_") in _BENEATH:
+        return ""
+    if any(stock.get(name + form) for name in operators for form in _FORMS):
+        return ""
+    if is_part and any(function in name for name, computes in stock.items() if computes):
+        return ""
+    known = [*_BENEATH, *filter(stock.get, stock)]
+    close = [] if stock.keys() & operators else difflib.get_close_matches(function, known, 1, 0.8)
+    return f"{function} has no operator of its own to pick" + (f" (did you mean {close[0]}?)" if close else "")
+
+
 def _operators_of(function: str) -> list[str]:
-    if dunder := re.fullmatch(rf"__(?:([ri])(?={_REFLECTED}|[lr]shift))?(\w+?)__", function):
+    if dunder := re.fullmatch(rf"__([ri]?)({_SYMBOLS})__", function):
         function = "rsub" if function == "__rsub__" else dunder[2] + "_" * (dunder[1] == "i")
     stem = function.removesuffix("_")
     usual = re.sub(r"^arc(?=sin|cos|tan)", "a", stem).replace(".", "_")
@@ -136,9 +159,9 @@ def translate(entries: Iterable[str], *, as_parts: bool = False, sparing: Iterab
     patterns, remarks = [], []
     for entry in entries:
         if not (call := _CALL.fullmatch(entry)):
-            remarks.append(f"{entry} names no function, and is left out")
+            remarks.append(f"{entry!r} names no function, and is left out")
             continue
-        function = call["function"]
+        function = call["function"] if "npu" in call["function"] else call["function"].lower()
         is_part = as_parts and not call["which"]
         alike = [known for known in _BENEATH if function in known] if is_part and not call["kind"] else []
         beneath = dict.fromkeys(name for known in (function, *alike) for name in _operators_of(known))
@@ -148,9 +171,9 @@ def translate(entries: Iterable[str], *, as_parts: bool = False, sparing: Iterab
         patterns += [f"*::{'*' * (not call['kind'])}{function}*"] * is_part
         if call["which"]:
             remarks.append(f"{entry} is taken as every call of {function}")
-        if function in _WITHOUT_OPERATOR.split():
-            remarks.append(f"{function} has no operator of its own to pick")
+        if doubt := _doubt_about(function, list(beneath), is_part):
+            remarks.append(doubt)
         elif operators != [function]:
-            shown = ", ".join(name for name in operators if name != function or name in _BENEATH.get(function, ()))
+            shown = ", ".join(name for name in operators if name != function or not alike)
             remarks.append(f"{function} stands for {shown or 'no operator that the white list lacks'}")
     return Translation(tuple(dict.fromkeys(patterns)), tuple(remarks))

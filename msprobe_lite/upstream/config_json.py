@@ -35,11 +35,12 @@ class Reading:
         self._unread = _flat(content)
         if not self._unread.keys() & {"task", "rank", "step"} and not content.keys() & _SWITCHES.keys():
             raise ValueError("it has none of the keys of mindstudio-probe's config.json, such as `task` or `run_ut`")
+        task = self._unread["task"] = str(content.get("task", "tensor")).strip().lower()
         if side == "attach":
-            self._for_attach("statistics" if content.get("task") == "statistics" else "tensor")
+            self._for_attach("statistics" if task == "statistics" else "tensor")
         else:
             self._for_server()
-        self._name_the_rest(content)
+        self._name_the_rest(task)
 
     def _for_attach(self, task: str) -> None:
         if section := next((name for name, key in _SWITCHES.items() if self._is_on(f"{name}.{key}")), None):
@@ -114,17 +115,18 @@ class Reading:
         if remarks:
             self.notes.append(f"`{key}` picks operators, whichever function calls them: {'; '.join(remarks)}")
 
-    def _name_the_rest(self, content: dict[str, Any]) -> None:
+    def _name_the_rest(self, task: str) -> None:
         words = {}
         for key, value in self._unread.items():
             section, _, name = key.rpartition(".")
-            if section and section not in (*_SWITCHES, content.get("task")):
+            if section and section not in (*_SWITCHES, task):
                 words[section] = f"`{section}`"
             elif not any(type(value) is type(each) and value == each for each in _GRANTED.get(name, ())):
                 close = [] if name in (*_KEYS, *_GRANTED) else difflib.get_close_matches(name.lower(), _KEYS, 1, 0.85)
-                words[key] = f"`{key}`" + (f" (did you mean `{close[0]}`?)" if close else "")
+                shown = key if key.isprintable() else ascii(key)
+                words[key] = f"`{shown}`" + (f" (did you mean `{close[0]}`?)" if close else "")
         if words:
-            self.notes.append(f"not honoured here: {', '.join(words.values())}")
+            self.notes.append(f"not honoured here: {', '.join(sorted(words.values()))}")
 
 
 def _is_unset(key: str, value: object) -> bool:
