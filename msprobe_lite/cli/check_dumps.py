@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import socket
 import uuid
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +10,7 @@ from msprobe_lite.capture.devices import describe
 from msprobe_lite.cli.devices import open_device
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.records.body import Bytes, FormatError
+from msprobe_lite.records.bounds import MAX_TEXT
 from msprobe_lite.records.call_codec import encode_call
 from msprobe_lite.records.messages import Goodbye, Hello, encode_message
 from msprobe_lite.records.summary import Tally
@@ -44,7 +44,7 @@ def _default_bench() -> Bench:
 
 def streams_of(dumps: Dumps, files: Sequence[DumpFile]) -> Iterator[Stream]:
     for (root, rank), own in itertools.groupby(files, lambda file: (file.root, file.rank)):
-        hello = Hello(uuid.uuid4().hex, uuid.uuid5(uuid.NAMESPACE_URL, root.as_uri()).hex, rank=rank, host=socket.gethostname())
+        hello = Hello(uuid.uuid4().hex, root.as_uri()[-MAX_TEXT:], rank=rank, host=root.name)
         yield Stream(str(root), itertools.chain.from_iterable(_frames(dumps, hello, list(own))))
 
 

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from msprobe_lite.cli.joining import GpuDetails, NpuDetails, join
 from msprobe_lite.cli.reporting import diff, report
-from msprobe_lite.cli.running import COULD_NOT_DO_THE_JOB, new_app
+from msprobe_lite.cli.running import new_app
 from msprobe_lite.cli.server import (
     BenchModules,
     CertNames,
@@ -21,7 +21,6 @@ from msprobe_lite.cli.server import (
     options_with_notes,
 )
 from msprobe_lite.cli.sweeping import sweep
-from msprobe_lite.config.errors import require_writable
 from msprobe_lite.config.options import ServerOptions
 
 app = new_app(no_args_is_help=True)
@@ -111,10 +110,13 @@ def certs(
 
 @app.command()
 def check(
-    path: Annotated[Path | None, Argument(metavar="[PATH]", help="A folder of recordings, or one of them.")] = None,
+    path: Annotated[Path | None, Argument(metavar="[PATH]", help="Recordings, or upstream's dumps.")] = None,
     npu: NpuDetails = None,
     gpu: GpuDetails = None,
     out: Out = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="Runs a statistics dump's calls.  [default: npu, else cuda, else cpu]")
+    ] = None,
     devices: Devices = None,
     standard: Standard = None,
     headers: Headers = None,
@@ -122,29 +124,14 @@ def check(
     bench_modules: BenchModules = None,
     config: Config = None,
 ) -> None:
-    """Judge the calls that record= wrote, or join the two-way details of an NPU and a GPU."""
-    from msprobe_lite.service.desk import Desk
-    from msprobe_lite.service.devices import worker_devices
-    from msprobe_lite.service.display import Display
-    from msprobe_lite.service.offline import judge_recordings, recordings_in
-
+    """Judge recordings and mindstudio-probe's dumps, or join the two-way details of an NPU and a GPU."""
     given = {"out": out, "devices": devices, "standard": standard, "bench_modules": bench_modules or None}
     given |= {"headers": headers, "two_way": "true" if two_way else None}
     if npu or gpu or not path:
         raise Exit(join(path, npu, gpu, given, config))
-    options = options_with_notes(given, config)
-    files = recordings_in(path)
-    require_writable(options.out, "--out")
-    workers = worker_devices(options.devices)
-    desk = Desk(options.out, workers, options.policy, holds_runs=True, evidence_bytes=options.evidence_bytes)
-    display = Display(desk)
-    try:
-        intact = judge_recordings(desk, files)
-    finally:
-        desk.close()
-        display.clear()
-    statuses = {summary.exit_status for summary in display.summaries}
-    raise Exit(1 if 1 in statuses else 0 if intact and statuses == {0} else COULD_NOT_DO_THE_JOB)
+    from msprobe_lite.cli.checking import check_path
+
+    raise Exit(check_path(path, device, options_with_notes(given, config)))
 
 
 app.command()(report)

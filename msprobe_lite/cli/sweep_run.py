@@ -1,7 +1,6 @@
 """Puts a sweep together from what its flags name, and runs it."""
 
 import contextlib
-import importlib
 import itertools
 import logging
 import sys
@@ -15,6 +14,7 @@ import msgspec
 import torch
 
 from msprobe_lite.capture.devices import describe
+from msprobe_lite.cli.devices import open_device
 from msprobe_lite.cli.sweep_judge import NoVerdict, ServerJudge
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import AttachOptions
@@ -145,18 +145,7 @@ def _baseline(request: Request) -> Side:
 
 
 def _device(name: str) -> torch.device:
-    if name.startswith("npu") and "npu" not in vars(torch):
-        with contextlib.suppress(ImportError):
-            importlib.import_module("torch_npu")  # an old torch does not load it by itself
-    try:
-        device = torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = "torch_npu is not installed" if "Expected one of" in str(error) and name.startswith("npu") else error
-        reason = str(cause).partition("\n")[0][:120]
-        raise SweepError(f"cannot use the device {name} ({reason}); name another, or give --simulate") from None
-    if device.type == "meta":
-        raise SweepError("the device meta computes nothing; name another")
-    return device
+    return open_device(name, "name another, or give --simulate")
 
 
 def _name(device: torch.device, *extras: str | None) -> str:

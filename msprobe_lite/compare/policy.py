@@ -33,9 +33,12 @@ def left_out(call: Call, scope: Scope) -> Result | None:
     return Result.skipped(call.op, call.origin, f"the config's {key} leaves it out")
 
 
+def names_operator(entry: Tolerance | KnownIssue, op: str) -> bool:
+    return any_match(map(str.lower, operator_spellings(op)), [pattern.lower() for pattern in entry.operator])
+
+
 def _covers(entry: Tolerance | KnownIssue, op: str, dtype: str) -> bool:
-    is_named = any_match(map(str.lower, operator_spellings(op)), [pattern.lower() for pattern in entry.operator])
-    return is_named and (not entry.dtype or dtype in entry.dtype)
+    return names_operator(entry, op) and (not entry.dtype or dtype in entry.dtype)
 
 
 def tolerance_for(policy: Policy, op: str, got: Tensor) -> Tolerance | None:

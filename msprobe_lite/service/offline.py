@@ -2,11 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from msprobe_lite.config.errors import MsprobeError
-from msprobe_lite.records.body import MAGIC
+from msprobe_lite.records.body import MAGIC, Bytes
 from msprobe_lite.service.desk import Desk
 from msprobe_lite.service.intake import Intake
 from msprobe_lite.transport.frames import HEADER
@@ -18,7 +19,14 @@ log = logging.getLogger(__name__)
 _PIECE_BYTES = 4 << 20
 
 
-def recordings_in(path: Path) -> list[Path]:
+class Stream(NamedTuple):
+    """One client's frames."""
+
+    name: str
+    pieces: Iterator[Bytes]
+
+
+def recordings_in(path: Path, *, may_be_none: bool = False) -> list[Path]:
     try:
         found = sorted(path.rglob(f"[!.]*{SUFFIX}")) if path.is_dir() else [path]
         for file in found:
@@ -29,25 +37,33 @@ def recordings_in(path: Path) -> list[Path]:
         raise MsprobeError(
             f"cannot read {error.filename}: {error.strerror}; give the folder that record= named"
         ) from None
-    if not found:
+    if not (found or may_be_none):
         raise MsprobeError(f"{path} holds no *{SUFFIX} file; give the folder that record= named")
     return found
 
 
-def judge_recordings(desk: Desk, files: Sequence[Path]) -> bool:
-    """Returns whether every file could be read to its end, and every verdict stored."""
+def stream_of(recording: Path) -> Stream:
+    def pieces() -> Iterator[Bytes]:
+        with recording.open("rb") as file:
+            while piece := file.read(_PIECE_BYTES):
+                yield piece
+
+    return Stream(str(recording), pieces())
+
+
+def judge_streams(desk: Desk, streams: Iterable[Stream]) -> bool:
+    """Returns whether every stream could be read to its end, and every verdict stored."""
     room = threading.Event()
     room.set()
     desk.on_pause = lambda pause: room.clear() if pause.everyone or pause.runs else room.set()
-    intact = [_feed(desk, file, room) for file in files]
+    intact = [_feed(desk, stream, room) for stream in streams]
     return desk.finish("did not close its session, or its recording is cut short") and all(intact)
 
 
-def _feed(desk: Desk, file: Path, room: threading.Event) -> bool:
-    inbound = Inbound(lambda send_note: Intake(desk, send_note), lambda reply: None)
-    with file.open("rb") as stream:
-        while not inbound.refusal and room.wait() and (piece := stream.read(_PIECE_BYTES)):
-            desk.ask(lambda: inbound.feed(piece))
+def _feed(desk: Desk, stream: Stream, room: threading.Event) -> bool:
+    inbound, file = Inbound(lambda send_note: Intake(desk, send_note), lambda reply: None), stream.name
+    while not inbound.refusal and room.wait() and (piece := next(stream.pieces, None)) is not None:
+        desk.ask(lambda: inbound.feed(piece))
     desk.ask(inbound.close)
     if inbound.refusal:
         log.warning("cannot read %s to its end: %s", file, inbound.refusal)

@@ -27,7 +27,7 @@ ASSUMED_DEVICE = Device(
     },
 )
 # A dump's calls have these arguments. A value that a `Call` cannot carry is a dict with one of the keys below.
-ARGS, KWARGS, GRADIENTS = "args", "kwargs", "gradients"
+ARGS, KWARGS, GRADIENTS, IS_LATE, OF_ARGUMENTS = "args", "kwargs", "gradients", "is_late", "of_arguments"
 SLICE, ELLIPSIS, LOST = "slice", "ellipsis", "lost"
 _PLACEMENT = ("device", "pin_memory", "non_blocking", "requires_grad")
 
@@ -44,6 +44,8 @@ class ApiCall:
     is_late: bool = False
     # In backward, the gradients of the forward's outputs.
     gradients: list[Snapshot | None] | None = None
+    # Whether those that it produced are known to be its arguments', and not some autograd node's.
+    of_arguments: bool = False
 
     @property
     def tensors(self) -> list[Snapshot]:
@@ -65,7 +67,7 @@ def readings_of(call: Call) -> list[ApiCall]:
     api = replace(api, kwargs={name: value for name, value in api.kwargs.items() if name not in _PLACEMENT})
     if (namespace(call.op), bare_name(call.op)) == ("tensor", "to"):
         return [_as_cast(api)]
-    if bare_name(call.op) != "__getitem__" or api.is_late or not isinstance(api.args[1], list):
+    if bare_name(call.op) != "__getitem__" or PICKLE in call.arguments or not isinstance(api.args[1], list):
         return [api]
     tensor, index = api.args
     return [replace(api, args=[tensor, tuple(index)]), *([api] if all(type(n) is int for n in index) else [])]
@@ -110,7 +112,8 @@ def _dumped(call: Call) -> ApiCall:
         return ... if ELLIPSIS in value else api.result_dtype
 
     kwargs = {name: revived(value) for name, value in given[KWARGS].items()}
-    return replace(api, args=revived(given[ARGS]), kwargs=kwargs)
+    flags = {"is_late": bool(given.get(IS_LATE)), "of_arguments": bool(given.get(OF_ARGUMENTS))}
+    return ApiCall(api.call, revived(given[ARGS]), kwargs, api.results, gradients=api.gradients, **flags)
 
 
 def _as_cast(api: ApiCall) -> ApiCall:

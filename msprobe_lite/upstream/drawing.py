@@ -13,7 +13,7 @@ from msprobe_lite.records.call import Call, Snapshot, map_leaves, tensors_in
 from msprobe_lite.records.call_codec import is_plain_value
 from msprobe_lite.records.origin import Device
 from msprobe_lite.upstream import apis
-from msprobe_lite.upstream.calls import ARGS, GRADIENTS, KWARGS, ApiCall, readings_of
+from msprobe_lite.upstream.calls import ARGS, GRADIENTS, KWARGS, OF_ARGUMENTS, ApiCall, readings_of
 from msprobe_lite.upstream.tracing import called
 from msprobe_lite.upstream.values import snapshot
 
@@ -23,7 +23,8 @@ _TRIANGULAR_MODES = (2, 3, 4)
 
 def drawn(record: dict[str, Any], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """Uniform between `Min` and `Max`, with `Min` first and `Max` last, as upstream draws it."""
-    shape, ends = record["shape"], [record.get(end) for end in ("Min", "Max")]
+    shape = record["shape"]
+    ends: list[Any] = [record.get(end) for end in ("Min", "Max")]
     if not math.prod(shape):
         return torch.zeros(shape, dtype=dtype)
     if not all(isinstance(end, int | float) for end in ends):
@@ -35,10 +36,10 @@ def drawn(record: dict[str, Any], dtype: torch.dtype, generator: torch.Generator
         share = torch.rand(shape, generator=generator, dtype=torch.complex128 if dtype.is_complex else torch.float64)
         values = low * (1 - share) + high * share
     else:
-        low, high = ends = [int(end) for end in ends]  # type: ignore[arg-type]
+        low, high = ends = [int(end) for end in ends]
         values = torch.randint(low, max(min(high, 2**63 - 2), low) + 1, shape, generator=generator)
     flat = values.view(-1)
-    flat[0], flat[-1] = ends  # type: ignore[assignment]
+    flat[0], flat[-1] = ends
     return values.to(dtype)
 
 
@@ -75,12 +76,14 @@ class Bench:
         if not found:
             raise CannotJudge(f"it fails on {self.device} with inputs drawn from its statistics: {failures[0]}")
         _, results = max(found, key=lambda outcome: outcome[0])
-        arguments = map_leaves(self._copied, forward.arguments | ({GRADIENTS: [incoming]} if incoming else {}))
+        arguments = map_leaves(
+            self._copied, forward.arguments | ({GRADIENTS: [incoming], OF_ARGUMENTS: True} if incoming else {})
+        )
         return replace(call, device=self.description, arguments=arguments, result=map_leaves(self._copied, results))
 
     def _functions(self, op: str) -> list[apis.Function]:
         if (fused := apis.fused_operator(op)) is None:
-            return apis.functions_named(op)[: 1 if op.startswith("aten.") else None] if False else apis.functions_named(op)
+            return apis.functions_named(op)
         space, name, _ = fused[0].split(".")
         if (function := getattr(getattr(torch.ops, space), name, None)) is None:
             raise CannotJudge("only torch_npu has this operator; give --device npu")
@@ -90,7 +93,7 @@ class Bench:
         """Whether the outputs have the shapes that the dump has, and they or else the arguments' gradients."""
         due, inputs = api.result_dtype, {each: each.tensor().to(self.device) for each in api.tensors}
         leaves = [inputs[each].requires_grad_() for each in api.tensors if each.requires_grad and incoming]
-        if "device" in api.call.op or not inputs:  # a factory is told where to make its result
+        if not inputs:  # a factory is told where to make its result
             api = replace(api, kwargs=api.kwargs | {"device": self.device})
         # The dump has the arguments as they were before autocast.
         autocast = _autocast_dtype(due, {each.dtype for each in inputs})

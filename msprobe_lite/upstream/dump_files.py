@@ -37,7 +37,9 @@ def _placed(path: Path) -> DumpFile:
     """It lies in `step<S>/rank<R>`, or without torch.distributed in `step<S>/proc<pid>` or `step<S>/rank`."""
     folder = path.resolve().parent
     rank, step = re.fullmatch(r"rank([0-9]{1,6})", folder.name), re.fullmatch(r"step([0-9]{1,12})", folder.parent.name)
-    return DumpFile(folder.parents[1] if step else folder, int(rank[1]) if rank else 0, int(step[1]) if step else 0, path)
+    return DumpFile(
+        folder.parents[1] if step else folder, int(rank[1]) if rank else 0, int(step[1]) if step else 0, path
+    )
 
 
 def read_dump(file: DumpFile) -> dict[str, Any]:

@@ -58,7 +58,9 @@ class Dumps:
                 forward = dump["data"].get(f"{name}.forward")
                 yield self._filled(call, file, forward, record if phase == "backward" else None, is_late)
             except (Damaged, FormatError, LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-                reason = str(error) if isinstance(error, Damaged | FormatError) else f"its record is malformed ({error!r})"
+                reason = (
+                    str(error) if isinstance(error, Damaged | FormatError) else f"its record is malformed ({error!r})"
+                )
                 damage.append(f"{key}: {reason}")
                 yield replace(call, unrecorded=reason)
             except CannotJudge as reason:
@@ -75,7 +77,9 @@ class Dumps:
         given = {calls.ARGS: forward["input_args"], calls.KWARGS: forward.get("input_kwargs") or {}}
         outputs = forward["output"]
         if backward is not None:
-            given[calls.GRADIENTS], outputs = (backward.get(key, backward.get(f"grad_{key}")) for key in ("input", "output"))
+            given[calls.GRADIENTS], outputs = (
+                backward.get(key, backward.get(f"grad_{key}")) for key in ("input", "output")
+            )
             if given[calls.GRADIENTS] is None or outputs is None:
                 raise CannotJudge("the dump lacks its gradients; dump with `data_mode` all")
         tensors = list(tensor_records([given, outputs]))

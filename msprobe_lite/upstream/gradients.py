@@ -20,36 +20,35 @@ from msprobe_lite.records.result import Result, Status
 from msprobe_lite.upstream.apis import Function
 from msprobe_lite.upstream.calls import ApiCall
 from msprobe_lite.upstream.tracing import Trace, called
-from msprobe_lite.upstream.wholes import judge_against
+from msprobe_lite.upstream.wholes import Recompute, judge_against
 
-_PARTIAL = "the dump has only the gradients of its last autograd node"
+_PARTIAL = "the dump has only the gradients of its last autograd node, which are not those of its arguments"
 
 
 def judge_gradients(function: Function, api: ApiCall, trace: Trace | None, policy: Policy) -> Result:
     """There is no trace of a fused operator, whose `function` is its reference."""
-    if trace and trace.written:
-        raise CannotJudge("it works in place, so the dump may have the gradients of the tensor that it is a view of")
     if not (got := [each for each in api.results if each is not None]):
         raise CannotJudge("it produced no gradient")
     # Where that node only undoes a reshape, its being right says nothing of the API.
     ends_in_view = trace is not None and not trace.is_exact and any(each._is_view() for each in trace.results[:1])
     results = []
-    for of_node in (True, False) if trace and not ends_in_view else (False,):
-        recompute = partial(_gradients, function, api, of_node)
+    for of_node in (True, False) if trace and not (ends_in_view or api.of_arguments) else (False,):
+        recompute = partial(_gradients, function, api, trace.written if trace else set(), of_node)
         if _shapes_from(recompute, api) == [each.shape for each in got]:
             results.append(judge_against(api, recompute, got, policy))
             if results[-1].status is Status.PASS:
                 return results[-1]
-    is_many = trace is not None and len(trace.ops) + trace.views > 1
-    if not results or (is_many and _is_passed_on(api, got[0])):
-        raise CannotJudge(f"{_PARTIAL}, which are not those of its arguments")
+    # A view that is written in place gets a node of its own, behind that of the write.
+    may_have_many = trace is not None and len(trace.ops) + trace.views + len(trace.written) > 1
+    if not results or (may_have_many and not api.of_arguments and _is_passed_on(api, got[0])):
+        raise CannotJudge(_PARTIAL)
     best = min(results, key=lambda result: (result.status is Status.SKIP, result.status))
     if best.status is Status.ERROR and trace and any(map(chooses_among_equals, trace.ops)) and _has_ties(api):
         raise CannotJudge("its input has equal elements, and the dump does not say which of them the device chose")
     return best
 
 
-def _shapes_from(recompute: partial[list[Tensor]], api: ApiCall) -> list[tuple[int, ...]] | None:
+def _shapes_from(recompute: Recompute, api: ApiCall) -> list[tuple[int, ...]] | None:
     recorded = [*api.tensors, *filter(None, api.gradients or ())]
     with contextlib.suppress(RuntimeError, LookupError, TypeError):
         tensors = {each: each.tensor().to(_single(each.dtype), copy=True) for each in recorded}
@@ -61,12 +60,13 @@ def _single(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else dtype
 
 
-def _gradients(function: Function, api: ApiCall, of_node: bool, tensors: dict[Snapshot, Tensor]) -> list[Tensor]:
+def _gradients(function: Function, api: ApiCall, written: set[Snapshot], of_node: bool, tensors: dict[Snapshot, Tensor]) -> list[Tensor]:
     """Those of the first output's node, or else those of the arguments."""
     leaves = [tensors[each].requires_grad_() for each in api.tensors if each.requires_grad]
     incoming = {place: tensors[each] for place, each in enumerate(api.gradients or ()) if each}
     of_last_node: list[Any] = []
     with torch.enable_grad():
+        tensors = tensors | {each: tensors[each].clone() for each in written}
         outputs = [
             each.value if isinstance(each, Partly) else each for each in called(function, api, tensors.__getitem__)
         ]
@@ -83,8 +83,11 @@ def _gradients(function: Function, api: ApiCall, of_node: bool, tensors: dict[Sn
 
 
 def _is_passed_on(api: ApiCall, gradient: Snapshot) -> bool:
-    flat = gradient.tensor().flatten()
-    return any(torch.equal(each.tensor().flatten().to(flat.dtype), flat) for each in api.gradients or () if each)
+    """As it came, or in another order."""
+    own, *given = (
+        each.tensor().to(gradient.dtype).double().flatten().msort() for each in (gradient, *api.gradients or ()) if each
+    )
+    return any(torch.equal(own, each) for each in given)
 
 
 def _has_ties(api: ApiCall) -> bool:

@@ -10,14 +10,13 @@ from msgspec import structs
 from msprobe_lite.bench_functions import Reference
 from msprobe_lite.compare.checking import check, or_skipped
 from msprobe_lite.compare.numbers import same
-from msprobe_lite.compare.policy import accepting_known_issues
+from msprobe_lite.compare.policy import accepting_known_issues, left_out, names_operator
 from msprobe_lite.compare.replay import CannotJudge
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.names import bare_name, namespace
-from msprobe_lite.operators.patterns import any_match, operator_spellings
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves
-from msprobe_lite.records.policy import Policy
+from msprobe_lite.records.policy import Policy, Scope
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.upstream import apis
 from msprobe_lite.upstream.calls import ApiCall, readings_of
@@ -33,6 +32,8 @@ _DEFAULT_POLICY = Policy()
 
 def check_api(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFAULT_POLICY) -> Result:
     """Never raises, like `check`."""
+    if skipped := left_out(call, policy.scope):
+        return skipped
     result = or_skipped(call, partial(_best_reading, call, torch.device(device), _for_its_kernel(policy, call.op)))
     if result.status is Status.SKIP:
         heavy = namespace(call.op) in ("npu", "mindspeed") or kinds.is_heavy(f"aten.{bare_name(call.op)}.default")
@@ -42,9 +43,9 @@ def check_api(call: Call, device: torch.device | str = "cpu", policy: Policy = _
 
 def _for_its_kernel(policy: Policy, op: str) -> Policy:
     """Users name the API, as their reports do, and the operator beneath it has another name."""
-    fitting = (each for each in policy.tolerances if any_match(operator_spellings(op), each.operator))
+    fitting = (each for each in policy.tolerances if names_operator(each, op))
     tolerances = tuple(structs.replace(each, operator=("*",)) for each in fitting)
-    return structs.replace(policy, tolerances=tolerances, known_issues=())
+    return structs.replace(policy, tolerances=tolerances, known_issues=(), scope=Scope())
 
 
 def _best_reading(call: Call, device: torch.device, policy: Policy) -> Result:
@@ -78,10 +79,10 @@ def _merit(result: Result) -> tuple[bool, Status, bool]:
 
 def _judge_trace(trace: Trace, device: torch.device, policy: Policy) -> Result:
     api = trace.api
-    if api.gradients is not None:
-        return judge_gradients(trace.function, api, trace, policy)
     if api.is_late and _has_lost_inputs(trace):
         raise CannotJudge(_OVERWRITTEN)
+    if api.gradients is not None:
+        return judge_gradients(trace.function, api, trace, policy)
     if all(result is None for result in api.results):
         raise CannotJudge(_UNRETURNED)
     kernel = judge_kernel(trace, device, policy) if len(trace.results) == len(api.results) else None

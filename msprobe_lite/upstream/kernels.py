@@ -80,7 +80,7 @@ def _restated(trace: Trace, step: Step, places: list[int]) -> Call | None:
         return DeviceName(call.device.type) if isinstance(value, torch.device) else value
 
     # What the API does not return, such as a norm's statistics, is filled in with ours and then not reported.
-    outputs = [None if place in places else _copied(each, call) for place, each in enumerate(step.outputs)]
+    outputs: list[Any] = [None if place in places else _copied(each, call) for place, each in enumerate(step.outputs)]
     for place, own, got in zip(places, trace.results, trace.api.results, strict=True):
         outputs[place] = _unviewed(got, own, step.outputs[place])
     written = {id(output): result for output, result in zip(step.outputs, outputs, strict=True)}

@@ -130,7 +130,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "torch.serialization._get_layout": _constant,
     "torch.device": lambda *_: AnyDevice(),
     "torch.Size": lambda sizes: sizes,
-    "collections.OrderedDict": lambda: {},
+    "collections.OrderedDict": dict,
     "builtins.slice": slice,
     "builtins.complex": _complex,
     "_codecs.encode": lambda text, _encoding: text.encode("latin-1"),
@@ -147,7 +147,18 @@ GLOBALS: dict[str, Any] = {
 _MODULE_ALIASES = {"__builtin__": "builtins", "numpy._core.multiarray": "numpy.core.multiarray"}
 
 _LITERALS = frozenset(
-    "BININT BININT1 BININT2 LONG1 BINFLOAT BINUNICODE SHORT_BINUNICODE BINBYTES SHORT_BINBYTES BINBYTES8".split()
+    [
+        "BININT",
+        "BININT1",
+        "BININT2",
+        "LONG1",
+        "BINFLOAT",
+        "BINUNICODE",
+        "SHORT_BINUNICODE",
+        "BINBYTES",
+        "SHORT_BINBYTES",
+        "BINBYTES8",
+    ]
 )
 _FRESH: dict[str, Callable[[], Any]] = {
     "NONE": lambda: None,

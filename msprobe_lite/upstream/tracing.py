@@ -131,11 +131,11 @@ def trace_of(function: Function, api: ApiCall) -> Trace:
         plain = Trace(function, api)
     except Misfit as misfit:
         return _after_misfit(function, api, misfit)
-    if due is None or plain.dtype in (None, due) or not (due.is_floating_point and plain.dtype.is_floating_point):  # type: ignore[union-attr]
+    if due is None or plain.dtype in (None, due) or not (due.is_floating_point and plain.dtype.is_floating_point):
         return plain
     lowered = is_narrow(due) and any(map(_is_lowered, plain.ops))
     # A function of many kernels may be widened half way, and its bound allows for that as it is.
-    raised = due == torch.float32 and is_narrow(plain.dtype) and plain.is_one_kernel  # type: ignore[arg-type]
+    raised = due == torch.float32 and is_narrow(plain.dtype) and plain.is_one_kernel
     if (lowered or raised) and "out" not in api.kwargs:
         return next((cast for cast in [Trace(function, _cast(api, due))] if cast.dtype == due), plain)
     return plain

@@ -1,0 +1,164 @@
+"""Judges the APIs that mindstudio-probe wraps, healthy and tampered with, on torch's own sample inputs.
+
+    python benchmarks/upstream_apis.py .venv/upstream/8.1.2 [--samples 4] [--only NAME]
+
+Each call is made on two devices: this CPU's kernels, and one that computes in fp32 and rounds once, as a fused kernel
+does. It is judged as a client sends it, as a dump holds its gradients, and as 8.1.2 sends its backward operators.
+"""
+
+import argparse
+import contextlib
+import itertools
+import sys
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import torch
+import yaml
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from msprobe_lite.records.call import Call
+from msprobe_lite.records.origin import Origin
+from msprobe_lite.records.result import Status
+from msprobe_lite.upstream.calls import ASSUMED_DEVICE
+from msprobe_lite.upstream.judging import check_api
+from msprobe_lite.upstream.names import op_of
+from msprobe_lite.upstream.values import snapshot
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from upstream_frames import verdict_on
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def on_tensors(function, values):
+    return tree_map(lambda value: function(value) if isinstance(value, torch.Tensor) else value, values)
+
+
+def apis_of(info, wrapped):
+    name = info.name
+    if (short := name.removeprefix("nn.functional.")) != name:
+        return [(f"Functional.{short}", getattr(torch.nn.functional, short))] if short in wrapped["functional"] else []
+    found = []
+    if name in wrapped["torch"]:
+        owner, _, short = name.rpartition(".")
+        found.append((f"Torch.{short}", getattr(torch.linalg if owner else torch, short)))
+    if name in wrapped["tensor"] and hasattr(torch.Tensor, name):
+        found.append((f"Tensor.{name}", getattr(torch.Tensor, name)))
+    return found
+
+
+def rounding_once(function, args, kwargs, native):
+    wide_args, wide_kwargs = on_tensors(lambda t: t.float() if t.is_floating_point() else t.clone(), (args, kwargs))
+    wide = tree_leaves(function(*wide_args, **wide_kwargs))
+    pairs = zip(wide, tree_leaves(native), strict=True)
+    return [own.to(like.dtype) if isinstance(own, torch.Tensor) else own for own, like in pairs]
+
+
+def tampered(results):
+    """One element of the first result is off by the result's size. None if there is none to change."""
+    first, *rest = tree_leaves(results)
+    if not isinstance(first, torch.Tensor) or not first.numel() or not first.isfinite().all():
+        return None
+    flat = first.detach().flatten().clone()
+    flat[-1] = ~flat[-1] if flat.dtype == torch.bool else flat[-1] + flat.abs().max() + 1
+    return [flat.view(first.shape), *rest] if flat.isfinite().all() else None
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        named = {name: value for name, value in (kwargs or {}).items() if name != "device"}
+        self.calls.append((f"Aten.{func.__name__.partition('.')[0]}", *on_tensors(torch.clone, (args, named, result))))
+        return result
+
+
+def gradients_of(function, args, kwargs):
+    """The inputs, the gradients that a hook on the first output's node sees, and the operators of the backward."""
+    args, kwargs = on_tensors(lambda t: t.detach().clone().requires_grad_(t.is_floating_point()), (args, kwargs))
+    first, seen = tree_leaves(function(*args, **kwargs))[0], []
+    first.grad_fn.register_hook(lambda produced, given: seen.extend(on_tensors(torch.clone, [given, produced])))
+    seed = torch.randn_like(first)
+    with Operators() as operators:
+        first.backward(seed)
+    return args, kwargs, *seen, operators.calls
+
+
+def verdict_on_dumped(api, args, kwargs, given, produced):
+    def recorded(values):
+        return on_tensors(lambda t: snapshot(t, "npu", requires_grad=t.requires_grad), values)
+
+    def listed(value):
+        return [listed(item) for item in value] if isinstance(value, list | tuple) else recorded(value)
+
+    arguments = {"args": listed(args), "kwargs": {k: listed(v) for k, v in kwargs.items()}, "gradients": listed(given)}
+    return check_api(Call(op_of(f"{api}.0"), Origin(phase="backward"), ASSUMED_DEVICE, arguments, listed(produced)))
+
+
+def trials(api, function, args, kwargs):
+    """Yields the kind of trial, the API and the verdict."""
+    after = on_tensors(torch.clone, (args, kwargs))
+    try:
+        native = function(*after[0], **after[1])
+    except Exception:
+        return
+    healthy = verdict_on(api, *after, native)
+    yield "healthy forward", api, healthy
+    if healthy.status is not Status.SKIP:
+        with contextlib.suppress(RuntimeError, ValueError, TypeError):
+            if any(getattr(value, "dtype", None) in DTYPES[1:] for value in tree_leaves(args)):
+                yield "healthy forward", api, verdict_on(api, *after, rounding_once(function, args, kwargs, native))
+        if wrong := tampered(native):
+            yield "tampered forward", api, verdict_on(api, *after, wrong)
+    try:
+        args, kwargs, given, produced, operators = gradients_of(function, args, kwargs)
+    except Exception:
+        return
+    healthy = verdict_on_dumped(api, args, kwargs, given, produced)
+    yield "healthy dumped backward", api, healthy
+    if healthy.status is not Status.SKIP and (wrong := tampered([each for each in produced if each is not None])):
+        yield "tampered dumped backward", api, verdict_on_dumped(api, args, kwargs, given, wrong)
+    for name, *call in operators if api.startswith(("Functional", "Torch")) else ():
+        yield "healthy Aten", name, verdict_on(name, *call)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("package", type=Path)
+    parser.add_argument("--samples", type=int, default=4)
+    parser.add_argument("--only", default="")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    wrapped = yaml.safe_load(next(options.package.glob("msprobe/pytorch/**/support_wrap_ops.yaml")).read_text())
+    counts, names, odd = defaultdict(Counter), defaultdict(set), defaultdict(list)
+    for info, dtype in itertools.product(op_db, DTYPES):
+        if options.only not in info.name or dtype not in info.supported_dtypes("cpu") or not apis_of(info, wrapped):
+            continue
+        torch.manual_seed(0)
+        samples = list(info.sample_inputs("cpu", dtype))
+        for sample, (api, function) in itertools.product(
+            samples[:: -(len(samples) // options.samples or 1)][: options.samples], apis_of(info, wrapped)
+        ):
+            values = tree_leaves([sample.input, sample.args, sample.kwargs])
+            if any(callable(value) or getattr(value, "layout", torch.strided) != torch.strided for value in values):
+                continue
+            for kind, name, result in trials(api, function, (sample.input, *sample.args), sample.kwargs):
+                counts[kind][result.status.word] += 1
+                names[kind].add(name)
+                if result.status is not (Status.ERROR if kind.startswith("tampered") else Status.PASS):
+                    odd[kind, result.status.word, name].append(f"{dtype}: {result.message[:170]}")
+    for (kind, status, name), messages in sorted(odd.items()):
+        print(f"{kind}, {status}: {name} x{len(messages)}, {messages[0]}")
+    for kind, count in counts.items():
+        print(f"{kind}: {len(names[kind])} APIs, {count.total():,} calls: {dict(count)}")
+
+
+if __name__ == "__main__":
+    main()
