@@ -60,7 +60,9 @@ def _single(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else dtype
 
 
-def _gradients(function: Function, api: ApiCall, written: set[Snapshot], of_node: bool, tensors: dict[Snapshot, Tensor]) -> list[Tensor]:
+def _gradients(
+    function: Function, api: ApiCall, written: set[Snapshot], of_node: bool, tensors: dict[Snapshot, Tensor]
+) -> list[Tensor]:
     """Those of the first output's node, or else those of the arguments."""
     leaves = [tensors[each].requires_grad_() for each in api.tensors if each.requires_grad]
     incoming = {place: tensors[each] for place, each in enumerate(api.gradients or ()) if each}
@@ -85,7 +87,9 @@ def _gradients(function: Function, api: ApiCall, written: set[Snapshot], of_node
 def _is_passed_on(api: ApiCall, gradient: Snapshot) -> bool:
     """As it came, or in another order."""
     own, *given = (
-        each.tensor().to(gradient.dtype).double().flatten().msort() for each in (gradient, *api.gradients or ()) if each
+        each.tensor().to(gradient.dtype).double().flatten().msort()
+        for each in [gradient, *(api.gradients or ())]
+        if each
     )
     return any(torch.equal(own, each) for each in given)
 
