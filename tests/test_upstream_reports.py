@@ -193,8 +193,9 @@ def test_a_file_over_the_limit_is_refused(tmp_path):
         # More mismatches than the NaNs account for.
         ("Tensor.reshape.0", {"mismatch_rate": "0.67"}, {}, "error"),
         # The small values may be off by rounding alone, or by more.
-        ("Torch.mul.2", {"max_abs": "0.01"}, {}, "pass"),
-        ("Torch.mul.2", {"max_abs": "0.01"}, {"abs_fail_rate": "0"}, "Warning"),
+        ("Torch.mul.2", {"max_abs": "0.01"}, {"max_abs": "0.01"}, "pass"),
+        ("Torch.mul.2", {"max_abs": "0.01"}, {}, "Warning"),
+        ("Torch.mul.2", {"max_abs": "0.01"}, {"max_abs": "0.01", "abs_fail_rate": "0"}, "Warning"),
         ("Torch.mul.2", {"max_abs": "0.01", "rel_fail_rate": "50%"}, {}, "error"),
         # The reference has the NaN too.
         ("Torch.log.0", {}, {"cosine": "nan"}, "pass"),

@@ -147,7 +147,7 @@ def _operators_of(function: str) -> list[str]:
 
 
 def _patterns(operators: Iterable[str]) -> list[str]:
-    return [f"*::{operator}{form}" for operator in operators for form in _FORMS]
+    return [f"{space}::{operator}{form}" for operator in operators for space in ("aten", "npu") for form in _FORMS]
 
 
 def translate(entries: Iterable[str], *, as_parts: bool = False, sparing: Iterable[str] = ()) -> Translation:
@@ -167,7 +167,7 @@ def translate(entries: Iterable[str], *, as_parts: bool = False, sparing: Iterab
         beneath = dict.fromkeys(name for known in (function, *alike) for name in _operators_of(known))
         operators = [name for name in beneath if name not in spared]
         # Upstream's own clients and dumps do name the function.
-        patterns += [f"*::{function}"] * (function not in spared) + _patterns(operators)
+        patterns += [f"*::{function.replace('.', '_')}"] * (function not in spared) + _patterns(operators)
         patterns += [f"*::{'*' * (not call['kind'])}{function}*"] * is_part
         if call["which"]:
             remarks.append(f"{entry} is taken as every call of {function}")

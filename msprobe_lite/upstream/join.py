@@ -117,7 +117,8 @@ def _decided(name: str, dtype: torch.dtype, npu: Row, gpu: Row | None) -> Verdic
         if own["mismatch_rate"] == peers["mismatch_rate"]:
             return _excused(standard, "the GPU has as many mismatches, and upstream counts every NaN as one")
     elif strict and failed == [strict]:
-        if own[strict] <= peers[strict]:
+        # Both rates are often 1, which says nothing of how far off the values are.
+        if own[strict] <= peers[strict] and own.get("max_abs", math.inf) <= 2 * peers.get("max_abs", 0):
             return _excused(standard, "upstream held its small values to 1e-16, which the GPU misses as often")
         return Verdict(Status.WARNING, f"{words}, but by a tolerance of 1e-16 that rounding alone exceeds", standard)
     return plain
