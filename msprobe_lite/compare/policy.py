@@ -9,7 +9,7 @@ from msprobe_lite.compare.numbers import is_inexact, widen
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.readout import Readout
 from msprobe_lite.compare.replay import Replay
-from msprobe_lite.compare.standards import queue_standard
+from msprobe_lite.compare.standards import failed_tests, queue_standard
 from msprobe_lite.compare.two_way import two_way
 from msprobe_lite.operators.kinds import CASTS
 from msprobe_lite.operators.names import family
@@ -78,7 +78,7 @@ def with_standard(verdict: OutputResult, policy: Policy, replay: Replay, output:
         return replace(verdict, status=Status.SKIP, message=f"upstream has no standard for {short_name(got.dtype)}")
     if standard.passed:
         return replace(verdict, status=Status.PASS, rule=standard.name, message="")
-    failed = ", ".join(test for test, passed in standard.tests.items() if not passed)
+    failed = ", ".join(failed_tests(standard.name, standard.tests))
     message = "; ".join(filter(None, [f"fails upstream's {standard.name} standard ({failed})", verdict.message]))
     return replace(verdict, status=Status.ERROR, rule=standard.name, message=message)
 
