@@ -110,7 +110,7 @@ def certs(
 
 @app.command()
 def check(
-    path: Annotated[Path | None, Argument(metavar="[PATH]", help="Recordings, or upstream's dumps.")] = None,
+    path: Annotated[Path | None, Argument(metavar="PATH", help="Recordings, or upstream's dumps.")] = None,
     npu: NpuDetails = None,
     gpu: GpuDetails = None,
     out: Out = None,
@@ -128,7 +128,7 @@ def check(
     given = {"out": out, "devices": devices, "standard": standard, "bench_modules": bench_modules or None}
     given |= {"headers": headers, "two_way": "true" if two_way else None}
     if npu or gpu or not path:
-        raise Exit(join(path, npu, gpu, given, config))
+        raise Exit(join(path, npu, gpu, given | {"device": device}, config))
     from msprobe_lite.cli.checking import check_path
 
     raise Exit(check_path(path, device, options_with_notes(given, config)))

@@ -113,7 +113,9 @@ class Reading:
         if patterns:
             self.settings[setting] = patterns
         if remarks:
-            self.notes.append(f"`{key}` picks operators, whichever function calls them: {'; '.join(remarks)}")
+            self.notes.append(
+                f"in a job under attach, `{key}` picks operators, whoever calls them: {'; '.join(remarks)}"
+            )
 
     def _name_the_rest(self, task: str) -> None:
         words = {}
