@@ -25,6 +25,7 @@ from msprobe_lite.records.result import Status
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
 PROGRAMS = ROOT / "tests" / "programs"
+UPSTREAM = ROOT / ".venv" / "upstream"
 BIN = Path(shutil.which("msprobe-lite", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")).parent
 
 

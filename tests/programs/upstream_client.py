@@ -1,19 +1,29 @@
-"""Trains a small model under mindstudio-probe's own client, as its manual says to: upstream_client.py CONFIG."""
+"""Trains a small model under mindstudio-probe's own client, as its manual says to: upstream_client.py CONFIG.
+
+Step 0 is healthy. In step 1 `torch.tanh` is 1% off.
+"""
 
 import sys
 
 import torch
-from msprobe.pytorch import PrecisionDebugger
 
 torch.manual_seed(0)
-real_tanh = torch.tanh
-# The one wrong kernel. It is there before upstream wraps the function.
-torch.tanh = lambda x: real_tanh(x) * 1.01 if "tampered" in sys.argv else real_tanh(x)
+real_tanh, step = torch.tanh, 0
+# Upstream wraps what it finds at its import. `numpy` keeps the fault's own arithmetic out of its sight.
+torch.tanh = lambda x: _tampered(real_tanh(x)) if step else real_tanh(x)
 
-model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.LayerNorm(16), torch.nn.GELU(), torch.nn.Linear(16, 4))
-inputs, targets = torch.randn(2, 3, 8), torch.tensor([0, 1, 2, 3, 0, 1])
+
+def _tampered(result):
+    torch._C.TensorBase.numpy(result.data)[...] *= 1.01
+    return result
+
+
+from msprobe.pytorch import PrecisionDebugger  # noqa: E402
+
+model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.LayerNorm(16), torch.nn.GELU())
+inputs, targets = torch.randn(6, 8), torch.arange(6)
 debugger = PrecisionDebugger(config_path=sys.argv[1])
-for _ in range(2):
+for step in range(3):  # noqa: B007
     try:
         debugger.start()
     except Exception as ending:  # this is how 1.0.3 ends
@@ -22,8 +32,9 @@ for _ in range(2):
         break
     with torch.autocast("cpu", torch.bfloat16):
         logits = model(inputs)
-    logits = torch.tanh(logits.float()).reshape(6, 4)
-    torch.nn.functional.cross_entropy(logits, targets).backward()
+    loss = torch.nn.functional.cross_entropy(torch.tanh(logits.float()), targets)
+    if step == 0:
+        loss.backward()
     inputs.mul_(0.5)
     debugger.stop()
     debugger.step()
