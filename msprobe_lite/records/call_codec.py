@@ -131,7 +131,7 @@ def encode_call(call: Call, sequence: int) -> list[Bytes]:
     size = len(parts[0])
     for snapshot in numbers:
         if snapshot.nbytes:
-            parts += [bytes(padding(size)), _memory_of(snapshot)]
+            parts += [bytes(padding(size)), memory_of(snapshot)]
             size += padding(size) + snapshot.nbytes
     return parts
 
@@ -213,7 +213,7 @@ def _spec_of(tensor: Snapshot | Blank, kind: type[_Spec]) -> _Spec:
     return kind(short_name(tensor.dtype), *(getattr(tensor, name) for name in kind.__struct_fields__[1:]))
 
 
-def _memory_of(snapshot: Snapshot) -> memoryview:
+def memory_of(snapshot: Snapshot) -> memoryview:
     # Not through NumPy: it has no bfloat16, and an old torch cannot talk to a new NumPy.
     memory = (ctypes.c_ubyte * snapshot.nbytes).from_address(snapshot.values.data_ptr())
     memory.owner = snapshot.values  # type: ignore[attr-defined]
