@@ -12,15 +12,13 @@ import torch
 from support import Captured
 
 from msprobe_lite.capture.cutting import Cutter
+from msprobe_lite.cli.repro_draft import draft_of
+from msprobe_lite.compare import check
 from msprobe_lite.operators.schemas import call_by_name
 from msprobe_lite.operators.slicing import cuts, positions
 from msprobe_lite.records.call import Call, leaves, map_leaves
-from msprobe_lite.cli.repro_draft import draft_of
-from msprobe_lite.compare import check
-from msprobe_lite.records.origin import Origin
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.report.reproducer import write_reproducer
-from msprobe_lite.sweep.taking import Taker
 
 HEALTHY = contextlib.nullcontext()
 

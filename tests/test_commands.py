@@ -128,7 +128,7 @@ def assert_two_pairs(paths):
     for path in (path for path in paths if "result" in path.name):
         rows = read_csv(path)
         assert "error" not in {row[f"{side} Test Success"] for row in rows for side in ("Forward", "Backward")}
-        assert any("communicates with other ranks" in row["Message"] for row in rows)
+        assert {row["Backward Test Success"] for row in rows if "allreduce" in row["Operator"]} == {"pass"}
 
 
 def test_two_ranks_under_run_with_a_server_named(server):

@@ -1,27 +1,18 @@
 """A reproducer exits with 1 on the faulty device and with 0 on a healthy one, whole, from slices, or shrunk."""
 
-import ast
 import random
-import sys
-from dataclasses import replace
 
 import pytest
 import torch
-from reproducers import HEALTHY, drafted, exit_status, in_halves, with_a_wrong_piece, worst_of_each_operator, written
+from reproducers import drafted, exit_status, in_halves, with_a_wrong_piece, worst_of_each_operator, written
 from slice_cases import FAMILIES
-from support import SAMPLES, call_of, capturing, run, tampered
+from support import capturing
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import msprobe_lite
 from msprobe_lite.cli.repro_shrink import NotShrunk, shrunk
-from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.operators import kinds
-from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.call import Blank, leaves
-from msprobe_lite.records.origin import Origin
-from msprobe_lite.records.policy import Policy, Tolerance
-from msprobe_lite.report.picking import pick_call
-from msprobe_lite.report.reproducer import write_reproducer
+from msprobe_lite.records.policy import Policy
 from msprobe_lite.testing import FAULTS, inject
 from msprobe_lite.testing.device import _FaultyDevice
 
@@ -111,5 +102,10 @@ def test_slices_find_their_places_in_the_whole_call(name, tmp_path):
         if op.namespace != "aten" or not op.has_kernel_for_dispatch_key("CPU") or kinds.is_random(str(op), arguments):
             continue
         draft = drafted(with_a_wrong_piece(in_halves(op, arguments)))
-        print(op, draft.notes[0][:6], any(isinstance(v, Blank) for _, v in leaves(draft.call.arguments)), [e[2] for e in draft.data["expectations"]])
+        print(
+            op,
+            draft.notes[0][:6],
+            any(isinstance(v, Blank) for _, v in leaves(draft.call.arguments)),
+            [e[2] for e in draft.data["expectations"]],
+        )
         assert exit_status(written(draft, tmp_path), runs=1) == 0, op

@@ -95,7 +95,9 @@ def rows_of_a_run(release, server, folder, **link):
     wait_until(lambda: "result_" in server.output[start:])
     assert "incomplete" not in server.output[start:]
     (path,) = set(server.out.glob("*result*.csv")) - before
-    return [row | {"status": (row["Forward Test Success"] + row["Backward Test Success"]).strip()} for row in read_csv(path)]
+    return [
+        row | {"status": (row["Forward Test Success"] + row["Backward Test Success"]).strip()} for row in read_csv(path)
+    ]
 
 
 def type_passphrase(process):

@@ -29,6 +29,7 @@ def drawn(record: dict[str, Any], dtype: torch.dtype, generator: torch.Generator
         return torch.zeros(shape, dtype=dtype)
     if not all(isinstance(end, int | float) for end in ends):
         raise CannotJudge("the dump has no `Min` and `Max` for one of its inputs")
+    values: Tensor
     if dtype.is_floating_point or dtype.is_complex:
         finite = [record.get(f"{name}_except_inf_nan", end) for name, end in zip(("Min", "Max"), ends, strict=True)]
         # Beside a mask's -inf, all that is known is the other end.

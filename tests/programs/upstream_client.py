@@ -23,7 +23,7 @@ from msprobe.pytorch import PrecisionDebugger  # noqa: E402
 model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.LayerNorm(16), torch.nn.GELU())
 inputs, targets = torch.randn(6, 8), torch.arange(6)
 debugger = PrecisionDebugger(config_path=sys.argv[1])
-for step in range(3):  # noqa: B007
+for step in range(3):
     try:
         debugger.start()
     except Exception as ending:  # this is how 1.0.3 ends
