@@ -62,7 +62,7 @@ def join_cluster(address: str) -> None:
     try:
         import ray
     except ImportError as error:
-        raise WorkerError(f"--ray needs Ray ({in_one_line(error)}); pip install 'msprobe-lite[ray]'") from None
+        raise WorkerError(f"--ray needs Ray ({in_one_line(error)}); pip install ray") from None
 
     joined: futures.Future[None] = futures.Future()
 

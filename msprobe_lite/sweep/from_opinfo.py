@@ -31,7 +31,7 @@ def infos_named(name: str) -> list[Any]:
     try:
         database = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
     except ImportError as error:
-        raise SweepError(f"torch's OpInfo needs {error.name}; pip install 'msprobe-lite[sweep]'") from None
+        raise SweepError(f"torch's OpInfo needs {error.name}; pip install {error.name}") from None
     wanted = name.replace("::", ".").replace("Aten.", "aten.").removeprefix("torch.").removeprefix("aten.")
     wanted = wanted.removesuffix("_backward")
     for spelling in (wanted, f"nn.functional.{wanted}"):
