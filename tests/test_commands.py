@@ -1,6 +1,7 @@
 """The programs, run as a user runs them."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -31,11 +32,17 @@ def assert_one_line(done, *words):
     assert all(word in done.stderr for word in words), done.stderr
 
 
-def test_the_demo(tmp_path):
+def test_the_demo_and_a_reproducer_of_its_fault(tmp_path):
     done = run("msprobe-lite", "demo", "--out", tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     order = ["simulated", "no wrong operator", "1 wrong operator", "error   Aten.hardswish_backward", "As it should be"]
     assert sorted(order, key=done.stdout.index) == order
+
+    options = {"cwd": tmp_path, "env": {"CUDA_VISIBLE_DEVICES": ""}}
+    done = run("msprobe-lite", "repro", ".", "hardswish_backward", "--shrink", "--simulate", "--fault", "F01", **options)
+    assert done.returncode == 0 and re.search(r"self: float32 \[[1, ]+\]: \[+3\.0\]+\n", done.stdout), done
+    launcher = ("python", "-m", "msprobe_lite.testing", "--simulate")
+    assert [run(*launcher, *fault, "repro.py", **options).returncode for fault in (("--fault", "F01"), ())] == [1, 0]
 
 
 def test_the_server_says_what_to_do_and_finishes_its_queue_when_stopped(tmp_path):

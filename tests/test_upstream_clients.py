@@ -1,6 +1,7 @@
 """The real mindstudio-probe 1.0.3 and 8.1.2, unedited, against our server. `make test` installs them."""
 
 import contextlib
+import itertools
 import json
 import os
 import pty
@@ -9,12 +10,14 @@ import subprocess
 import sys
 import tty
 from datetime import datetime, timedelta, timezone
+from importlib import metadata
 
 import pytest
+import tomli
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
-from support import PROGRAMS, UPSTREAM, ServerProcess, read_csv, wait_until
+from support import PROGRAMS, ROOT, UPSTREAM, ServerProcess, read_csv, run, wait_until
 
 pytestmark = pytest.mark.skipif(not (UPSTREAM / "installed").exists(), reason="`make test` installs mindstudio-probe")
 
@@ -166,3 +169,15 @@ def test_1_0_3_over_tls_is_admitted_with_the_flag(tmp_path):
     write_pair(tmp_path / "certs", "client")
     with ServerProcess(tmp_path, "--anonymous-clients") as server:
         assert_only_the_tampered_call_is_blamed(rows_of_a_run("1.0.3", server, tmp_path, tls_path=server.certs))
+
+
+@pytest.mark.parametrize("release", ["1.0.3", "8.1.2"])
+def test_its_package_and_ours_share_no_file_and_both_import(release):
+    (theirs,) = metadata.distributions(path=[str(UPSTREAM / release)])
+    ours = tomli.loads((ROOT / "pyproject.toml").read_text())
+    installed = {*ours["tool"]["hatch"]["build"]["targets"]["wheel"]["only-include"], *ours["project"]["scripts"]}
+    assert installed.isdisjoint({file.parts[0] for file in theirs.files} | theirs.entry_points.names)
+    script = "import msprobe, msprobe_lite; print(msprobe.__path__[0], msprobe_lite.attach.__name__)"
+    for folders in itertools.permutations([ROOT, UPSTREAM / release]):
+        done = run(sys.executable, "-c", script, cwd=PROGRAMS, env={"PYTHONPATH": os.pathsep.join(map(str, folders))})
+        assert done.stdout == f"{UPSTREAM / release / 'msprobe'} attach\n", done.stderr

@@ -1,0 +1,190 @@
+"""mindstudio-probe's frames and pickles, without its clients."""
+
+import collections
+import io
+import os
+import pickle
+import random
+import socket
+import sys
+import zipfile
+
+import numpy
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import SAMPLES, ServerProcess, read_csv, wait_until
+from upstream_frames import frame, pickled, verdict_on_pickle
+
+from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.result import Status
+from msprobe_lite.transport.inbound import Peer
+from msprobe_lite.upstream.pickles import read_pickle
+from msprobe_lite.upstream.values import Thaw
+from msprobe_lite.upstream.wire import KILL, LINGER_SECONDS, STOP, Reception
+
+RELEASES = ("1.0.3", "8.1.2")
+X = torch.linspace(-2, 2, 12).view(3, 4)
+
+
+def sample_stream(release):
+    return b"".join(path.read_bytes() for path in sorted((SAMPLES / "upstream_wire" / release).glob("[0-9]*.bin")))
+
+
+def sample_replies(release):
+    return (SAMPLES / "upstream_wire" / release / "replies.bin").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    with ServerProcess(tmp_path_factory.mktemp("plain"), tls=False) as server:
+        yield server
+
+
+def exchange(server, stream):
+    """What the server answers until it hangs up, and the rows of the run."""
+    before, start = set(server.out.glob("*result*.csv")), len(server.output)
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+        connection.sendall(stream)
+        replies = connection.makefile("rb").read()
+    wait_until(lambda: "result_" in server.output[start:])
+    (path,) = set(server.out.glob("*result*.csv")) - before
+    rows = read_csv(path)
+    return replies, {r["API Name"]: ((r["Forward Test Success"] + r["Backward Test Success"]).strip(), r) for r in rows}
+
+
+@pytest.mark.parametrize(
+    ("release", "passing", "skipped"),
+    [
+        ("1.0.3", "Tensor.__getitem__.0", {"Functional.linear.1": "gradients that 1.0.3 sends"}),
+        ("8.1.2", "Aten.mm.0", {"Tensor.to.0": "8.1.2 also sends"}),
+    ],
+)
+def test_its_frames_get_the_answers_of_its_own_server(plain, release, passing, skipped):
+    replies, rows = exchange(plain, sample_stream(release))
+    assert replies == sample_replies(release)
+    for name, words in (skipped | {"Tensor.add_.0": "in place"}).items():
+        status, row = rows.pop(name)
+        assert status == "SKIP" and words in row["Message"]
+    assert len(rows) == 4 and passing in rows and {status for status, _ in rows.values()} == {"pass"}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_damaged_frame_is_asked_for_again_and_a_repeat_is_judged_once(plain, release):
+    whole = frame(pickled("Torch.exp.0", (X,), {}, X.exp(), release=release), 0, release=release)
+    damaged = whole[:-1] + bytes([whole[-1] ^ 1])
+    replies, rows = exchange(plain, damaged + whole + whole + frame(STOP, 1, release=release))
+    assert [replies[n : n + 5] for n in range(0, len(replies), 29)] == b"ERROR OK___ OK___ OVER_ KILL_".split()
+    assert [(name, status) for name, (status, _) in rows.items()] == [("Torch.exp.0", "pass")]
+
+
+class Nowhere:
+    def __init__(self, send_note):
+        self.begin = self.write = self.accept = self.flush = self.discard = self.close = lambda *_: None
+
+
+def fed(reception, pieces, peer=None):
+    opening, inbound, sent = b"", None, []
+    for piece in pieces:
+        if inbound is None:
+            piece = opening = opening + piece
+            inbound = reception(opening, peer or Peer("host"), sent.append)
+        if inbound is not None:
+            inbound.feed(piece)
+    return inbound, sent
+
+
+@given(st.sampled_from(RELEASES), st.integers(1, 200))
+def test_any_split_of_the_stream_is_read_alike(release, size):
+    stream = sample_stream(release)
+    _, sent = fed(Reception(Nowhere), [stream[n : n + size] for n in range(0, len(stream), size)])
+    assert b"".join(sent) == sample_replies(release)
+
+
+def test_a_rank_that_has_stopped_waits_for_one_that_still_sends():
+    now = [0.0]
+    reception, call = Reception(Nowhere, lambda: now[0]), pickled("Torch.exp.0", (X,), {}, X.exp())
+    busy, _ = fed(reception, [frame(call, 0, rank=1)])
+    stopped, sent = fed(reception, [frame(call, 0), frame(STOP, 1)])
+    assert KILL not in b"".join(sent)
+    now[0] += LINGER_SECONDS + 1
+    stopped.feed(frame(STOP, 2))
+    assert sent[-1].startswith(b"OVER_") and sent[-1].endswith(KILL) and not busy.is_over
+
+
+def test_only_1_0_3_may_come_without_a_certificate():
+    streams = [*map(sample_stream, RELEASES), (SAMPLES / "v1" / "calls.msprobe").read_bytes()]
+    refusals = [fed(Reception(Nowhere), [stream], Peer("host", is_anonymous=True))[0].refusal for stream in streams]
+    assert ["certificate" in refusal for refusal in refusals] == [False, True, True]
+
+
+class Calling:
+    def __init__(self, function, *args):
+        self.reduced = function, args
+
+    def __reduce__(self):
+        return self.reduced
+
+
+@pytest.mark.parametrize("plainly", [False, True])
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda path: Calling(os.mkdir, path), "posix.mkdir"),
+        (lambda path: Calling(open, path, "w"), "io.open"),
+        (lambda path: Calling(torch.save, 1, path), "torch.serialization.save"),
+        (lambda path: collections.deque([path]), "collections.deque"),
+    ],
+)
+def test_any_other_global_is_refused_and_nothing_runs(tmp_path, make, named, plainly):
+    data = pickled("Torch.exp.0", (Calling(collections.OrderedDict, [("a", make(str(tmp_path / "ran")))]),), {}, X, plainly=plainly)
+    verdict = verdict_on_pickle("Torch.exp.0", data)
+    assert verdict.status is Status.SKIP and f"{named}, which is not a tensor or a plain value" in verdict.message
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_named_module_is_not_even_imported(tmp_path, monkeypatch):
+    (tmp_path / "theirs.py").write_text("thing = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(FormatError, match=r"theirs\.thing"):
+        read_pickle(b"\x80\x02ctheirs\nthing\n.")
+    assert "theirs" not in sys.modules
+
+
+def test_a_storage_cannot_hide_another_pickle(tmp_path):
+    hidden = pickle.dumps(Calling(os.mkdir, str(tmp_path / "ran")), 2)
+    with pytest.raises(FormatError, match=r"posix\.mkdir"):
+        read_pickle(pickle.dumps(Calling(torch.storage._load_from_bytes, hidden)))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("plainly", [False, True])
+def test_tensors_and_plain_values_come_through(plainly):
+    tensors = [X.t()[1:], X.bfloat16(), X > 0, X[0].expand(2, 4), X[:0], X[1, 1], X.cfloat().add(1j).conj()]
+    values = {"a": [None, True, -(2**40), 0.5, 1j, "é"], "b": (slice(1, None, 2), ..., torch.float16, torch.Size([2]))}
+    body = pickled("Torch.x.0", (*tensors, numpy.float32(1.5)), values, None, plainly=plainly)
+    call, thaw = read_pickle(body), Thaw(len(body))
+    *got, number = thaw(call.args)
+    assert (thaw(call.kwargs), number) == (values, 1.5)
+    for each, due in zip(got, tensors, strict=True):
+        torch.testing.assert_close(each.tensor(), due, rtol=0, atol=0)
+
+
+def test_a_few_bytes_cannot_stand_for_very_many():
+    verdict = verdict_on_pickle("Torch.exp.0", pickled("Torch.exp.0", (torch.ones(()).expand(1 << 40),), {}, X))
+    assert verdict.status is Status.SKIP and "the limit for a call of its size" in verdict.message
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("archive/data.pkl", bytes(1 << 20))
+    with pytest.raises(FormatError, match="compressed"):
+        read_pickle(file.getvalue())
+
+
+def test_a_damaged_pickle_gets_a_verdict_and_never_an_exception():
+    whole, draw, messages = pickled("Torch.exp.0", (X,), {}, X.exp(), plainly=True), random.Random(0), set()
+    for _ in range(400):
+        data = bytearray(whole)
+        data[draw.randrange(len(data))] = draw.randrange(256)
+        messages.add(verdict_on_pickle("Torch.exp.0", bytes(data[: draw.choice([None, draw.randrange(len(data))])])).message)
+    assert any("damaged or cut short" in message for message in messages)
+    print(messages)
