@@ -54,7 +54,8 @@ def frames():
 def connect(frames, data=b""):
     peer = frames.buildProtocol(IPv4Address("TCP", "192.0.2.1", 1))
     peer.makeConnection(Wire())
-    send(frames, peer, data)
+    if data:
+        send(frames, peer, data)
     return peer
 
 

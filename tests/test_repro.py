@@ -100,7 +100,7 @@ def test_a_fault_of_large_sizes_is_reproduced_from_slices(tmp_path):
 def cases_that_a_cpu_takes(family):
     random.seed(0)
     for op, arguments, _ in family():
-        with contextlib.suppress(RuntimeError, NotImplementedError):
+        with contextlib.suppress(RuntimeError, ValueError):
             if op.namespace == "aten" and not kinds.is_random(str(op), arguments):
                 call_by_name(op, copy.deepcopy(arguments))
                 yield op, arguments

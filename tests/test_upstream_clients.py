@@ -132,7 +132,8 @@ def reasons(rows, api):
 def test_1_0_3_over_tcp(plain, tmp_path):
     rows = rows_of_a_run("1.0.3", plain, tmp_path)
     assert_only_the_tampered_call_is_blamed(rows)
-    assert len(rows) == (tmp_path / "log").read_text().count("tools is dumping api")
+    log = (tmp_path / "log").read_text()
+    assert len(rows) == log.count("tools is dumping api") - log.count("can not be saved")
     assert ["in place" in reason for reason in reasons(rows, "Tensor.mul_")] == [True, True]
     assert ["gradients that 1.0.3 sends" in reason for reason in reasons(rows, "Functional.linear")] == [True]
 

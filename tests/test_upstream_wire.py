@@ -15,11 +15,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import SAMPLES, ServerProcess, read_csv, wait_until
+from twisted.internet.task import Clock
 from upstream_frames import frame, pickled, verdict_on_pickle
 
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.result import Status
 from msprobe_lite.transport.inbound import Peer
+from msprobe_lite.transport.connection import IDLE_SECONDS
+from msprobe_lite.transport.nudging import FILLER, MOST_FILLERS, Nudger
 from msprobe_lite.upstream.pickles import read_pickle
 from msprobe_lite.upstream.values import Thaw
 from msprobe_lite.upstream.wire import KILL, LINGER_SECONDS, STOP, Reception
@@ -188,3 +191,17 @@ def test_a_damaged_pickle_gets_a_verdict_and_never_an_exception():
         messages.add(verdict_on_pickle("Torch.exp.0", bytes(data[: draw.choice([None, draw.randrange(len(data))])])).message)
     assert any("damaged or cut short" in message for message in messages)
     print(messages)
+
+
+def test_nudges_add_up_to_whole_answers_and_never_fill_a_clients_queue():
+    clock, written = Clock(), []
+    nudger = Nudger(clock.callLater, written.append)
+    clock.pump([0.5] * 40)
+    assert len(written) == 40
+    nudger.start_over()
+    assert b"".join(written) == FILLER * 2
+    written.clear()
+    clock.pump([0.1] * 10 * IDLE_SECONDS)
+    assert clock.getDelayedCalls()
+    clock.pump([1] * 1000)
+    assert b"".join(written) == FILLER * MOST_FILLERS and not clock.getDelayedCalls()

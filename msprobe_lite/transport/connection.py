@@ -9,6 +9,7 @@ from zope.interface import implementer  # type: ignore[import-untyped]
 
 from msprobe_lite.transport.frames import Word, encode_note
 from msprobe_lite.transport.inbound import Inbound, Peer
+from msprobe_lite.transport.nudging import Nudger
 from msprobe_lite.transport.revocation import Identity
 from msprobe_lite.transport.server_tls import chain_of, failure_of, is_anonymous
 
@@ -44,6 +45,7 @@ class Connection(Protocol):
         # For how long we have waited for the peer, and how much we have written since its socket filled up.
         self._waited = 0.0
         self._unread: int | None = None
+        self._nudger: Nudger | None = None
 
     @property
     def is_held(self) -> bool:
@@ -63,6 +65,9 @@ class Connection(Protocol):
     def handshakeCompleted(self) -> None:
         handle = self.transport.getHandle()
         self._is_ready, self._is_anonymous, self._chain = True, is_anonymous(handle), chain_of(handle)
+        # It is all that tells mindstudio-probe from us before its first frame, which may itself need a nudge.
+        if handle.get_protocol_version_name() == "TLSv1.2":
+            self._nudger = Nudger(self._server.reactor.callLater, self._write)
         self.check_certificate(self._server.revoked())
 
     def dataReceived(self, data: bytes) -> None:
@@ -78,6 +83,7 @@ class Connection(Protocol):
         if isinstance(reason.value, SSL.Error) and not self._closing:
             self._server.note_refusal(f"TLS with {self._peer} failed: {failure_of(reason.value)}")
         self._closing = True
+        self._stop_nudging()
         self._server.forget(self)
         self._server.submit(lambda: self._inbound.close() if self._inbound else None)
 
@@ -92,6 +98,18 @@ class Connection(Protocol):
         pass
 
     def write(self, data: bytes) -> None:
+        if not (self._inbound and self._inbound.needs_nudges) or self._closing:
+            self._stop_nudging()
+        elif self._nudger and data:
+            self._nudger.start_over()
+        self._write(data)
+
+    def _stop_nudging(self) -> None:
+        if nudger := self._nudger:
+            self._nudger = None
+            nudger.stop()
+
+    def _write(self, data: bytes) -> None:
         if self._unread is not None:
             self._unread += len(data)
             if self._unread > MAX_UNREAD_BYTES:

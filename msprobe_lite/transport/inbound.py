@@ -41,6 +41,9 @@ class Peer(NamedTuple):
 
 
 class Inbound:
+    # Whether its peer, over TLS, sends only when it has just been sent something.
+    needs_nudges = False
+
     def __init__(
         self, new_receiver: ReceiverFactory, send: Callable[[bytes], None], decoder: FrameDecoder | None = None
     ) -> None:

@@ -71,6 +71,8 @@ class Reception:
 class UpstreamInbound(Inbound):
     """Its client takes every 29 bytes for an answer, so it is sent no notes."""
 
+    needs_nudges = True
+
     def __init__(
         self,
         reception: Reception,
