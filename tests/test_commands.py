@@ -39,7 +39,9 @@ def test_the_demo_and_a_reproducer_of_its_fault(tmp_path):
     assert sorted(order, key=done.stdout.index) == order
 
     options = {"cwd": tmp_path, "env": {"CUDA_VISIBLE_DEVICES": ""}}
-    done = run("msprobe-lite", "repro", ".", "hardswish_backward", "--shrink", "--simulate", "--fault", "F01", **options)
+    done = run(
+        "msprobe-lite", "repro", ".", "hardswish_backward", "--shrink", "--simulate", "--fault", "F01", **options
+    )
     assert done.returncode == 0 and re.search(r"self: float32 \[[1, ]+\]: \[+3\.0\]+\n", done.stdout), done
     launcher = ("python", "-m", "msprobe_lite.testing", "--simulate")
     assert [run(*launcher, *fault, "repro.py", **options).returncode for fault in (("--fault", "F01"), ())] == [1, 0]

@@ -1,21 +1,35 @@
 """A reproducer exits with 1 on the faulty device and with 0 on a healthy one, whole, from slices, or shrunk."""
 
+import ast
+import contextlib
+import copy
 import random
+import shutil
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from reproducers import drafted, exit_status, in_halves, with_a_wrong_piece, worst_of_each_operator, written
 from slice_cases import FAMILIES
-from support import capturing
+from support import SAMPLES, call_of, capturing, read_csv, tampered
 from torch.utils._python_dispatch import TorchDispatchMode
+from typer.testing import CliRunner
 
+from msprobe_lite.cli.commands import app
+from msprobe_lite.cli.repro_draft import draft_of
 from msprobe_lite.cli.repro_shrink import NotShrunk, shrunk
+from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.operators import kinds
-from msprobe_lite.records.call import Blank, leaves
-from msprobe_lite.records.policy import Policy
+from msprobe_lite.operators.schemas import call_by_name
+from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.call import leaves
+from msprobe_lite.records.call_codec import decode_call
+from msprobe_lite.records.policy import Policy, Tolerance
+from msprobe_lite.report.picking import pick_call
+from msprobe_lite.report.reading import find_store
 from msprobe_lite.testing import FAULTS, inject
 from msprobe_lite.testing.device import _FaultyDevice
-
 
 STORE = "msprobe_20261225000000.sqlite"
 

@@ -62,7 +62,8 @@ SHIPPED = [
     ("hardswish", "13", "F01", {(dtype, "backward") for dtype in THREE}),
     ("masked_scatter_backward", "17x17", "F02", {(dtype, "backward") for dtype in THREE}),
     ("softmax_cross_entropy", "4x1000", "F06", {("float16", "forward"), ("bfloat16", "forward")}),
-    ("mul", "30x20", "F03", {(dtype, way) for dtype in MIXED for way in ("forward", "backward")}),
+    # Only a tiny bf16 value loses bits in fp16, so that pair takes many elements.
+    ("mul", "300x200", "F03", {(dtype, way) for dtype in MIXED for way in ("forward", "backward")}),
 ]
 
 

@@ -180,5 +180,11 @@ def test_its_package_and_ours_share_no_file_and_both_import(release):
     assert installed.isdisjoint({file.parts[0] for file in theirs.files} | theirs.entry_points.names)
     script = "import msprobe, msprobe_lite; print(msprobe.__path__[0], msprobe_lite.attach.__name__)"
     for folders in itertools.permutations([ROOT, UPSTREAM / release]):
-        done = run(sys.executable, "-c", script, cwd=PROGRAMS, env={"PYTHONPATH": os.pathsep.join(map(str, folders))})
+        done = run(
+            sys.executable,
+            "-c",
+            script,
+            cwd=PROGRAMS,
+            env={"PYTHONPATH": os.pathsep.join(map(str, [*folders, UPSTREAM / "libraries"]))},
+        )
         assert done.stdout == f"{UPSTREAM / release / 'msprobe'} attach\n", done.stderr

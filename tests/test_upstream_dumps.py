@@ -11,7 +11,6 @@ from support import SAMPLES, read_csv, run
 from msprobe_lite.cli.check_dumps import open_dumps
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.result import Status
-from msprobe_lite.testing import inject
 from msprobe_lite.testing.device import _FaultyDevice
 from msprobe_lite.upstream.drawing import drawn
 from msprobe_lite.upstream.dump_files import dumps_in
@@ -45,7 +44,7 @@ def tamper(path):
 @pytest.mark.parametrize("task", ["tensor", "statistics"])
 def test_a_healthy_dump_passes(task):
     results = verdicts(DUMPS / task)
-    print({k:(v.status, v.message) for k,v in results.items() if v.status is not Status.PASS})
+    print({k: (v.status, v.message) for k, v in results.items() if v.status is not Status.PASS})
     assert len(results) == len(with_status(results, Status.PASS)) == 29
 
 

@@ -20,8 +20,8 @@ from upstream_frames import frame, pickled, verdict_on_pickle
 
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.result import Status
-from msprobe_lite.transport.inbound import Peer
 from msprobe_lite.transport.connection import IDLE_SECONDS
+from msprobe_lite.transport.inbound import Peer
 from msprobe_lite.transport.nudging import FILLER, MOST_FILLERS, Nudger
 from msprobe_lite.upstream.pickles import read_pickle
 from msprobe_lite.upstream.values import Thaw
@@ -67,6 +67,7 @@ def exchange(server, stream):
 def test_its_frames_get_the_answers_of_its_own_server(plain, release, passing, skipped):
     replies, rows = exchange(plain, sample_stream(release))
     assert replies == sample_replies(release)
+    print(rows)
     for name, words in (skipped | {"Tensor.add_.0": "in place"}).items():
         status, row = rows.pop(name)
         assert status == "SKIP" and words in row["Message"]
@@ -141,7 +142,9 @@ class Calling:
     ],
 )
 def test_any_other_global_is_refused_and_nothing_runs(tmp_path, make, named, plainly):
-    data = pickled("Torch.exp.0", (Calling(collections.OrderedDict, [("a", make(str(tmp_path / "ran")))]),), {}, X, plainly=plainly)
+    data = pickled(
+        "Torch.exp.0", (Calling(collections.OrderedDict, [("a", make(str(tmp_path / "ran")))]),), {}, X, plainly=plainly
+    )
     verdict = verdict_on_pickle("Torch.exp.0", data)
     assert verdict.status is Status.SKIP and f"{named}, which is not a tensor or a plain value" in verdict.message
     assert not list(tmp_path.iterdir())
@@ -188,9 +191,10 @@ def test_a_damaged_pickle_gets_a_verdict_and_never_an_exception():
     for _ in range(400):
         data = bytearray(whole)
         data[draw.randrange(len(data))] = draw.randrange(256)
-        messages.add(verdict_on_pickle("Torch.exp.0", bytes(data[: draw.choice([None, draw.randrange(len(data))])])).message)
+        messages.add(
+            verdict_on_pickle("Torch.exp.0", bytes(data[: draw.choice([None, draw.randrange(len(data))])])).message
+        )
     assert any("damaged or cut short" in message for message in messages)
-    print(messages)
 
 
 def test_nudges_add_up_to_whole_answers_and_never_fill_a_clients_queue():

@@ -199,7 +199,7 @@ def test_what_is_no_run_is_refused_in_one_line(tmp_path):
 
 
 def test_a_version_1_store_is_reported_without_torch_or_pandas(tmp_path):
-    shutil.copy(next((SAMPLES / "v1").glob("*.sqlite")), tmp_path)
+    shutil.copy(next((SAMPLES / "v1").glob("msprobe_*.sqlite")), tmp_path)
     done = run(sys.executable, "-X", "importtime", "-m", "msprobe_lite", "report", tmp_path)
     assert done.returncode == 1
     assert Page(next(tmp_path.glob("*.html"))).after("h3") == ["Aten.abs"]
@@ -258,10 +258,10 @@ def test_diff_names_the_change(tmp_path, old, new, kind, status):
 
 
 def test_diff_calls_a_bias_within_the_bound_a_loss(tmp_path):
-    call = call_of(torch.exp, 0.6 * torch.rand(4096))
-    biased = check(tampered(call, lambda values: (values.view(torch.int32) + 2).view(torch.float32)))
+    call = call_of(torch.mul, 1 + 0.4 * torch.rand(4096), 1 + 0.4 * torch.rand(4096))
+    biased = check(tampered(call, lambda values: (values.view(torch.int32) + 1).view(torch.float32)))
     assert biased.status is WARNING
-    assert changes(tmp_path, [check(call)], [biased]) == ([("lost accuracy", "exp")], 0)
+    assert changes(tmp_path, [check(call)], [biased]) == ([("lost accuracy", "mul")], 0)
 
 
 def test_diff_tells_a_fix_from_other_data(tmp_path):

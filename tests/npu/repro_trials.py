@@ -5,14 +5,24 @@ import trials  # noqa: F401 (it simulates the NPU)
 from reproducers import drafted, exit_status, worst_of_each_operator, written
 from support import capturing
 
+from msprobe_lite import MsprobeError
 from msprobe_lite.testing import NPU_FAULTS, inject
 
 
-@pytest.mark.parametrize("fault", NPU_FAULTS)
-def test_each_fault_is_reproduced(fault, tmp_path):
+def wrong_calls(fault):
     operators = NPU_FAULTS[fault].operators
     with inject(fault), capturing(include=tuple(operators)) as calls:
         NPU_FAULTS[fault].workload("npu")
-    for call in worst_of_each_operator(calls, operators):
+    return worst_of_each_operator(calls, operators)
+
+
+@pytest.mark.parametrize("fault", sorted(NPU_FAULTS.keys() - {"N30"}))
+def test_each_fault_is_reproduced(fault, tmp_path):
+    for call in wrong_calls(fault):
         script = written(drafted(call), tmp_path)
         assert (exit_status(script, inject(fault)), exit_status(script)) == (1, 0), call.op
+
+
+def test_a_mask_that_contradicts_its_output_is_refused():
+    with pytest.raises(MsprobeError, match="cannot test a single draw"):
+        drafted(wrong_calls("N30")[0])

@@ -158,7 +158,9 @@ class Timeline:
             self._trees.add(id(module))
             for name, weight in chain(module._parameters.items(), module._buffers.items()):
                 label = f"{bare_path(path)}.{name}".removeprefix(".")
-                if known := self._weights.get(id(weight)):
+                if nn.parameter.is_lazy(weight):  # it has no shape until its module has run
+                    self.left_out += 1
+                elif known := self._weights.get(id(weight)):
                     if known[1] != label and len(self.ties) < MOST_WEIGHTS:
                         self.ties[label] = known[1]
                 elif weight is not None and len(self._weights) < MOST_WEIGHTS:
