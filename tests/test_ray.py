@@ -277,7 +277,8 @@ def test_the_hook_checks_every_kind_of_worker_in_one_run(head, ray_server):
     doomed, job = sorted(tables)
     assert (doomed[0], "incomplete: rank 0" in doomed[2]) == ("doomed", True)
     assert (job[0][:4], job[1]) == ("ray-", "no wrong operator")
-    rows = [row for path in re.findall(r"\S+\.csv", job[2]) for row in read_csv(path)]
+    files = re.search(r"(api_precision_compare_result_\d+_)\S+ and 2 more ranks", job[2])[1]
+    rows = [row for path in ray_server.out.glob(f"{files}*") if "_own_" not in path.name for row in read_csv(path)]
     steps = defaultdict(list)
     for row in rows:
         if row["Module"] == "1":

@@ -128,8 +128,7 @@ def test_slices_find_their_places_in_the_whole_call(tmp_path):
             draft = drafted(with_a_wrong_piece(in_halves(op, arguments)))
             assert exit_status(written(draft, tmp_path), runs=1) == 0, op
             whole |= {name} if "amid seeded filler" in draft.notes[0] else set()
-    print(whole, FAMILIES.keys() - whole)
-    assert whole >= {"products"}
+    assert all("attention" in name or name == "cache_writes" for name in FAMILIES.keys() - whole)
 
 
 def wrong_tanh(**changes):

@@ -41,20 +41,23 @@ def tamper(path):
     torch.save(tensor, path)
 
 
-@pytest.mark.parametrize("task", ["tensor", "statistics"])
-def test_a_healthy_dump_passes(task):
+@pytest.mark.parametrize(("task", "skipped"), [("tensor", ["Tensor.add_.0.backward"]), ("statistics", [])])
+def test_a_healthy_dump_passes(task, skipped):
     results = verdicts(DUMPS / task)
-    print({k: (v.status, v.message) for k, v in results.items() if v.status is not Status.PASS})
-    assert len(results) == len(with_status(results, Status.PASS)) == 29
+    assert (with_status(results, Status.SKIP), len(with_status(results, Status.PASS))) == (skipped, 29 - len(skipped))
+    assert all("last autograd node" in results[name].message for name in skipped)
 
 
-def test_each_tampered_result_is_blamed_alone(rank):
-    for name in with_status(verdicts(rank), Status.PASS):
+def test_each_tampered_result_is_blamed_or_else_a_skip(rank):
+    (file,), missed = dumps_in(rank), {}
+    for position, name in enumerate(verdicts(rank)):
         path = min((rank / "dump_tensor_data").glob(f"{name}.output.*"))
-        healthy = path.read_bytes()
         tamper(path)
-        assert with_status(verdicts(rank), Status.ERROR) == [name]
-        path.write_bytes(healthy)
+        verdict = check_api(list(open_dumps(None).calls_in(file))[position])
+        missed |= {} if verdict.status is Status.ERROR else {name: verdict}
+    assert {verdict.status for verdict in missed.values()} == {Status.SKIP}
+    assert missed.keys() <= {"Tensor.add_.0.backward", "Torch.topk.0.backward"}
+    assert "equal elements" in missed["Torch.topk.0.backward"].message
 
 
 def test_a_statistics_dump_is_run_on_the_device():

@@ -54,24 +54,27 @@ def exchange(server, stream):
     wait_until(lambda: "result_" in server.output[start:])
     (path,) = set(server.out.glob("*result*.csv")) - before
     rows = read_csv(path)
-    return replies, {r["API Name"]: ((r["Forward Test Success"] + r["Backward Test Success"]).strip(), r) for r in rows}
+    sides = ("Forward Test Success", "Backward Test Success")
+    return replies, [(row["API Name"], "".join(map(row.get, sides)).strip(), row["Message"]) for row in rows]
 
 
 @pytest.mark.parametrize(
     ("release", "passing", "skipped"),
     [
-        ("1.0.3", "Tensor.__getitem__.0", {"Functional.linear.1": "gradients that 1.0.3 sends"}),
+        ("1.0.3", "Tensor.__getitem__.0", {"Functional.linear.0": "gradients that 1.0.3 sends"}),
         ("8.1.2", "Aten.mm.0", {"Tensor.to.0": "8.1.2 also sends"}),
     ],
 )
 def test_its_frames_get_the_answers_of_its_own_server(plain, release, passing, skipped):
     replies, rows = exchange(plain, sample_stream(release))
     assert replies == sample_replies(release)
-    print(rows)
-    for name, words in (skipped | {"Tensor.add_.0": "in place"}).items():
-        status, row = rows.pop(name)
-        assert status == "SKIP" and words in row["Message"]
-    assert len(rows) == 4 and passing in rows and {status for status, _ in rows.values()} == {"pass"}
+    passed = {name for name, status, _ in rows if status == "pass"}
+    assert passed == {"Functional.linear.0", "Torch.softmax.0", "Torch.topk.0", passing}
+    reasons, due = (
+        {name: why for name, status, why in rows if status == "SKIP"},
+        skipped | {"Tensor.add_.0": "in place"},
+    )
+    assert len(rows) == 6 and all(words in reasons[name] for name, words in due.items())
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -80,7 +83,7 @@ def test_a_damaged_frame_is_asked_for_again_and_a_repeat_is_judged_once(plain, r
     damaged = whole[:-1] + bytes([whole[-1] ^ 1])
     replies, rows = exchange(plain, damaged + whole + whole + frame(STOP, 1, release=release))
     assert [replies[n : n + 5] for n in range(0, len(replies), 29)] == b"ERROR OK___ OK___ OVER_ KILL_".split()
-    assert [(name, status) for name, (status, _) in rows.items()] == [("Torch.exp.0", "pass")]
+    assert rows == [("Torch.exp.0", "pass", "")]
 
 
 class Nowhere:
