@@ -1,7 +1,6 @@
 """The programs, run as a user runs them."""
 
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -42,7 +41,7 @@ def test_the_demo_and_a_reproducer_of_its_fault(tmp_path):
     done = run(
         "msprobe-lite", "repro", ".", "hardswish_backward", "--shrink", "--simulate", "--fault", "F01", **options
     )
-    assert done.returncode == 0 and re.search(r"self: float32 \[[1, ]+\]: \[+3\.0\]+\n", done.stdout), done
+    assert done.returncode == 0 and "self: bfloat16 [1]: [3.0]" in done.stdout, done
     launcher = ("python", "-m", "msprobe_lite.testing", "--simulate")
     assert [run(*launcher, *fault, "repro.py", **options).returncode for fault in (("--fault", "F01"), ())] == [1, 0]
 

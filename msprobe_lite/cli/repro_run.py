@@ -51,6 +51,7 @@ def _about(row: Row, draft: Draft) -> list[str]:
     return [
         f"{row.name}: {draft.judged.result.message}",
         f"From {', '.join(filter(None, place))}.",
-        f"On {', '.join(filter(None, (device.type, device.chip, device.versions, *device.modes.values())))}.",
+        f"On {', '.join(filter(None, (device.type, device.chip, device.versions)))}.",
+        *[f"In force: {'; '.join(device.modes.values())}."] * bool(device.modes),
         *draft.notes,
     ]
