@@ -1,7 +1,10 @@
 """What a watcher sees, and that it changes nothing."""
 
 import copy
+import gc
 import inspect
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from support import capturing
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from msprobe_lite.capture import recorder, snapshots
+from msprobe_lite.capture import recorder, snapshots, teardown
 from msprobe_lite.compare import check
 from msprobe_lite.records.result import Status
 
@@ -255,3 +258,22 @@ def test_a_tensor_whose_memory_was_freed_is_not_read():
     with capturing() as calls:
         assert not torch.zeros_like(shard).any()
     assert "has been freed" in calls.one("zeros_like").unrecorded
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_gloos_threads_get_the_gil_before_ddp_joins_them(monkeypatch, is_given):
+    events = []
+    monkeypatch.setattr(teardown, "time", SimpleNamespace(sleep=lambda _: events.append("pause")))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model := nn.Linear(2, 2))
+        wrapped.freed_with_the_reducer = part = torch.ones(1)
+        weakref.finalize(part, events.append, "freed")
+        with capturing(*[model] * is_given, everything=False):
+            for _ in range(2):
+                wrapped(torch.ones(2)).sum().backward()
+        del wrapped, part
+        gc.collect()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert events == ["pause", "freed"]

@@ -23,6 +23,7 @@ from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.recorder import Recorder, is_helping_process
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.steps import Steps
+from msprobe_lite.capture.teardown import pause_before_freeing
 from msprobe_lite.capture.values.keeper import Keeper, SendValues
 from msprobe_lite.records.summary import Tally
 
@@ -192,7 +193,8 @@ class Watcher:
             self._recorder.ledger.fault("following modules and steps", error)
 
     def _module_starts(self, module: nn.Module, args: Any, frame: FrameType) -> None:
-        outermost = self._modules.current is None
+        if outermost := self._modules.current is None:
+            pause_before_freeing(module)
         if self._modules.enter(module, frame):
             self._model_starts(module)
             if self._can_do_without_modules():

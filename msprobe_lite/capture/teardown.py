@@ -1,0 +1,19 @@
+"""Steers round a deadlock in torch that our threads make likelier.
+
+Freeing DDP after `destroy_process_group` joins gloo's threads with the GIL held, and they need the GIL to drop their
+last collective.
+"""
+
+import time
+import weakref
+
+from torch import nn
+
+_PAUSE_SECONDS = 0.1
+_known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+def pause_before_freeing(module: nn.Module) -> None:
+    if isinstance(module, nn.parallel.DistributedDataParallel) and id(module) not in _known:
+        _known[id(module)] = module
+        weakref.finalize(module, time.sleep, _PAUSE_SECONDS).atexit = False
