@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import warnings
 import weakref
 from types import SimpleNamespace
 
@@ -277,3 +278,15 @@ def test_gloos_threads_get_the_gil_before_ddp_joins_them(monkeypatch, is_given):
     finally:
         torch.distributed.destroy_process_group()
     assert events == ["pause", "freed"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("everything", [False, True])
+def test_tracing_a_model_gives_the_same_graph_and_no_warning(everything):
+    model, inputs = nn.Sequential(nn.Linear(3, 3), nn.ReLU()), torch.ones(2, 3)
+    with capturing(model, everything=everything), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model(inputs).sum().backward()
+        graph = torch.jit.trace(model, inputs).inlined_graph
+    assert [node.kind() for node in graph.nodes() if "aten" in node.kind()] == ["aten::linear", "aten::relu"]
+    assert not [each for each in caught if each.category is torch.jit.TracerWarning]
