@@ -227,3 +227,14 @@ def test_a_dropout_mask_is_packed():
     calls = judged(functional.dropout, randn(10, 13, grad=True))
     mask = calls.one("native_dropout").result[1]
     assert (mask.dtype, mask.shape) == (torch.uint8, (32,))
+
+
+def test_it_counts_integers():
+    assert torch.histc(torch.tensor([0, 2, 2], dtype=torch.int32).to(DEVICE), 3, 0, 2).tolist() == [1, 0, 2]
+
+
+def test_moving_a_model_keeps_its_weights_tied():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = weight = model[0].weight
+    model.to(DEVICE)
+    assert model[0].weight is model[1].weight is weight and weight.device.type == "npu"

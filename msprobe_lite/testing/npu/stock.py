@@ -31,6 +31,9 @@ def register() -> None:
     implement(aten.record_stream.default, lambda tensor, stream: None)
     implement(aten.isfinite.default, on_host(aten.isfinite.default, torch.isfinite))
     implement(aten.isfinite.default, _without_derivative(aten.isfinite.default), "AutogradPrivateUse1")
+    implement(aten.histc.default, on_host(aten.histc.default, _histc))
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        implement(aten._has_compatible_shallow_copy_type.default, _can_swap_data, key)
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
         if name.startswith("aten::") and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "PrivateUse1"):
             op = overload(name)
@@ -56,6 +59,16 @@ def _cpu_kernel(op: Overload) -> Kernel:
         return op(*values, **kwargs)
 
     return call
+
+
+def _histc(tensor: Tensor, *arguments: Any) -> Tensor:
+    """Unlike the CPU, accelerators take integers, and mixtures of experts count on that."""
+    return torch.histc(tensor if tensor.is_floating_point() else tensor.double(), *arguments).to(tensor.dtype)
+
+
+def _can_swap_data(*tensors: Tensor) -> bool:
+    """Else moving a model would give it new parameters, and untie its weights."""
+    return all(each.layout is torch.strided and each.device.type in ("cpu", "npu") for each in tensors)
 
 
 def _without_derivative(op: Overload) -> Kernel:
