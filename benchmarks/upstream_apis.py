@@ -121,6 +121,8 @@ def trials(api, function, args, kwargs):
         args, kwargs, given, produced, operators = gradients_of(function, args, kwargs)
     except Exception:
         return
+    if any(each is not None and each.layout != torch.strided for each in produced):
+        return
     healthy = verdict_on_dumped(api, args, kwargs, given, produced)
     yield "healthy dumped backward", api, healthy
     if healthy.status is not Status.SKIP and (wrong := tampered([each for each in produced if each is not None])):

@@ -89,8 +89,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     # The simulated NPU has no recurrent layers.
     parser.add_argument("--models", nargs="+", default=[name for name in ZOO if "lstm" not in name])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3])
+    parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     simulate_npu()

@@ -25,6 +25,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from msprobe_lite.records.values import positions
 from msprobe_lite.report.values.comparing import compare_values
 
 
@@ -64,6 +65,23 @@ def test_a_deep_model_agrees_with_itself_in_another_precision(beside, precision)
 
 def test_healthy_runs_agree_while_their_weights_drift(beside):
     assert "step 0-3" in assert_agree(beside(healthy(steps=4), healthy("autocast", steps=4)))
+
+
+def test_a_drift_that_the_sample_of_a_weight_misses_is_no_fault(beside):
+    def run(flips):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
+        optimizer, inputs = torch.optim.Adam(model.parameters(), 1e-3), torch.randn(8, 64)
+        unsampled = sorted(set(range(64 * 64)) - set(positions(64 * 64)))
+        with keeping(model, steps=range(2)) as kept:
+            for _ in range(2):
+                model(inputs).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                model[0].weight.data.view(-1)[unsampled[::97]] += 2e-3 * flips
+        return kept
+
+    assert "step 0-1" in assert_agree(beside(run(False), run(True)))
 
 
 def test_an_epsilon_shows_as_a_gain_or_else_is_mentioned(beside):

@@ -11,7 +11,7 @@ from msprobe_lite.report.reading import Kept, Reader, reading
 from msprobe_lite.report.terminal import counted, printable
 from msprobe_lite.report.values import wording
 from msprobe_lite.report.values.pairing import Track, owner_of
-from msprobe_lite.report.values.updates import other_update
+from msprobe_lite.report.values.updates import hidden_drift, other_update
 from msprobe_lite.report.values.walk import FAR, Outcome, Walk
 
 AGREE, PART, UNKNOWN = 0, 1, 2
@@ -83,8 +83,9 @@ def _compare(old: Reader, new: Reader, ones: Steps, twos: Steps, notes: list[str
     agreed: dict[int, list[Outcome]] = {}
     for step in sorted({step for process, step in common if process in processes}):
         keys = ((process, step) for process in processes if (process, step) in common)
+        tracks = {key[0]: (Track(old.values_body(ones[key])), Track(new.values_body(twos[key]))) for key in keys}
         outcomes = {
-            key[0]: Walk(Track(old.values_body(ones[key])), Track(new.values_body(twos[key]))).run() for key in keys
+            process: Walk(*both, hidden_drift(before.get(process), both[0])).run() for process, both in tracks.items()
         }
         verdicts = [
             (order, process, verdict)

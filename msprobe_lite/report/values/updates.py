@@ -6,11 +6,28 @@ from statistics import median
 from msprobe_lite.records.values import OUTSIDE
 from msprobe_lite.report.terminal import counted
 from msprobe_lite.report.values.gaps import FEW, UNITS, rms
+from msprobe_lite.report.values.pairing import Track
 from msprobe_lite.report.values.walk import Outcome
 
 # Over more steps, healthy runs go their own ways.
 _LONGEST = 10
 _MOST_RATIO, _LEAST_COSINE, _QUIET = 1.25, 0.7, 0.2
+# Adam may move an element the other way for a rounding of its gradient. If one in 64 does, which a sample can miss, the
+# weights are apart by this share of their move.
+_HIDDEN_SHARE = 0.25
+
+
+def hidden_drift(before: Outcome | None, now: Track) -> float:
+    """How far apart trained weights may be, as a share of their size, although their samples agree."""
+    moves = []
+    for label, position in now.held[OUTSIDE, "weight"].items():
+        earlier = before.pairing.old.held[OUTSIDE, "weight"].get(label) if before else None
+        if before and earlier is not None and len(now.samples[position].shape) > 1:
+            was = before.pairing.old.numbers(before.pairing.old.samples[earlier])
+            numbers = now.numbers(now.samples[position])
+            if len(was) == len(numbers) and was != numbers and rms(numbers):
+                moves.append(rms([one - two for one, two in zip(numbers, was, strict=True)]) / rms(numbers))
+    return max(UNITS["bfloat16"], _HIDDEN_SHARE * median(moves or [0.0]))
 
 
 def other_update(before: Outcome, after: Outcome) -> str:

@@ -59,7 +59,8 @@ class Outcome:
 
 
 class Walk:
-    def __init__(self, old: Track, new: Track) -> None:
+    def __init__(self, old: Track, new: Track, drift: float) -> None:
+        """`drift` is the gap that the step begins with, if either run has trained."""
         self._old, self._new, self._pairing = old, new, Pairing(old, new)
         self._allowance, self._outcome = Allowance(self._pairing), Outcome(self._pairing)
         self._unheard = (deque(old.values.remarks), deque(new.values.remarks))
@@ -68,6 +69,7 @@ class Walk:
         self._rerouted: set[int] = set()
         self._agreed: set[tuple[int, str, str]] = set()
         self._is_trained = old.values.trained or new.values.trained
+        self._allowance.noise = drift if self._is_trained else 0.0
         self._has_half = any(remark.words == "float16" for track in (old, new) for remark in track.values.remarks)
         self._knows_scale = False
 
