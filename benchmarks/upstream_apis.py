@@ -113,7 +113,8 @@ def trials(api, function, args, kwargs):
     yield "healthy forward", api, healthy
     if healthy.status is not Status.SKIP:
         with contextlib.suppress(RuntimeError, ValueError, TypeError):
-            if any(getattr(value, "dtype", None) in DTYPES[1:] for value in tree_leaves(args)):
+            is_narrow = any(getattr(value, "dtype", None) in DTYPES[1:] for value in tree_leaves(args))
+            if is_narrow and "nextafter" not in api:  # which means something else in fp32
                 yield "healthy forward", api, verdict_on(api, *after, rounding_once(function, args, kwargs, native))
         if wrong := tampered(native):
             yield "tampered forward", api, verdict_on(api, *after, wrong)

@@ -21,6 +21,8 @@ def rms_norm(x, gamma, epsilon):
 X, HALF = randn(6, 16), randn(6, 16, dtype=torch.bfloat16)
 CALLS = {
     "Functional.linear": (F.linear, (randn(2, 6, 16), randn(5, 16), randn(5)), {}),
+    "Functional.linear of a vector": (F.linear, (randn(16), randn(5, 16), randn(5)), {}),
+    "Torch.stft": (torch.stft, (randn(40), 8), {"window": torch.ones(8), "return_complex": True}),
     "Functional.conv2d": (F.conv2d, (randn(1, 2, 6, 6), randn(3, 2, 3, 3)), {"padding": 1}),
     "Functional.cross_entropy": (F.cross_entropy, (X, torch.arange(6)), {"label_smoothing": 0.1}),
     "Functional.layer_norm": (F.layer_norm, (HALF, (16,)), {}),
@@ -44,7 +46,7 @@ def test_a_right_result_passes_and_one_wrong_element_is_blamed(api):
     first, *rest = tree_leaves(function(*args, **kwargs))
     wrong = first.contiguous().clone()
     wrong.view(-1)[-1] += first.abs().max()
-    verdicts = [verdict_on(api, args, kwargs, (each, *rest) if rest else each) for each in (first, wrong)]
+    verdicts = [verdict_on(api.split()[0], args, kwargs, (each, *rest) if rest else each) for each in (first, wrong)]
     assert [verdict.status for verdict in verdicts] == [Status.PASS, Status.ERROR], verdicts[0].message
 
 

@@ -43,8 +43,14 @@ _STRAY = "; 8.1.2 also sends the calls with which it copies and saves its own te
 NO_CAST = f"it casts nothing, and only moves a tensor between devices{_STRAY}"
 _REASONS = {
     "stride": f"{_NOT_A_COMPUTATION}{_STRAY}",
-    **dict.fromkeys(["empty", "empty_like", "empty_strided", "resize_", "resize_as_"], "it leaves memory unwritten"),
-    **dict.fromkeys(["numpy", "detach", "set_", "as_strided", "_reshape_alias"], _NOT_A_COMPUTATION),
+    **dict.fromkeys(
+        families("empty empty_like empty_strided new_empty new_empty_strided resize_ resize_as_"),
+        "it leaves memory unwritten",
+    ),
+    **dict.fromkeys(
+        families("numpy detach set_ as_strided _reshape_alias _unsafe_view view_as_complex view_as_real"),
+        _NOT_A_COMPUTATION,
+    ),
 }
 _NOT_REPLAYED = {
     "distributed": "a collective cannot be judged from one rank's call",

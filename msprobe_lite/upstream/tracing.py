@@ -74,6 +74,9 @@ class Trace(TorchDispatchMode):
             self._admit(func, named)
         targets = tensors_in([named.get(name) for name in schemas.written_arguments(func)])
         self.written |= {each for each, own in self.inputs.items() if any(shares(own, other) for other in targets)}
+        if self.last and targets and not computes:  # `squeeze_` and its like would change the shapes that it gave
+            kept = [each.detach() if isinstance(each, Tensor) else each for each in self.last.outputs]
+            self.last = replace(self.last, outputs=kept)
         result = func(*args, **kwargs)
         self.views += not computes
         if computes:
