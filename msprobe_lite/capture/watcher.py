@@ -187,7 +187,8 @@ class Watcher:
     @torch._disable_dynamo  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
     def _shielded(self, action: Callable[..., None], *arguments: Any) -> None:
         try:
-            if not (is_looking_away() or torch.jit.is_tracing()):  # the tracer would warn of each tensor that we read
+            # `torch.jit.trace` would warn of each tensor that we read.
+            if not (is_looking_away() or torch._C._get_tracing_state()):
                 action(*arguments)
         except Exception as error:
             self._recorder.ledger.fault("following modules and steps", error)
