@@ -29,17 +29,25 @@ class Calls(list):
 
 
 @contextlib.contextmanager
-def capturing(*models, everything=False, step_bytes=2**40):
-    """Without `everything`, the first call of each signature."""
-    share, sampling.REPEAT_SHARE = sampling.REPEAT_SHARE, 0
+def watching(models, selection, send_values=None):
     calls = Calls()
-    watcher = Watcher(models, Selection(everything, steps=range(10**6), step_bytes=step_bytes), calls, lambda: None)
+    watcher = Watcher(models, selection, calls, lambda: None, send_values)
     watcher.start()
     try:
         yield calls
     finally:
         watcher.stop(same_block_as_start=True)
         watcher.finish()
+
+
+@contextlib.contextmanager
+def capturing(*models, everything=False, step_bytes=2**40):
+    """Without `everything`, the first call of each signature."""
+    share, sampling.REPEAT_SHARE = sampling.REPEAT_SHARE, 0
+    try:
+        with watching(models, Selection(everything, steps=range(10**6), step_bytes=step_bytes)) as calls:
+            yield calls
+    finally:
         sampling.REPEAT_SHARE = share
 
 

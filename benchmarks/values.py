@@ -11,11 +11,10 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from harness import Calls
+from harness import watching
 from zoo import OPTIMIZERS, ZOO, build
 
 from msprobe_lite.capture.selection import Selection
-from msprobe_lite.capture.watcher import Watcher
 from msprobe_lite.records.values import encode_values
 from msprobe_lite.report.store import Store, ValuesRow
 from msprobe_lite.report.values.comparing import compare_values
@@ -54,18 +53,13 @@ def store_of(folder, name, device, precision, seed, steps, mistake=None):
         body = encode_values(values, numbers, 1)
         rows.append(ValuesRow("client", len(rows), "", 0, values.step, lambda: body))
 
-    watcher = Watcher([model], Selection(steps=range(steps), include=("Step.values",)), Calls(), lambda: None, keep)
-    watcher.start()
-    try:
+    with watching([model], Selection(steps=range(steps), include=("Step.values",)), keep):
         for _ in range(steps):
             with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
                 loss = model(**batch)["loss"]
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-    finally:
-        watcher.stop(same_block_as_start=True)
-        watcher.finish()
     with contextlib.closing(Store.create(Path(tempfile.mkdtemp(dir=folder)), None)) as store:
         store.write([], {}, {}, rows)
     return store.path

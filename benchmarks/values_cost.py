@@ -10,11 +10,10 @@ from functools import cache
 
 import torch
 import transformers as hf
-from harness import Calls, body_of
+from harness import body_of, watching
 from torch.profiler import ProfilerActivity, profile
 
 from msprobe_lite.capture.selection import Selection
-from msprobe_lite.capture.watcher import Watcher
 from msprobe_lite.operators.schemas import why_nothing_to_check
 from msprobe_lite.records.values import encode_values
 
@@ -44,7 +43,7 @@ def costs(layers, keeps, counts):
     torch.manual_seed(0)
     sizes = {"vocab_size": 500, "hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": layers}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=2, use_cache=False))
-    optimizer, calls, bodies, spent = torch.optim.AdamW(model.parameters(), 1e-4, foreach=True), Calls(), [], {}
+    optimizer, bodies, spent = torch.optim.AdamW(model.parameters(), 1e-4, foreach=True), [], {}
 
     def step():
         tokens = torch.randint(500, (2, 24))
@@ -58,19 +57,16 @@ def costs(layers, keeps, counts):
         bodies.append(encode_values(values, numbers, 1))
 
     # So little that no call is taken twice: how many are depends on the clock.
-    watcher = Watcher([model], Selection(overhead=1e-9), calls, lambda: None, keep if keeps else None)
-    watcher.start()
-    for number in range(max(STEPS) + 1):
-        if counts and number in STEPS:
-            with profile(activities=[ProfilerActivity.CPU]) as profiler:
+    with watching([model], Selection(overhead=1e-9), keep if keeps else None) as calls:
+        for number in range(max(STEPS) + 1):
+            if counts and number in STEPS:
+                with profile(activities=[ProfilerActivity.CPU]) as profiler:
+                    step()
+                spent[number] = sum((kernels_in(each) for each in profiler.events() if not each.cpu_parent), Counter())
+            else:
+                began = time.process_time()
                 step()
-            spent[number] = sum((kernels_in(each) for each in profiler.events() if not each.cpu_parent), Counter())
-        else:
-            began = time.process_time()
-            step()
-            spent[number] = time.process_time() - began
-    watcher.stop(same_block_as_start=True)
-    watcher.finish()
+                spent[number] = time.process_time() - began
     return spent, sum(len(body_of(call)) for call in calls if not call.origin.step), [*map(len, bodies)]
 
 

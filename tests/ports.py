@@ -6,12 +6,11 @@ import itertools
 from types import SimpleNamespace
 
 import torch
-from support import Captured
+from support import Captured, watched_into
 from torch import nn
 from torch.nn import functional
 
 from msprobe_lite.capture.selection import Selection
-from msprobe_lite.capture.watcher import Watcher
 from msprobe_lite.records.values import encode_values
 from msprobe_lite.report.store import Store, ValuesRow
 from msprobe_lite.report.values.comparing import compare_values
@@ -185,14 +184,9 @@ class _Bodies(Captured):
 @contextlib.contextmanager
 def keeping(*models, faults=0, **selection):
     kept = _Bodies()
-    kept.watcher = Watcher(models, Selection(**selection), kept, lambda: None, kept.keep)
-    kept.watcher.start()
-    try:
+    with watched_into(kept, models, Selection(**selection), kept.keep):
         yield kept
-    finally:
-        kept.watcher.stop(same_block_as_start=True)
-        kept.watcher.finish()
-    assert kept.watcher.tally().capture_faults == faults
+    assert kept.tally.capture_faults == faults
 
 
 def trained(model, device="cpu", precision="float32", tokens=None, steps=1, optimizer=torch.optim.AdamW, **selection):

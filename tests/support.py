@@ -53,10 +53,13 @@ class Captured(list):
         return [(result.op, result.status.word, result.message) for result in results if result.status != Status.PASS]
 
 
-@contextlib.contextmanager
 def capturing(*models, everything=True, **selection):
-    calls = Captured()
-    calls.watcher = Watcher(models, Selection(everything, **selection), calls, lambda: None)
+    return watched_into(Captured(), models, Selection(everything, **selection))
+
+
+@contextlib.contextmanager
+def watched_into(calls, models, selection, send_values=None):
+    calls.watcher = Watcher(models, selection, calls, lambda: None, send_values)
     calls.watcher.start()
     try:
         yield calls
