@@ -10,10 +10,10 @@ import weakref
 from torch import nn
 
 _PAUSE_SECONDS = 0.1
-_known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def pause_before_freeing(module: nn.Module) -> None:
-    if isinstance(module, nn.parallel.DistributedDataParallel) and id(module) not in _known:
-        _known[id(module)] = module
+    if isinstance(module, nn.parallel.DistributedDataParallel) and module not in _known:
+        _known.add(module)
         weakref.finalize(module, time.sleep, _PAUSE_SECONDS).atexit = False

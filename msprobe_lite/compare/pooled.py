@@ -62,6 +62,10 @@ class _Sample:
         terms = weights * ((values - rounded(self.reference, self.dtype)) / self.allowed).nan_to_num(0, 0, 0)
         return float(terms.sum() / weights.square().sum()), float(terms.sum().abs() / terms.norm())
 
+    def shared_gain(self, along: Tensor) -> float:
+        """The most that torch's own kernels have."""
+        return max(abs(self.gain(peer, along)[0]) for peer in self.peers())
+
     def _thinned(self, tensor: Tensor) -> Tensor:
         return tensor.flatten()[:: self._stride]
 
@@ -70,8 +74,7 @@ def _excess_gain(sample: _Sample, along: Tensor, limit: float) -> float:
     gain, significance = sample.gain(sample.got, along)
     if not (abs(gain) > limit and significance > SIGNIFICANT):
         return 0.0
-    shared = max(abs(sample.gain(peer, along)[0]) for peer in sample.peers())
-    return gain if abs(gain) > limit + 2 * shared else 0.0
+    return gain if abs(gain) > limit + 2 * sample.shared_gain(along) else 0.0
 
 
 def _scaled(sample: _Sample) -> Verdict | None:
@@ -161,7 +164,7 @@ def gain_limits(pool: Pool) -> Iterator[tuple[Tensor, float]]:
     """Weights for the errors from the rounded reference, with which they sum to a gain, and its limit."""
     sample = _Sample(pool)
     for along, limit in _directions(pool):
-        shared = max(abs(sample.gain(peer, sample.of(along))[0]) for peer in sample.peers())
+        shared = sample.shared_gain(sample.of(along))
         scaled = (along / pool.allowed).nan_to_num(0, 0, 0).masked_fill(pool.reference <= MASK_LEVEL, 0)
         yield scaled / pool.allowed / scaled.square().sum(), limit + 2 * shared
 

@@ -88,7 +88,7 @@ def as_junit(digest: Digest) -> str:
 def as_markdown(digest: Digest) -> str:
     lines = [f"# {_plain(f'{digest.title}: {headline(digest.summary)}')}", "", counts_line(digest.summary)]
     if advice := next_step(digest.summary):
-        lines += ["", "{}: `{}`".format(*advice.split(": "))]
+        lines += ["", "{}: `{}`".format(*advice)]
     if digest.groups:
         lines += ["", "| Status | Operator | Calls | Where | The worst of them |", "|---|---|---|---|---|"]
     for group in digest.groups:

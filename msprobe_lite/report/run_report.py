@@ -173,7 +173,7 @@ class RunReport:
     def _count(self, client: str, result: Result) -> str:
         """Returns the call's name."""
         key = result.origin.rank, api_name(result.op)
-        name = _given_name(result) or f"{key[1]}.{self._numbers[key]}"
+        name = _given_name(result.origin.source, key[1]) or f"{key[1]}.{self._numbers[key]}"
         self._numbers[key] += 1
         self._whole.add(name, result, client)
         self._by_client[client].add(name, result, client)
@@ -203,9 +203,8 @@ class RunReport:
         self._csvs_are_stale = False
 
 
-def _given_name(result: Result) -> str:
+def _given_name(source: str, operator: str) -> str:
     """mindstudio-probe names its calls itself, in place of a source line. Scripts and joins go by those names."""
-    source = result.origin.source
     api, _, number = source.rpartition(".")
-    is_own = api.replace(".", "_") == api_name(result.op).replace(".", "_")
+    is_own = api.replace(".", "_") == operator.replace(".", "_")
     return source if is_own and re.fullmatch("[0-9]{1,15}", number) else ""

@@ -46,10 +46,11 @@ def counts_line(summary: Summary) -> str:
     return f"calls: {', '.join(parts)}; {tally.watched_steps:,} of {counted(tally.steps, 'step')} watched"
 
 
-def next_step(summary: Summary) -> str:
-    """For a clean run that has kept values. Empty for any other."""
-    advice = "if the loss still differs from a GPU's, watch a run there too: msprobe-lite diff --values GPU_RUN NPU_RUN"
-    return advice if summary.ok and summary.tally.steps_with_values else ""
+def next_step(summary: Summary) -> tuple[str, str] | None:
+    """Advice and its command, for a clean run that has kept values."""
+    if not (summary.ok and summary.tally.steps_with_values):
+        return None
+    return "if the loss still differs from a GPU's, watch a run there too", "msprobe-lite diff --values GPU_RUN NPU_RUN"
 
 
 def print_summary(summary: Summary, file: TextIO, title: str = "msprobe_lite") -> None:
@@ -119,7 +120,7 @@ def _notes(summary: Summary) -> list[str]:
     if summary.incomplete:
         notes.append(f"incomplete: {summary.incomplete}")
     if advice := next_step(summary):
-        notes.append(advice)
+        notes.append(": ".join(advice))
     results = summary.files[::2]
     if results:
         notes.append(results[0] + (f" and {counted(len(results) - 1, 'more rank')}" if len(results) > 1 else ""))

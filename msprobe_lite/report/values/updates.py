@@ -1,6 +1,7 @@
 """Whether the optimizers of two runs moved the weights alike, between two steps that both have kept."""
 
 import math
+from collections.abc import Iterator
 from statistics import median
 
 from msprobe_lite.records.values import OUTSIDE
@@ -19,15 +20,18 @@ _HIDDEN_SHARE = 0.25
 
 def hidden_drift(before: Outcome | None, now: Track) -> float:
     """How far apart trained weights may be, as a share of their size, although their samples agree."""
-    moves = []
-    for label, position in now.held[OUTSIDE, "weight"].items():
-        earlier = before.pairing.old.held[OUTSIDE, "weight"].get(label) if before else None
-        if before and earlier is not None and len(now.samples[position].shape) > 1:
-            was = before.pairing.old.numbers(before.pairing.old.samples[earlier])
-            numbers = now.numbers(now.samples[position])
-            if len(was) == len(numbers) and was != numbers and rms(numbers):
-                moves.append(rms([one - two for one, two in zip(numbers, was, strict=True)]) / rms(numbers))
+    moves = list(_relative_moves(before.pairing.old, now)) if before else []
     return max(UNITS["bfloat16"], _HIDDEN_SHARE * median(moves or [0.0]))
+
+
+def _relative_moves(then: Track, now: Track) -> Iterator[float]:
+    """Of the matrices that have moved."""
+    earlier = then.held[OUTSIDE, "weight"]
+    for label, position in now.held[OUTSIDE, "weight"].items():
+        if label in earlier and len(now.samples[position].shape) > 1:
+            was, numbers = then.numbers(then.samples[earlier[label]]), now.numbers(now.samples[position])
+            if len(was) == len(numbers) and was != numbers and (size := rms(numbers)):
+                yield rms([one - two for one, two in zip(numbers, was, strict=True)]) / size
 
 
 def other_update(before: Outcome, after: Outcome) -> str:

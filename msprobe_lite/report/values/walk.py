@@ -53,7 +53,6 @@ class Outcome:
     compared: Counter[str] = field(default_factory=Counter)
     passed_over: Counter[str] = field(default_factory=Counter)
     widest: Widest = field(default_factory=Widest)
-    most_used: float = 0.0
     rounding: str = ""
     loss_scale: float = 1.0
 
@@ -162,7 +161,6 @@ class Walk:
     def _count(self, pair: Pair, measure: Measure) -> None:
         outcome = self._outcome
         outcome.compared[pair.old.role] += 1
-        outcome.most_used = max(outcome.most_used, measure.used)
         if measure.gap > outcome.widest.gap:
             outcome.widest = Widest(measure.gap, pair)
         if measure.gap > FAR:
