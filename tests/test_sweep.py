@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from reproducers import exit_status
 from support import read_csv, run
 from typer.testing import CliRunner
 
@@ -13,7 +14,7 @@ import msprobe_lite
 from msprobe_lite import MsprobeError
 from msprobe_lite.cli.commands import app
 from msprobe_lite.config.sweeps import load_sweeps
-from msprobe_lite.sweep import fills
+from msprobe_lite.sweep import fills, taking
 from msprobe_lite.sweep.cases import CPU, LAYOUTS, Operand
 from msprobe_lite.sweep.from_opinfo import cases_of_info, infos_named
 from msprobe_lite.sweep.from_tables import cases_of_table
@@ -135,6 +136,18 @@ def test_a_large_call_is_cut_and_one_without_room_is_never_made(sweep):
     ]
 
 
+@pytest.mark.parametrize(("fault", "due"), [([], "pass"), (["--fault", "F02"], "error")])
+def test_a_call_too_large_for_the_link_is_judged_here_if_memory_allows(sweep, monkeypatch, fault, due):
+    monkeypatch.setattr(taking, "MAX_CALL_BYTES", 100_000)
+    flags = ["--dtype", "fp32", "--memory", "20MB", "--shape", "64x64,256x256,512x512", "--time", *fault]
+    _, rows, _ = sweep(SWEEPS / "masked_scatter_backward.toml", *flags)
+    assert [(row["status"], row["note"].partition(";")[0]) for row in rows] == [
+        (due, ""),
+        (due, "judged on this machine"),
+        ("SKIP", "its tensors exceed the limit of 1.25 MB for one call, and it cannot be cut"),
+    ]
+
+
 def test_a_large_result_of_small_inputs_is_foreseen_and_nothing_checked_is_not_clean(sweep, toml):
     path = toml('call = "mm"\narguments = [{ shape = ["a", 1] }, { shape = [1, "a"] }]\nshapes = ["3000"]')
     status, _, rows = sweep(path, "--memory", "20MB")
@@ -189,6 +202,26 @@ def test_a_librarys_kernels_are_judged_and_nothing_that_rests_on_a_wrong_forward
     status, rows, _ = sweep(SWEEPS / "hardswish.toml", *flags)
     assert status == 1
     assert [(row["status"], row["speed-up"]) for row in rows] == [("error", "-"), ("pass", "-")]
+
+
+def test_a_librarys_fault_is_shrunk_and_reproduced_within_it(tmp_path):
+    library, paths = ["--library", "test_sweep:sloppy_library"], {"PYTHONPATH": str(Path(__file__).parent)}
+    flags = ["--device", "cpu", "--shape", "13", "--dtype", "fp32", "--out", tmp_path, *library]
+    swept = run("msprobe-lite", "sweep", SWEEPS / "hardswish.toml", *flags, env=paths)
+    assert "give `msprobe-lite repro` --library test_sweep:sloppy_library" in swept.stderr
+    script = tmp_path / "repro.py"
+    command = ["repro", str(tmp_path), "hardswish", "--out", str(script), "--shrink"]
+    assert (CliRunner().invoke(app, command).exit_code, exit_status(script)) == (2, 0)
+    assert "from 13 input elements to 1." in CliRunner().invoke(app, command + library).stdout
+    assert exit_status(script) == 1
+    script.write_text(script.read_text().replace("test_sweep", "not_installed"))
+    assert exit_status(script) == 2
+
+
+@pytest.mark.parametrize("name", ["flag_gems", "os:system('ls')", "a:b\nc", "import:x", ""])
+def test_only_a_name_becomes_a_reproducers_library(tmp_path, name):
+    with pytest.raises(MsprobeError, match="names no function"):
+        CliRunner().invoke(app, ["repro", str(tmp_path), "mm", "--library", name], catch_exceptions=False)
 
 
 def test_a_recordings_signatures_are_tried_once_each_with_their_strides(sweep, tmp_path):

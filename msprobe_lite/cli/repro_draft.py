@@ -29,7 +29,7 @@ def draft_of(call: Call, policy: Policy) -> Draft:
     if call.share:
         raise _refusal(call, "a collective needs all of its ranks")
     if call.verdict:
-        raise _refusal(call, "it was judged in the training process, which sent no tensors")
+        raise _refusal(call, "it was judged in the process that made it, which sent no tensors")
     judged = worst_part(call, policy)
     if not judged.faults:
         raise _refusal(call, _why_blameless(judged))

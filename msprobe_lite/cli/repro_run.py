@@ -24,7 +24,7 @@ class Shrinking(NamedTuple):
     fault: str | None
 
 
-def run_repro(row: Row, body: Path, out: Path, policy: Policy, shrinking: Shrinking | None) -> int:
+def run_repro(row: Row, body: Path, out: Path, policy: Policy, library: str | None, shrinking: Shrinking | None) -> int:
     if not is_replaceable(out):
         raise MsprobeError(f"{out} or {out.with_suffix('.pt')} exists and is no reproducer's; give another --out")
     require_writable(out.parent, "--out a file in")
@@ -35,11 +35,11 @@ def run_repro(row: Row, body: Path, out: Path, policy: Policy, shrinking: Shrink
     draft, status = draft_of(decode_call(bytearray(body.read_bytes())), policy), 0
     if shrinking:
         try:
-            draft = shrunk(draft, policy, *shrinking)
+            draft = shrunk(draft, policy, *shrinking, library)
         except NotShrunk as reason:
             log.warning("it is written as it was recorded, not shrunk: %s", printable(str(reason)))
             status = COULD_NOT_DO_THE_JOB
-    write_reproducer(out, draft.call, draft.data, about := _about(row, draft))
+    write_reproducer(out, draft.call, draft.data, about := _about(row, draft), library)
     print(*map(printable, about + [f"  {line}" for line in described_tensors(draft.call)]), sep="\n")
     print(f"wrote {out} and {out.with_suffix('.pt')}; where the device is, run: python {out}")
     return status

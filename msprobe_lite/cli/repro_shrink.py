@@ -39,11 +39,14 @@ class NotShrunk(Exception):
     """The message says why."""
 
 
-def shrunk(draft: Draft, policy: Policy, device: str | None, simulate: bool, fault: str | None) -> Draft:
+def shrunk(
+    draft: Draft, policy: Policy, device: str | None, simulate: bool, fault: str | None, library: str | None = None
+) -> Draft:
     try:
         pretence = pretend(simulate, fault)
         opened = open_device(device or draft.call.device.type, "shrink where the device is, or name one with --device")
-        trials = _Trials(draft, policy, opened, pretence)
+        overriding = names.library_named(library) if library else contextlib.nullcontext
+        trials = _Trials(draft, policy, opened, pretence, overriding)
     except (RuntimeError, ValueError, SweepError) as error:
         raise MsprobeError(str(error)) from None
     arguments = _filled(draft)
@@ -63,11 +66,16 @@ def shrunk(draft: Draft, policy: Policy, device: str | None, simulate: bool, fau
 
 class _Trials:
     def __init__(
-        self, draft: Draft, policy: Policy, device: torch.device, pretence: contextlib.AbstractContextManager[Any]
+        self,
+        draft: Draft,
+        policy: Policy,
+        device: torch.device,
+        pretence: contextlib.AbstractContextManager[Any],
+        overriding: Callable[[], Any],
     ) -> None:
         self.op, self.best, self.failure = names.computing_operator(draft.call.op), draft, ""
         self._first, self._policy, self._device, self._pretence = draft, policy, device, pretence
-        self._memory, self._count = room.default_memory(), 0
+        self._overriding, self._memory, self._count = overriding, room.default_memory(), 0
         script_parts.set_switches(device, *draft.data["reduced"])
 
     def still_wrong(self, arguments: Arguments) -> bool:
@@ -106,7 +114,8 @@ class _Trials:
                     return device if value.type == call.device.type else CPU
                 return value
 
-            return taker.take(self.op, *by_position(self.op, _by_label(live, call.arguments)))
+            with self._overriding():
+                return taker.take(self.op, *by_position(self.op, _by_label(live, call.arguments)))
 
         data = data_of(Reproduction(call))
         hosted = script_parts.host_memories(data)

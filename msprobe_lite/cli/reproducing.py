@@ -1,5 +1,6 @@
 """`msprobe-lite repro`: its flags."""
 
+import keyword
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from msprobe_lite.cli.reporting import RunName, RunPath
 from msprobe_lite.cli.server import BenchModules, Config
-from msprobe_lite.cli.sweeping import Fault, Simulate
+from msprobe_lite.cli.sweeping import Fault, Library, Simulate
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import server_options
 
@@ -20,6 +21,7 @@ def repro(
     run: RunName = None,
     shrink: Annotated[bool, Option("--shrink", help="Cut it down while the fault remains. Needs the device.")] = False,
     device: Annotated[str | None, Option(metavar="NAME", help="To shrink on.  [default: the recorded type]")] = None,
+    library: Library = None,
     simulate: Simulate = False,
     fault: Fault = None,
     bench_modules: BenchModules = None,
@@ -30,6 +32,8 @@ def repro(
         raise MsprobeError(f"--out names the script, as in repro.py; {out} cannot be one")
     if (device or simulate or fault) and not shrink:
         raise MsprobeError("a device is only used to shrink; add --shrink")
+    if library is not None and not _is_importable_name(library):
+        raise MsprobeError(f"--library {library!r} names no function; write it as in flag_gems:use_gems")
     policy = server_options({"bench_modules": bench_modules or None}, config).policy
 
     from msprobe_lite.cli.loading import in_plain_words
@@ -39,4 +43,10 @@ def repro(
 
     with in_plain_words():
         row, body = pick_call(find_store(path, run), name, rank)
-        raise Exit(run_repro(row, body, out, policy, Shrinking(device, simulate, fault) if shrink else None))
+        raise Exit(run_repro(row, body, out, policy, library, Shrinking(device, simulate, fault) if shrink else None))
+
+
+def _is_importable_name(name: str) -> bool:
+    """It becomes code in the script, and need not be installed on this host."""
+    module, _, path = name.partition(":")
+    return all(part.isidentifier() and not keyword.iskeyword(part) for part in f"{module}.{path}".split("."))

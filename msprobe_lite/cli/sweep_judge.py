@@ -36,6 +36,11 @@ class ServerJudge:
         self._sent, self._cases = self._sent + 1, call.origin.step + 1
         self._message = call.verdict.message if call.verdict else ""
 
+    def check(self, call: Call) -> Result:
+        from msprobe_lite.compare.checking import check
+
+        return check(call, "cpu", self._policy)
+
     def compare(self, call: Call, original: Original, names: list[str]) -> Result:
         from msprobe_lite.compare.checking import check_port
 

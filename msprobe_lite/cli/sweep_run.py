@@ -67,9 +67,12 @@ def run_sweep(request: Request, options: AttachOptions) -> int:
             raise SweepError("there is no case to try; check the operators' names, --dtype and --shape")
         memory = room.default_memory() if request.memory is None else request.memory
         judge = ServerJudge(options)
-        return _run(Sweep(judge, candidate, baseline, memory), judge, itertools.chain([first], cases))
+        status = _run(Sweep(judge, candidate, baseline, memory), judge, itertools.chain([first], cases))
     except SweepError as error:
         raise MsprobeError(str(error)) from None
+    if status == 1 and request.library and not request.function:
+        print(f"for a reproducer, give `msprobe-lite repro` --library {request.library} too", file=sys.stderr)
+    return status
 
 
 def _run(sweep: Sweep, judge: ServerJudge, cases: Iterable[Case]) -> int:
@@ -105,7 +108,7 @@ def _candidate(request: Request) -> Side:
     contexts: list[Callable[[], Any]] = [lambda: pretence]
     device = _device(request.device)
     if request.library:
-        contexts.append(_library(request.library))
+        contexts.append(names.library_named(request.library))
 
     @contextlib.contextmanager
     def context() -> Iterator[None]:
@@ -117,14 +120,6 @@ def _candidate(request: Request) -> Side:
     extras = (request.function, request.library, request.fault and f"fault {request.fault}")
     function = names.users_function(request.function) if request.function else None
     return Side(_name(device, *extras), device, function, context)
-
-
-def _library(name: str) -> Callable[[], Any]:
-    """One that overrides kernels for good would be its own baseline."""
-    library = names.users_function(name)
-    if not hasattr(library(), "__enter__"):
-        raise SweepError(f"{name} returns no context manager; name one, as in flag_gems:use_gems")
-    return library
 
 
 def _baseline(request: Request) -> Side:

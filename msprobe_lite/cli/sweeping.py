@@ -15,6 +15,7 @@ from msprobe_lite.session.announcing import say
 Words = list[str] | None
 Simulate = Annotated[bool, Option("--simulate", help="Simulate an NPU on this machine's CPU.")]
 Fault = Annotated[str | None, Option(metavar="KEY", help="Give the device a known fault, as in F01.")]
+Library = Annotated[str | None, Option(metavar="MODULE:NAME", help="A context that overrides kernels.")]
 
 _READERS: Readers = {"dtype": sweeps.dtypes, "shape": sweeps.shapes, "memory": values.quota}
 
@@ -26,7 +27,7 @@ def sweep(
     dtype: Annotated[Words, Option(metavar="LIST", help="As in bf16, or fp32+bf16 for mixed operands.")] = None,
     shape: Annotated[Words, Option(metavar="LIST", help="As in 17x33,4096x4096.")] = None,
     function: Annotated[str | None, Option(metavar="MODULE:NAME", help="Try this in the operator's place.")] = None,
-    library: Annotated[str | None, Option(metavar="MODULE:NAME", help="A context that overrides kernels.")] = None,
+    library: Library = None,
     time: Annotated[bool, Option("--time", help="Time what is right, beside a baseline.")] = False,
     baseline_device: Annotated[
         str | None, Option(metavar="NAME", help="[default: --device with --function or --library, else cpu]")

@@ -18,6 +18,7 @@ from msprobe_lite.report.terminal import printable
 
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SHOWN_VALUES = 8
+_INDENT = "    "
 _EXIT_STATUS = "It exits with 1 if the device is wrong, 0 if it is right, and 2 if the call could not be made."
 _IMPORTS = """\
 import argparse
@@ -31,9 +32,11 @@ from typing import Any
 """
 
 
-def write_reproducer(path: Path, call: Call, data: dict[str, Any], about: list[str]) -> None:
-    """`about` is the lines that the script opens with."""
-    text = _script(call, data, [*about, "", f"python {path.name} [DEVICE] [--runs N]"])
+def write_reproducer(
+    path: Path, call: Call, data: dict[str, Any], about: list[str], library: str | None = None
+) -> None:
+    """`about` is the lines that the script opens with. The call is made within `library`, a `MODULE:NAME`."""
+    text = _script(call, data, [*about, "", f"python {path.name} [DEVICE] [--runs N]"], library)
     torch.save(data, path.with_suffix(".pt"))
     path.write_text(text, "utf-8", "backslashreplace")
 
@@ -51,7 +54,7 @@ def described_tensors(call: Call) -> list[str]:
     return lines + [f"and {len(tensors) - len(lines):,} more"] * (len(tensors) > len(lines))
 
 
-def _script(call: Call, data: dict[str, Any], about: list[str]) -> str:
+def _script(call: Call, data: dict[str, Any], about: list[str], library: str | None) -> str:
     tests = {name for _, _, name, _ in data["expectations"]}
     tests |= {"bounds"} if tests & {"kept", "not_again"} else set()
     is_backward = call.origin.phase == "backward"
@@ -69,7 +72,7 @@ def _script(call: Call, data: dict[str, Any], about: list[str]) -> str:
         f'if __name__ == "__main__":\n    sys.exit(main({"in_backward(call)" if is_backward else "call"}, __file__))\n'
     )
     rest = re.sub(r"  # (type: ignore|noqa).*", "", "\n\n".join([*sources, end]))
-    return "\n\n".join(["\n".join(top), _call_function(call), rest])
+    return "\n\n".join(["\n".join(top), _call_function(call, library), rest])
 
 
 def _wrapped(line: str) -> list[str]:
@@ -85,7 +88,7 @@ def _environment(call: Call) -> list[str]:
     return [name for name, is_on in switches.items() if is_npu and is_on]
 
 
-def _call_function(call: Call) -> str:
+def _call_function(call: Call, library: str | None) -> str:
     path, names = call.op.split("."), list(call.arguments)
     if not all(map(_NAME.fullmatch, (*path, *names))):
         raise FormatError(f"{call.op!r} and its arguments have names that no operator has")
@@ -94,14 +97,18 @@ def _call_function(call: Call) -> str:
         target = f'getattr({target}, "{name}")' if keyword.iskeyword(name) else f"{target}.{name}"
     # These cannot be keywords, and then neither can those before them.
     positional = max((n + 1 for n, name in enumerate(names) if name == "self" or keyword.iskeyword(name)), default=0)
-    lines = ["def call(tensors, device):"]
-    if path[0] not in ("aten", "npu"):
-        lines.append(f"    # First import the library that registers the operators of `{path[0]}`.")
-    lines.append(f"    return {target}(")
+    lines = [f"return {target}("]
     for position, (name, value) in enumerate(call.arguments.items()):
         remark = f"  # {_described(value, call)}" if isinstance(value, Snapshot | Blank) else ""
-        lines.append(f"        {'' if position < positional else f'{name}='}{_literal(value, name, call)},{remark}")
-    return "\n".join([*lines, "    )\n"])
+        lines.append(f"    {'' if position < positional else f'{name}='}{_literal(value, name, call)},{remark}")
+    body = "\n".join([*lines, ")\n"])
+    if library:
+        # Imported in here, a missing library gives the status 2, and not that of a wrong device.
+        module, _, context = library.partition(":")
+        body = f"import {module}\n\nwith {module}.{context}():\n{textwrap.indent(body, _INDENT)}"
+    elif path[0] not in ("aten", "npu"):
+        body = f"# First import the library that registers the operators of `{path[0]}`.\n{body}"
+    return f"def call(tensors, device):\n{textwrap.indent(body, _INDENT)}"
 
 
 def _literal(value: Any, label: str, call: Call) -> str:

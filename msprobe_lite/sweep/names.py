@@ -44,6 +44,14 @@ def users_function(name: str) -> Callable[..., Any]:
     raise SweepError(f"{module} has no function `{path}`; check its spelling")
 
 
+def library_named(name: str) -> Callable[[], Any]:
+    """One that overrides kernels for good would be its own baseline."""
+    library = users_function(name)
+    if not hasattr(library(), "__enter__"):
+        raise SweepError(f"{name} returns no context manager; name one, as in flag_gems:use_gems")
+    return library
+
+
 def computing_operator(name: str) -> Any:
     """A recording is data from elsewhere, so it may name nothing but an operator that computes."""
     try:

@@ -22,6 +22,9 @@ from msprobe_lite.sweep.timing import latency
 class Judge(Protocol):
     def send(self, call: Call) -> None: ...
 
+    def check(self, call: Call) -> Result:
+        """Judges a call that is too large to send."""
+
     def compare(self, call: Call, original: stand_ins.Original, names: list[str]) -> Result:
         """Judges a function by its original, which is code and never travels."""
 
@@ -72,7 +75,8 @@ class Sweep:
                 taken = run(case, trial, call)
             self.judge.send(replace(call, verdict=self.judge.compare(*taken)))
         else:
-            taker = Taker(self.judge.send, self._origin(case, phase), self.candidate.device, self.memory, nbytes)
+            origin = self._origin(case, phase)
+            taker = Taker(self.judge.send, origin, self.candidate.device, self.memory, nbytes, self.judge.check)
             with self.candidate.context(), taker:
                 trial.forward() if phase == "forward" else trial.backward()
             notes = taker.notes

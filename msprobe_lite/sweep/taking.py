@@ -17,6 +17,7 @@ from msprobe_lite.capture.staging import Unrecordable
 from msprobe_lite.operators.slicing import Misfit
 from msprobe_lite.records.call import Call, tensors_in
 from msprobe_lite.records.origin import Origin
+from msprobe_lite.records.result import Result
 
 # Judging a call takes up to this many times its bytes, and the judge may be on this machine.
 JUDGING_COPIES = 16
@@ -24,14 +25,24 @@ _WHOLE_BYTES = 128 << 20
 
 
 class Taker(TorchDispatchMode):
-    """`largest` is the footprint of the case, which bounds the result of any of its calls."""
+    """`largest` is the footprint of the case, which bounds the result of any of its calls.
+
+    Given `judge_here`, it also takes a whole call that is too large for the link, and sends only its verdict.
+    """
 
     def __init__(
-        self, send: Callable[[Call], None], origin: Origin, device: torch.device, memory: int, largest: int
+        self,
+        send: Callable[[Call], None],
+        origin: Origin,
+        device: torch.device,
+        memory: int,
+        largest: int,
+        judge_here: Callable[[Call], Result] | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._send, self._origin, self._device, self._largest = send, origin, device, largest
         self._cap = min(MAX_CALL_BYTES, memory // JUDGING_COPIES)
+        self._judge_here, self._uncut_cap = judge_here, memory // JUDGING_COPIES if judge_here else self._cap
         self._whole = min(_WHOLE_BYTES, self._cap)
         self.notes: list[str] = []
 
@@ -68,13 +79,19 @@ class Taker(TorchDispatchMode):
             cuts = choose_cuts(profile.op, arguments, self._whole // 8, self._cap, turn)
             if cuts and max(inputs, sum(cut.nbytes({}) for cut, _ in cuts)) > self._whole:
                 return Cutter(cuts, arguments, self._cap, turn, self._device)
-        return Copier(arguments, profile.written, limit=self._cap)
+        return Copier(arguments, profile.written, limit=self._uncut_cap)
 
     def _finished(self, call: Call, source: Copier | Cutter, result: Any, profile: Profile) -> Call:
         if isinstance(source, Copier):
             devices.wait_for(self._device)
             copied, changed = source.after(result)
-            return replace(call, arguments=source.arguments, result=copied, changed=changed, trampled=source.trampled())
+            whole = replace(
+                call, arguments=source.arguments, result=copied, changed=changed, trampled=source.trampled()
+            )
+            if self._judge_here and source.nbytes > self._cap:
+                self.notes.append("judged on this machine")
+                return replace(call, verdict=self._judge_here(whole))
+            return whole
         screens = profile.written <= profile.only_written
         source.queue_after(call.op, result, screens_products=screens, screens_extremes=screens)
         devices.wait_for(self._device)
