@@ -1,22 +1,24 @@
 """Judges the APIs that mindstudio-probe wraps, healthy and tampered with, on torch's own sample inputs.
 
-    python benchmarks/upstream_apis.py .venv/upstream/8.1.2 [--samples 4] [--only NAME]
+    python benchmarks/upstream_apis.py .venv/upstream/8.1.2 [--device cuda --judge cuda] [--samples 4] [--only NAME]
 
-Each call is made on two devices: this CPU's kernels, and one that computes in fp32 and rounds once, as a fused kernel
+Each call is made in two ways: by the device's kernels, and in fp32 with one rounding, as a fused kernel
 does. It is judged as a client sends it, as a dump holds its gradients, and as 8.1.2 sends its backward operators.
 """
 
 import argparse
 import contextlib
 import itertools
+import multiprocessing
 import sys
-import warnings
 from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 import yaml
-from torch.testing._internal.common_methods_invocations import op_db
+from harness import start_worker
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -32,6 +34,13 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from upstream_frames import verdict_on
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def database():
+    """Once it is imported, torch lets nobody turn TF32 off."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db
 
 
 def on_tensors(function, values):
@@ -91,72 +100,88 @@ def gradients_of(function, args, kwargs):
     return args, kwargs, *seen, operators.calls
 
 
-def verdict_on_dumped(api, args, kwargs, given, produced):
+def verdict_on_dumped(api, args, kwargs, given, produced, judge):
     def recorded(values):
-        return on_tensors(lambda t: snapshot(t, "npu", requires_grad=t.requires_grad), values)
+        return on_tensors(lambda t: snapshot(t.cpu(), "npu", requires_grad=t.requires_grad), values)
 
     def listed(value):
         return [listed(item) for item in value] if isinstance(value, list | tuple) else recorded(value)
 
     arguments = {"args": listed(args), "kwargs": {k: listed(v) for k, v in kwargs.items()}, "gradients": listed(given)}
-    return check_api(Call(op_of(f"{api}.0"), Origin(phase="backward"), ASSUMED_DEVICE, arguments, listed(produced)))
+    call = Call(op_of(f"{api}.0"), Origin(phase="backward"), ASSUMED_DEVICE, arguments, listed(produced))
+    return check_api(call, judge)
 
 
-def trials(api, function, args, kwargs):
+def verdict_on_sent(api, args, kwargs, result, judge):
+    return verdict_on(api, *on_tensors(torch.Tensor.cpu, (args, kwargs, result)), device=judge)
+
+
+def trials(api, function, args, kwargs, judge):
     """Yields the kind of trial, the API and the verdict."""
     after = on_tensors(torch.clone, (args, kwargs))
     try:
         native = function(*after[0], **after[1])
     except Exception:
         return
-    healthy = verdict_on(api, *after, native)
+    healthy = verdict_on_sent(api, *after, native, judge)
     yield "healthy forward", api, healthy
     if healthy.status is not Status.SKIP:
         with contextlib.suppress(RuntimeError, ValueError, TypeError):
             is_narrow = any(getattr(value, "dtype", None) in DTYPES[1:] for value in tree_leaves(args))
             if is_narrow and "nextafter" not in api:  # which means something else in fp32
-                yield "healthy forward", api, verdict_on(api, *after, rounding_once(function, args, kwargs, native))
+                fused = rounding_once(function, args, kwargs, native)
+                yield "healthy forward", api, verdict_on_sent(api, *after, fused, judge)
         if wrong := tampered(native):
-            yield "tampered forward", api, verdict_on(api, *after, wrong)
+            yield "tampered forward", api, verdict_on_sent(api, *after, wrong, judge)
     try:
         args, kwargs, given, produced, operators = gradients_of(function, args, kwargs)
     except Exception:
         return
     if any(each is not None and each.layout != torch.strided for each in produced):
         return
-    healthy = verdict_on_dumped(api, args, kwargs, given, produced)
+    healthy = verdict_on_dumped(api, args, kwargs, given, produced, judge)
     yield "healthy dumped backward", api, healthy
     if healthy.status is not Status.SKIP and (wrong := tampered([each for each in produced if each is not None])):
-        yield "tampered dumped backward", api, verdict_on_dumped(api, args, kwargs, given, wrong)
+        yield "tampered dumped backward", api, verdict_on_dumped(api, args, kwargs, given, wrong, judge)
     for name, *call in operators if api.startswith(("Functional", "Torch")) else ():
-        yield "healthy Aten", name, verdict_on(name, *call)
+        yield "healthy Aten", name, verdict_on_sent(name, *call, judge)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("package", type=Path)
-    parser.add_argument("--samples", type=int, default=4)
-    parser.add_argument("--only", default="")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    wrapped = yaml.safe_load(next(options.package.glob("msprobe/pytorch/**/support_wrap_ops.yaml")).read_text())
-    counts, names, odd = defaultdict(Counter), defaultdict(set), defaultdict(list)
-    for info, dtype in itertools.product(op_db, DTYPES):
-        if options.only not in info.name or dtype not in info.supported_dtypes("cpu") or not apis_of(info, wrapped):
-            continue
+def verdicts_of(position, wrapped, options):
+    info, found = database()[position], []
+    for dtype in (dtype for dtype in DTYPES if info.supports_dtype(dtype, options.device)):
         torch.manual_seed(0)
-        samples = list(info.sample_inputs("cpu", dtype))
+        samples = list(info.sample_inputs(options.device, dtype))
         for sample, (api, function) in itertools.product(
             samples[:: -(len(samples) // options.samples or 1)][: options.samples], apis_of(info, wrapped)
         ):
             values = tree_leaves([sample.input, sample.args, sample.kwargs])
             if any(callable(value) or getattr(value, "layout", torch.strided) != torch.strided for value in values):
                 continue
-            for kind, name, result in trials(api, function, (sample.input, *sample.args), sample.kwargs):
-                counts[kind][result.status.word] += 1
-                names[kind].add(name)
-                if result.status is not (Status.ERROR if kind.startswith("tampered") else Status.PASS):
-                    odd[kind, result.status.word, name].append(f"{dtype}: {result.message[:170]}")
+            judged = trials(api, function, (sample.input, *sample.args), sample.kwargs, options.judge)
+            found += [(kind, name, result.status, f"{dtype}: {result.message[:170]}") for kind, name, result in judged]
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("package", type=Path)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--judge", default="cpu")
+    parser.add_argument("--samples", type=int, default=4)
+    parser.add_argument("--only", default="")
+    parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
+    options = parser.parse_args()
+    wrapped = yaml.safe_load(next(options.package.glob("msprobe/pytorch/**/support_wrap_ops.yaml")).read_text())
+    positions = [n for n, info in enumerate(database()) if options.only in info.name and apis_of(info, wrapped)]
+    counts, names, odd = defaultdict(Counter), defaultdict(set), defaultdict(list)
+    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn"), start_worker) as pool:
+        found = pool.map(partial(verdicts_of, wrapped=wrapped, options=options), positions)
+        for kind, name, status, message in itertools.chain.from_iterable(found):
+            counts[kind][status.word] += 1
+            names[kind].add(name)
+            if status is not (Status.ERROR if kind.startswith("tampered") else Status.PASS):
+                odd[kind, status.word, name].append(message)
     for (kind, status, name), messages in sorted(odd.items()):
         print(f"{kind}, {status}: {name} x{len(messages)}, {messages[0]}")
     for kind, count in counts.items():

@@ -1,13 +1,15 @@
-"""False alarms and misses of `diff --values`, between the CPU and the simulated NPU. Needs transformers.
+"""False alarms and misses of `diff --values`, between the CPU and another device. Needs transformers.
 
-python benchmarks/values.py
+python benchmarks/values.py --device cuda
 """
 
 import argparse
 import contextlib
+import multiprocessing
 import tempfile
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -43,9 +45,9 @@ def store_of(folder, name, device, precision, seed, steps, mistake=None):
     if mistake:
         path, change = MISTAKES[mistake]
         change(model.get_submodule(path))
-    # No dropout, as the manual asks, but batch statistics.
+    # No dropout, as the manual asks, but batch statistics. cuDNN's recurrent layers have a backward only in training.
     for module in model.to(device).eval().modules():
-        module.training = "BatchNorm" in type(module).__name__
+        module.training = "BatchNorm" in type(module).__name__ or isinstance(module, torch.nn.RNNBase)
     batch, rows = {key: value.to(device) for key, value in batch.items()}, []
     optimizer = OPTIMIZERS[0 if seed % 2 else 2](model.parameters())
 
@@ -65,11 +67,11 @@ def store_of(folder, name, device, precision, seed, steps, mistake=None):
     return store.path
 
 
-def trials(folder, name, seed, steps):
+def trials(folder, name, device, seed, steps):
     """Each with what it is, whether it ended as it should, and its verdict."""
     olds = {precision: store_of(folder, name, "cpu", precision, seed, steps) for precision in ("fp32", "bf16")}
     for mistake in (None, *(MISTAKES if name == "llama" else ())):
-        news = {precision: store_of(folder, name, "npu", precision, seed, steps, mistake) for precision in olds}
+        news = {precision: store_of(folder, name, device, precision, seed, steps, mistake) for precision in olds}
         for old, new in PRECISIONS:
             verdict = compare_values(olds[old], news[new])
             outcome = OUTCOMES[verdict.exit_status]
@@ -79,22 +81,37 @@ def trials(folder, name, seed, steps):
             yield f"{mistake or 'healthy'}, {old} against {new}", outcome, verdict
 
 
+def quietly():
+    """TF32 stays as torch sets it, as it does for most users."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+
+
+def outcomes(name, seed, options):
+    if options.device == "npu":
+        simulate_npu()
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        for what, outcome, verdict in trials(folder, name, options.device, seed, options.steps):
+            found.append((what, outcome))
+            if outcome != ("agree" if what.startswith("healthy") else "blamed on its module"):
+                print(f"{name}, seed {seed}, {what}: {verdict.text}", flush=True)
+    return found
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    # The simulated NPU has no recurrent layers.
-    parser.add_argument("--models", nargs="+", default=[name for name in ZOO if "lstm" not in name])
+    parser.add_argument("--device", default="npu", help="npu is the simulated one")
+    parser.add_argument("--models", nargs="+")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3])
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    simulate_npu()
-    counts = Counter()
-    for name, seed in ((name, seed) for name in options.models for seed in options.seeds):
-        with tempfile.TemporaryDirectory() as folder:
-            for what, outcome, verdict in trials(folder, name, seed, options.steps):
-                counts[what, outcome] += 1
-                if outcome != ("agree" if what.startswith("healthy") else "blamed on its module"):
-                    print(f"{name}, seed {seed}, {what}: {verdict.text}", flush=True)
+    # The simulated NPU has no recurrent layers.
+    models = options.models or [name for name in ZOO if "lstm" not in name or options.device != "npu"]
+    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn"), quietly) as pool:
+        jobs = [pool.submit(outcomes, name, seed, options) for name in models for seed in options.seeds]
+        counts = Counter(each for job in jobs for each in job.result())
     for (what, outcome), count in sorted(counts.items()):
         print(f"{what}: {outcome} {count}")
 

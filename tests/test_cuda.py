@@ -1,20 +1,28 @@
 """What only a second device can show. These run where there is a GPU."""
 
 import copy
+import shutil
+import socket
 import sys
 import warnings
 
 import pytest
 import torch
-from support import ROOT, ServerProcess, call_of, capturing, read_csv, run
+from ports import MISTAKES, assert_agree, assert_part, compared, model_of, trained
+from reproducers import drafted, exit_status, worst_of_each_operator, written
+from support import ROOT, SAMPLES, ServerProcess, call_of, capturing, read_csv, run, wait_until
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
+from upstream_frames import frame, pickled
 
 import msprobe_lite as msprobe
 from msprobe_lite.compare import check
+from msprobe_lite.records.call_codec import encode_call
 from msprobe_lite.records.result import Status
-from msprobe_lite.testing import inject
+from msprobe_lite.testing import FAULTS, inject
 from msprobe_lite.testing.stripes import StripeNet, train
+from msprobe_lite.upstream.wire import STOP
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -184,3 +192,98 @@ def test_nccls_collectives_are_read_only_once_they_are_done():
         dist.destroy_process_group()
     assert {call.share.pattern for call in calls} == {"all_reduce", "all_gather", "reduce_scatter"}
     assert (calls.not_passing(), calls.tally.capture_faults) == ([], 0)
+
+
+def test_the_loop_from_a_sweep_to_a_fix(tmp_path):
+    def command(*words):
+        return run("msprobe-lite", *words, cwd=tmp_path)
+
+    sweep = ["sweep", ROOT / "configs" / "sweeps" / "hardswish.toml", "--device", "cuda"]
+    assert command(*sweep, "--fault", "F01", "--out", "old").returncode == 1
+    shrunk = command("repro", "old", "hardswish_backward", "--shrink", "--fault", "F01")
+    assert shrunk.returncode == 0 and "[1]: [3.0]" in shrunk.stdout.replace("-3.0", "3.0"), shrunk
+    assert (exit_status(tmp_path / "repro.py", inject("F01")), exit_status(tmp_path / "repro.py")) == (1, 0)
+    assert command(*sweep, "--out", "new").returncode == 0
+    assert "fixed" in command("diff", "old", "new").stdout
+
+
+@pytest.mark.parametrize("fault", sorted(FAULTS.keys() - {"F15b", "F21"}))
+def test_each_fault_of_the_catalogue_is_reproduced(fault, tmp_path):
+    with inject(fault), capturing() as calls:
+        FAULTS[fault].workload("cuda")
+    for call in worst_of_each_operator(calls, FAULTS[fault].operators):
+        script = written(drafted(call), tmp_path)
+        assert (exit_status(script, inject(fault), runs=2000), exit_status(script)) == (1, 0), call.op
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
+def test_values_agree_with_the_cpus(tmp_path, precision):
+    runs = (trained(model_of(), device, precision, steps=3) for device in ("cpu", "cuda"))
+    assert "step 0-2" in assert_agree(compared(tmp_path, *runs))
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_values_part_from_the_cpus_at_a_mistake(tmp_path, mistake):
+    change, where, words = MISTAKES[mistake]
+    assert_part(compared(tmp_path, trained(model_of()), trained(model_of(change), "cuda")), where, words)
+
+
+def statuses_in(folder):
+    (path,) = folder.glob("api_precision_compare_result_*.csv")
+    return [
+        (row["API Name"], (row["Forward Test Success"] + row["Backward Test Success"]).strip())
+        for row in read_csv(path)
+    ]
+
+
+@pytest.mark.parametrize("devices", ["cpu", "cuda:0"])
+def test_a_statistics_dump_is_run_on_the_gpu(tmp_path, devices):
+    dump = SAMPLES / "upstream_dumps" / "statistics"
+    done = run("msprobe-lite", "check", dump, "--device", "cuda", "--devices", devices, "--out", tmp_path)
+    assert (done.returncode, [status for _, status in statuses_in(tmp_path)]) == (0, ["pass"] * 29), done
+
+
+def test_a_tensor_dump_is_judged_on_the_gpu(tmp_path):
+    dump = shutil.copytree(SAMPLES / "upstream_dumps" / "tensor", tmp_path / "dump")
+    (path,) = dump.rglob("Functional.linear.0.forward.output.0.pt")
+    torch.save(torch.load(path) * 1.02, path)
+    run("msprobe-lite", "check", dump, "--devices", "cuda:0", "--out", tmp_path)
+    rows = statuses_in(tmp_path)
+    assert (len(rows), sorted(status for _, status in rows if status != "pass")) == (29, ["SKIP", "error"])
+    assert ("Functional.linear.0", "error") in rows
+
+
+@pytest.mark.parametrize("release", ["1.0.3", "8.1.2"])
+def test_upstreams_frames_are_judged_on_the_gpu(tmp_path, release):
+    x, weight = torch.randn(2, 64, 64, device="cuda").bfloat16()
+    calls = [
+        ("Functional.linear.0", (x, weight), nn.functional.linear(x, weight)),
+        ("Torch.softmax.0", (x, 1), x.softmax(1)),
+        ("Torch.tanh.0", (x,), x.tanh() * 1.05),
+    ]
+    bodies = [
+        pickled(name, tree_map_only(torch.Tensor, torch.Tensor.cpu, args), {}, result.cpu(), release=release)
+        for name, args, result in calls
+    ]
+    with ServerProcess(tmp_path, "--devices", "cuda:0", tls=False) as server:
+        with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+            connection.sendall(b"".join(frame(body, n, release=release) for n, body in enumerate([*bodies, STOP])))
+            assert b"KILL_" in connection.makefile("rb").read()
+        wait_until(lambda: "result_" in server.output)
+    assert [status for _, status in statuses_in(server.out)] == ["pass", "pass", "error"]
+
+
+def test_the_cap_on_a_workers_memory_leaves_it_the_gpus(tmp_path):
+    call = call_of(torch.mm, *torch.randn(2, 512, 512, device="cuda"))
+    (tmp_path / "call").write_bytes(b"".join(encode_call(call, 1)))
+    program = """
+import torch
+from msprobe_lite.service.judging import Policy, cap_memory, new_judge
+judge = new_judge(Policy(), "cuda:0")
+cap_memory(2 << 30)
+held = torch.ones(4 << 30, dtype=torch.uint8, device="cuda")
+print(judge(bytearray(open("call", "rb").read())).status.word, flush=True)
+held.cpu()
+"""
+    done = run(sys.executable, "-c", program, cwd=tmp_path)
+    assert done.stdout == "pass\n" and "can't allocate memory" in done.stderr, done
