@@ -141,11 +141,9 @@ def test_a_call_too_large_for_the_link_is_judged_here_if_memory_allows(sweep, mo
     monkeypatch.setattr(taking, "MAX_CALL_BYTES", 100_000)
     flags = ["--dtype", "fp32", "--memory", "20MB", "--shape", "64x64,256x256,512x512", "--time", *fault]
     _, rows, _ = sweep(SWEEPS / "masked_scatter_backward.toml", *flags)
-    assert [(row["status"], row["note"].partition(";")[0]) for row in rows] == [
-        (due, ""),
-        (due, "judged on this machine"),
-        ("SKIP", "its tensors exceed the limit of 1.25 MB for one call, and it cannot be cut"),
-    ]
+    assert [row["status"] for row in rows] == [due, due, "SKIP"]
+    assert [row["note"].startswith("judged on this machine") for row in rows] == [False, True, False]
+    assert rows[2]["note"] == "its tensors exceed the limit of 1.25 MB for one call, and it cannot be cut"
 
 
 def test_a_large_result_of_small_inputs_is_foreseen_and_nothing_checked_is_not_clean(sweep, toml):
@@ -202,6 +200,43 @@ def test_a_librarys_kernels_are_judged_and_nothing_that_rests_on_a_wrong_forward
     status, rows, _ = sweep(SWEEPS / "hardswish.toml", *flags)
     assert status == 1
     assert [(row["status"], row["speed-up"]) for row in rows] == [("error", "-"), ("pass", "-")]
+
+
+def test_a_wrong_case_names_the_kernel_within_it(sweep):
+    flags = ["--shape", "4x1000,5x1000", "--dtype", "bf16", "--fault", "F06"]
+    _, _, (first, second) = sweep(SWEEPS / "softmax_cross_entropy.toml", *flags)
+    assert first["note"].startswith("Aten._log_softmax: ") and "elements are off" in first["note"]
+    assert second["note"] == "Aten._log_softmax"
+
+
+def test_backwards_without_a_call_are_counted_and_not_all_listed(sweep, toml):
+    path = toml('call = "add"\narguments = [{}, {}]\ndtypes = "fp32"\nshapes = ["1", "2", "3", "4", "999999x999999"]')
+    status, _, rows = sweep(path)
+    assert (status, [row["size"] for row in rows]) == (0, ["1", "2", "2 more", "999999x999999"])
+
+
+def not_compiling(x):
+    raise SyntaxError("at 33:15:\n    y = x // 2\n        ^\nno such operation in fp16")
+
+
+def not_compiling_for_a_cause(x):
+    raise SyntaxError("at 33:15:\n    y = x // 2\n        ^") from TypeError("no such operation in fp16")
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "status", "note"),
+    [
+        ("not_compiling", "{}", "raised", "SyntaxError: at 33:15: no such operation in fp16"),
+        ("not_compiling_for_a_cause", "{}", "raised", "SyntaxError: at 33:15: no such operation in fp16"),
+        ("refusing", "{ shape = [0] }", "SKIP", "stock torch refuses it too: max(): Expected reduction dim"),
+    ],
+)
+def test_an_exception_is_told_by_its_cause_and_put_down_to_who_raised_it(
+    sweep, toml, function, arguments, status, note
+):
+    path = toml(f'call = "max"\narguments = [{arguments}]\ndtypes = "fp32"')
+    _, _, (row,) = sweep(path, "--function", f"test_sweep:{function}")
+    assert (row["status"], row["note"][: len(note)]) == (status, note)
 
 
 def test_a_librarys_fault_is_shrunk_and_reproduced_within_it(tmp_path):

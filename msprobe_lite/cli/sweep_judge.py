@@ -11,7 +11,10 @@ from msprobe_lite.records.result import Result
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.session.identity import new_hello
 from msprobe_lite.session.outlets import GONE_SECONDS, STALLED_SECONDS, LiveOutlet
+from msprobe_lite.sweep.rows import NO_CALL
 from msprobe_lite.sweep.stand_ins import Original
+
+_WORST_FIRST = ("error", "accepted", "SKIP", "Warning")
 
 
 class NoVerdict(BaseException):
@@ -48,16 +51,19 @@ class ServerJudge:
 
     def verdict(self) -> tuple[str, str]:
         if self._sent == self._before.tally.sent:
-            return "SKIP", "it makes no call that computes"
+            return "SKIP", NO_CALL
         before, after = self._before, self._caught_up()
         self._before = after
-        grown = {finding.status for finding in set(after.findings) - set(before.findings)}
-        status = next((word for word in ("error", "accepted", "SKIP", "Warning") if word in grown), "pass")
+        known = {(finding.operator, finding.status): finding.calls for finding in before.findings}
+        grown = [each for each in after.findings if each.calls > known.get((each.operator, each.status), 0)]
+        if not grown:
+            return "pass", ""
+        worst = min(grown, key=lambda finding: _WORST_FIRST.index(finding.status))
         # Only the first message of an operator and status comes back. The reports have them all.
-        known = {(finding.operator, finding.status) for finding in before.findings}
-        new = (each for each in after.findings if each.status == status and (each.operator, status) not in known)
-        first = next((each.message for each in new if status == "SKIP"), "")
-        return status, first or (self._message if status != "pass" else "")
+        message = self._message or ("" if (worst.operator, worst.status) in known else worst.message)
+        if worst.status == "SKIP" or worst.operator.startswith("Sweep."):
+            return worst.status, message
+        return worst.status, ": ".join(filter(None, (worst.operator, message)))
 
     def finish(self) -> Summary:
         return self._outlet.finish(self._tally())

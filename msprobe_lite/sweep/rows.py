@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 # `accepted` is an error that a config file lists as a known issue. `raised` is a call that the device refused.
 STATUSES = ("error", "raised", "accepted", "SKIP", "Warning", "pass")
-_LISTED_WARNINGS = 2
+NO_CALL = "it makes no call that computes"
+# Of the cases that come in dozens and need no action.
+_LISTED_ROUTINE = 2
 _RIGHT = ("pass", "Warning")
 _WRONG = ("error", "raised", "accepted")
 
@@ -47,7 +49,8 @@ def verdict_table(rows: Sequence[Row]) -> str:
     lines = []
     for status in STATUSES[:-1]:
         for key, group in _groups([row for row in rows if row.status == status]).items():
-            listed = group[:_LISTED_WARNINGS] if status == "Warning" else group
+            routine = [row for row in group if status == "Warning" or row.note == NO_CALL]
+            listed = [row for row in group if row not in routine[_LISTED_ROUTINE:]]
             lines += [(status, *key, row.inputs, row.note) for row in listed]
             if len(group) > len(listed):
                 lines.append((status, *key, f"{len(group) - len(listed)} more", ""))

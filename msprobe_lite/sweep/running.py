@@ -64,7 +64,7 @@ class Sweep:
             del trial
             return _timed(rows, _ready(case, self.baseline), self.baseline, "baseline")
         except Exception as error:
-            return [replace(row, note=f"not timed: {_first_line(error)}") for row in rows]
+            return [replace(row, note=f"not timed: {_gist(error)}") for row in rows]
 
     def _judged(self, case: Case, trial: Trial, phase: Phase, nbytes: int) -> Row:
         notes: list[str] = []
@@ -97,9 +97,9 @@ class Sweep:
                 trial = _ready(case, Side("", CPU))
                 if phase == "backward" and trial.incoming:
                     trial.backward()
-        except Exception:
-            return "SKIP", f"stock torch refuses it too: {_first_line(error)}"
-        return "raised", f"{type(error).__name__}: {_first_line(error)}"
+        except Exception as refusal:
+            return "SKIP", f"stock torch refuses it too: {_gist(refusal)}"
+        return "raised", f"{type(error).__name__}: {_gist(error)}"
 
     def _unjudged(self, case: Case, phase: Phase, status: str, reason: str) -> Row:
         """The reports list it too. A call before the one that raised may have been wrong."""
@@ -136,5 +136,9 @@ def _timed(rows: list[Row], trial: Trial, side: Side, column: str) -> list[Row]:
     return [replace(row, **{column: each}) for row, each in zip(rows, seconds, strict=True)]
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]
+def _gist(error: BaseException) -> str:
+    """A compiler's message begins with a place, and leaves the cause to its last line or to the error behind it."""
+    first, *rest = str(error).strip().splitlines() or [""]
+    if first.endswith(":") and rest:
+        return f"{first} {_gist(error.__cause__) if error.__cause__ else rest[-1].strip()}"[:200]
+    return first[:200]
