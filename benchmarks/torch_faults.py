@@ -34,3 +34,13 @@ for dtype in (torch.bfloat16, torch.float16):
 
 x = torch.full((1,), 9.0, device="cuda", dtype=torch.float64)
 print(f"hardsigmoid(9) in fp64: {functional.hardsigmoid(x).item()!r}; hardswish(9): {functional.hardswish(x).item()!r}")
+
+for layout in (torch.contiguous_format, torch.channels_last):
+    image, incoming = torch.randn(2, 2, 8, 10, 10)
+    grads = []
+    for device in ("cuda", "cpu"):
+        leaf = image.to(device, memory_format=layout).detach().requires_grad_()
+        functional.avg_pool2d(leaf, 3, 1, padding=1).backward(incoming.to(device, memory_format=layout))
+        grads.append(leaf.grad.cpu())
+    wrong = ~torch.isclose(*grads, atol=1e-5)
+    print(f"avg_pool2d backward with padding, {layout}: {wrong.float().mean():.0%} of the elements are not the CPU's")

@@ -207,13 +207,24 @@ def test_the_loop_from_a_sweep_to_a_fix(tmp_path):
     assert "fixed" in command("diff", "old", "new").stdout
 
 
+def pools_wrongly():
+    image, gradients = torch.randn(2, 8, 10, 10), []
+    for device in ("cpu", "cuda"):
+        leaf = image.to(device, memory_format=torch.channels_last).requires_grad_()
+        nn.functional.avg_pool2d(leaf, 3, 1, padding=1).square().sum().backward()
+        gradients.append(leaf.grad.cpu())
+    return not torch.allclose(*gradients, atol=1e-5)
+
+
 @pytest.mark.parametrize("fault", sorted(FAULTS.keys() - {"F15b", "F21"}))
 def test_each_fault_of_the_catalogue_is_reproduced(fault, tmp_path):
+    # Torch 2.11's own kernel has F19, so there the script must fail without our injection too.
+    stock = int(fault == "F19" and pools_wrongly())
     with inject(fault), capturing() as calls:
         FAULTS[fault].workload("cuda")
     for call in worst_of_each_operator(calls, FAULTS[fault].operators):
         script = written(drafted(call), tmp_path)
-        assert (exit_status(script, inject(fault), runs=2000), exit_status(script)) == (1, 0), call.op
+        assert (exit_status(script, inject(fault), runs=2000), exit_status(script)) == (1, stock), call.op
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
