@@ -320,6 +320,45 @@ def test_slopes_that_jump_and_gradients_that_cancel(beside):
         assert_agree(beside(run(torch.float32), run(dtype)))
 
 
+class Leftover(nn.Module):
+    """`query` gets a gradient that is all rounding and lies in few elements, as in attention among equal values."""
+
+    def __init__(self, leftover):
+        super().__init__()
+        torch.manual_seed(0)
+        self.value, self.query, self.leftover = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), leftover
+
+    def forward(self, hidden):
+        return self.value(hidden) + self.query(hidden) * self.leftover * (torch.arange(WIDTH) == 5)
+
+
+@pytest.mark.parametrize("factor", [1.2, -3, 100])
+def test_what_is_made_of_a_cancelled_gradient_may_differ_as_it_does(beside, factor):
+    hidden = torch.randn(200, WIDTH, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    assert_agree(beside(*(ran(Leftover(1e-9 * each), hidden) for each in (1, factor))))
+
+
+class Padded(nn.Module):
+    """The first rows are wholly masked. One kernel gives them zeros, and another the mean of the values."""
+
+    def __init__(self, gives_zeros):
+        super().__init__()
+        self.gives_zeros = gives_zeros
+
+    def forward(self, hidden):
+        seen = torch.ones(40, 40, dtype=torch.bool).tril() & (torch.arange(40) >= 5)
+        mask = seen if self.gives_zeros else ~seen * torch.finfo().min
+        return functional.scaled_dot_product_attention(hidden, hidden, hidden, mask)
+
+
+def test_a_gap_in_few_elements_of_attention_points_to_padding(beside):
+    hidden = torch.randn(1, 2, 40, 16, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    verdict = beside(ran(Padded(True), hidden), ran(Padded(False), hidden))
+    assert_part(verdict, "the outputs of the model (Padded)", "try a batch without padding")
+    assert "the gap lies in 32 of 256 sampled elements" in verdict.text
+    assert "the gap lies in" not in beside(healthy(), trained(model_of(MISTAKES["missing mask"][0]))).text
+
+
 def test_the_rank_where_it_begins_is_named(tmp_path):
     """A wrong gradient reaches every rank's weights."""
     late, early = (trained(model_of(MISTAKES[name][0])) for name in ("wrong gradient of a weight", "wrong backward"))

@@ -30,7 +30,8 @@ _CARRIED = frozenset(DTYPES.values())
 
 class TooLarge(Unrecordable):
     def __init__(self, limit: int) -> None:
-        size = f"{limit / 2**30:g} GiB" if limit % 2**30 == 0 else f"{limit / 1e6:.3g} MB"
+        decimal = f"{limit / 1e9:.3g} GB" if limit >= 999e6 else f"{limit / 1e6:.3g} MB"
+        size = f"{limit / 2**30:g} GiB" if limit % 2**30 == 0 else decimal
         super().__init__(f"its tensors exceed the limit of {size} for one call")
 
 

@@ -17,6 +17,8 @@ _STANDARD_ERRORS = 6.0
 _ONE_JUMP = 0.03
 # A tensor that is this much smaller than its surroundings may be what is left when they cancel.
 _CANCELLED, _WEIGHT_CANCELLED = 0.1, 1e-3
+# What is made of tensors so far apart may have any size.
+_LOST = 0.5
 
 
 class Measure(NamedTuple):
@@ -92,7 +94,8 @@ class Allowance:
         share = (gap.trimmed if jumps else gap.error) / size
         least_gain = max(2 * self.unit, 0.0 if has_other_epsilon else _LEAST_GAIN)
         allowed_gain = least_gain + (grown + jumps) / 2 + long_sum + _STANDARD_ERRORS * gap.gain_error
-        used = max(share / allowed, abs(gap.gain) / allowed_gain if 2 * gap.size > size else 0.0)
+        has_gain = 2 * gap.size > size and inherited < _LOST
+        used = max(share / allowed, abs(gap.gain) / allowed_gain if has_gain else 0.0)
         return Measure(share, allowed, used)
 
     def accept(self, pair: Pair, gap: Gap, measure: Measure) -> None:
@@ -102,7 +105,7 @@ class Allowance:
             return
         goes_in = role in ("weight", "input", "output gradient")
         code = pair.visit if goes_in else self._pairing.shared_visit(old, old.visits[pair.visit].caller)
-        whole = min(gap.error / gap.size, 1.0) if gap.weight >= FEW else 0.0
+        whole = min(gap.error / gap.size, 1.0) if pair.old.numel >= FEW and gap.size else 0.0
         self._gaps[code] = max(self._gaps[code], measure.gap, whole)
         if role != "weight":
             self.noise = max(self.noise, measure.gap if gap.weight >= FEW else measure.gap / 4)

@@ -10,6 +10,7 @@ from msprobe_lite.report.values.pairing import Pair, Pairing, Track, owner_of
 from msprobe_lite.report.values.walk import Difference, Outcome
 
 _LISTED = 5
+_FEW_APART = 0.25
 _SIDES = ("old", "new")
 
 
@@ -71,7 +72,7 @@ def parting_lines(outcome: Outcome, difference: Difference) -> list[str]:
             "the other gradients agree, so look at its backward, and at what adds up, averages or clips gradients",
         ),
     }[role]
-    lines = [where, _evidence(outcome, difference), *_pattern(outcome, pair), why]
+    lines = [where, _evidence(outcome, difference), *_pattern(outcome, pair), *_few(pairing, difference), why]
     if after := outcome.consequence:
         place = f"the {after.pair.old.role}s of {name_of(pairing.old.visits[after.pair.visit])}"
         lines[-1] = f"that may be only another form of it, but then {place} part: {_evidence(outcome, after)}"
@@ -147,6 +148,20 @@ def _pattern(outcome: Outcome, pair: Pair) -> Iterator[str]:
         factor /= outcome.loss_scale if pair.old.role in ("input gradient", "output gradient") else 1
         digits = 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)
         yield f"the new run's is {factor:.{digits}g} times the old one's"
+
+
+def _few(pairing: Pairing, difference: Difference) -> Iterator[str]:
+    pair, measure = difference.pair, difference.measure
+    if measure is None or not measure.allowed < measure.gap < math.inf or pair.old.role not in ("input", "output"):
+        return
+    ones, twos = pairing.old.numbers(pair.old), pairing.new.numbers(pair.new)
+    limit = measure.allowed * rms(ones)
+    apart = sum(abs(two - one) > limit for one, two in zip(ones, twos, strict=True))
+    if 0 < apart <= _FEW_APART * len(ones):
+        yield f"the gap lies in {apart} of {len(ones)} sampled elements"
+        code = pairing.code_of(pair)
+        if code != OUTSIDE and any("attention" in name for name in pairing.old.visits[code].operators):
+            yield "attention kernels differ in what they give a row that is wholly masked; try a batch without padding"
 
 
 def _only(what: str, ones: Iterable[str], twos: Iterable[str]) -> Iterator[str]:
