@@ -22,16 +22,10 @@ from harness import start_worker
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from msprobe_lite.records.call import Call
-from msprobe_lite.records.origin import Origin
 from msprobe_lite.records.result import Status
-from msprobe_lite.upstream.calls import ASSUMED_DEVICE
-from msprobe_lite.upstream.judging import check_api
-from msprobe_lite.upstream.names import op_of
-from msprobe_lite.upstream.values import snapshot
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from upstream_frames import verdict_on
+from upstream_frames import verdict_on, verdict_on_dumped
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -98,18 +92,6 @@ def gradients_of(function, args, kwargs):
     with Operators() as operators:
         first.backward(seed)
     return args, kwargs, *seen, operators.calls
-
-
-def verdict_on_dumped(api, args, kwargs, given, produced, judge):
-    def recorded(values):
-        return on_tensors(lambda t: snapshot(t.cpu(), "npu", requires_grad=t.requires_grad), values)
-
-    def listed(value):
-        return [listed(item) for item in value] if isinstance(value, list | tuple) else recorded(value)
-
-    arguments = {"args": listed(args), "kwargs": {k: listed(v) for k, v in kwargs.items()}, "gradients": listed(given)}
-    call = Call(op_of(f"{api}.0"), Origin(phase="backward"), ASSUMED_DEVICE, arguments, listed(produced))
-    return check_api(call, judge)
 
 
 def verdict_on_sent(api, args, kwargs, result, judge):

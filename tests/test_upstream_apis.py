@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
-from upstream_frames import verdict_on
+from upstream_frames import verdict_on, verdict_on_dumped
 
 from msprobe_lite.records.result import Status
 
@@ -48,6 +48,43 @@ def test_a_right_result_passes_and_one_wrong_element_is_blamed(api):
     wrong.view(-1)[-1] += first.abs().max()
     verdicts = [verdict_on(api.split()[0], args, kwargs, (each, *rest) if rest else each) for each in (first, wrong)]
     assert [verdict.status for verdict in verdicts] == [Status.PASS, Status.ERROR], verdicts[0].message
+
+
+@pytest.mark.parametrize("shape", [(), (6, 16)])
+def test_a_backward_is_judged_without_the_cpus_scratch_buffer(shape):
+    grad, x = randn(*shape) + 1, randn(*shape)
+    right, args = grad * (-x).sigmoid(), (grad, x, torch.empty(0))
+    statuses = [verdict_on("Aten.log_sigmoid_backward", args, {}, each).status for each in (right, right * 1.01)]
+    assert statuses == [Status.PASS, Status.ERROR]
+
+
+def test_statistics_that_only_some_devices_return_in_eval_are_ignored():
+    args = (X, None, None, randn(16), randn(16).abs() + 1, False, 0.1, 1e-5)
+    right, statistics = torch.native_batch_norm(*args)[0], (args[3], args[4].rsqrt())
+    verdicts = [verdict_on("Torch.native_batch_norm", args, {}, (each, *statistics)) for each in (right, right * 1.01)]
+    assert [verdict.status for verdict in verdicts] == [Status.PASS, Status.ERROR]
+
+
+def test_a_gradient_that_cancels_for_any_input_may_round_otherwise():
+    """Over two elements a norm has no gradient but for its epsilon. This is the order in which a GPU sums it."""
+    for seed in range(40):
+        generator = torch.Generator().manual_seed(seed)
+        x, grad = (scale * torch.randn(1, 2, generator=generator) for scale in (5, 1))
+        centred, rstd = x - x.mean(), (x.var(unbiased=False) + 1e-5).rsqrt()
+        right = (2 * grad - centred * rstd * (grad * centred * rstd).sum() - grad.sum()) * (rstd / 2)
+        dumped = ("Functional.layer_norm", (x.requires_grad_(), (2,)), {}, [grad])
+        verdicts = [verdict_on_dumped(*dumped, [each]) for each in (right, right + 1e-3 * grad * rstd)]
+        assert [verdict.status for verdict in verdicts] == [Status.PASS, Status.ERROR], seed
+
+
+@pytest.mark.parametrize(("of_vectors", "due"), [(True, Status.SKIP), (False, Status.ERROR)])
+def test_a_gradient_that_rests_on_the_signs_of_singular_vectors_is_not_blamed(of_vectors, due):
+    x = randn(4, 4).requires_grad_()
+    u, values, _ = torch.linalg.svd(x)
+    given = [randn(4, 4) * of_vectors, torch.ones(4), None]
+    (flipped,) = torch.autograd.grad([-u, values], x, given[:2])
+    got = flipped if of_vectors else flipped * 1.01
+    assert verdict_on_dumped("Torch.linalg_svd", (x,), {}, given, [got]).status is due
 
 
 def test_autocast_is_told_from_the_result():

@@ -9,13 +9,16 @@ import types
 import zlib
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
+from msprobe_lite.records.call import Call
 from msprobe_lite.records.call_codec import decode_call
 from msprobe_lite.records.origin import Heading, Origin
 from msprobe_lite.records.parcels import parcel_head
+from msprobe_lite.upstream.calls import ASSUMED_DEVICE
 from msprobe_lite.upstream.judging import check_api
 from msprobe_lite.upstream.names import op_of
+from msprobe_lite.upstream.values import snapshot
 
 MODULES = {
     "1.0.3": "msprobe.pytorch.api_accuracy_checker.tensor_transport_layer.attl",
@@ -58,3 +61,15 @@ def verdict_on_pickle(name, data, **options):
 
 def verdict_on(api, args, kwargs, result, *, release="8.1.2", **options):
     return verdict_on_pickle(f"{api}.0", pickled(f"{api}.0", args, kwargs, result, release=release), **options)
+
+
+def verdict_on_dumped(api, args, kwargs, given, produced, judge="cpu"):
+    def recorded(values):
+        return tree_map_only(torch.Tensor, lambda t: snapshot(t.cpu(), "npu", requires_grad=t.requires_grad), values)
+
+    def listed(value):
+        return [listed(item) for item in value] if isinstance(value, list | tuple) else recorded(value)
+
+    arguments = {"args": listed(args), "kwargs": {k: listed(v) for k, v in kwargs.items()}, "gradients": listed(given)}
+    call = Call(op_of(f"{api}.0"), Origin(phase="backward"), ASSUMED_DEVICE, arguments, listed(produced))
+    return check_api(call, judge)

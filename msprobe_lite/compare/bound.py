@@ -24,6 +24,8 @@ NARROW_ROUNDINGS = 4
 PEER_FACTOR = 4
 # How many times the working term a peer's error may add, before it counts as sloppiness of its own.
 PEER_CAP = 16
+# More are made only for an element in doubt.
+FIRST_DRAWS = 2
 
 
 class Bound:
@@ -55,6 +57,10 @@ class Bound:
             return self._rounding + self._working_term(self.size)
         scale = torch.maximum(self._sensitivity(self._sensitivities.to_all, draws), self.size)
         own, working = self._rounding + self._narrow_term(draws, scale), self._working_term(scale)
+        if not self._replay.is_one_kernel and draws > FIRST_DRAWS:
+            # Terms that cancel whatever the inputs are, as in a norm's gradient, show in no sensitivity to those.
+            inside = self._sensitivity(self._sensitivities.to_intermediates, draws)
+            own += BASIC_ROUNDINGS * unit_roundoff(self._working_dtype) * self._envelope(inside)
         if reduced:
             own += NARROW_ROUNDINGS * REDUCED_ROUNDOFF * self._envelope(scale)
         peers = self.term_of(self.peer)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.compare.bound import Bound
+from msprobe_lite.compare.bound import FIRST_DRAWS, Bound
 from msprobe_lite.compare.causes import Evidence, with_cause
 from msprobe_lite.compare.messages import describe, worst_index
 from msprobe_lite.compare.modes import reducing_switch, saturated
@@ -28,7 +28,7 @@ RULE = "bound"
 # Above this share of its bound an element is doubtful.
 NEARLY_USED_UP = 0.8
 # The sensitivity is a random estimate. It is sharpened, in these stages, for as long as any element is in doubt.
-_DRAWS = (0, 2, 6, 16)
+_DRAWS = (0, FIRST_DRAWS, 6, 16)
 
 
 def judge_floating(
@@ -169,7 +169,7 @@ def _sharpened(bound: Bound, error: Tensor, *, reduced: bool = False) -> Tensor:
             allowed = torch.maximum(allowed, bound.allowed(draws, reduced=reduced))
         before, in_doubt = in_doubt, int(((error > NEARLY_USED_UP * allowed) & error.isfinite()).sum())
         # Chance in the estimate puts few elements in doubt, and fewer with each stage. A fault does not go away.
-        if not in_doubt or (draws > _DRAWS[1] and in_doubt > max(before // 2, 100)):
+        if not in_doubt or (draws > FIRST_DRAWS and in_doubt > max(before // 2, 100)):
             break
     return allowed
 

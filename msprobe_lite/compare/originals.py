@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from msprobe_lite.bench_functions import NotModelled, Reference
-from msprobe_lite.compare.replay import CPU, Alteration, Outcome, Replay, in_precision, outcome_of
+from msprobe_lite.compare.replay import CPU, INTERMEDIATE, Alteration, Outcome, Replay, in_precision, outcome_of
 from msprobe_lite.operators import kinds, schemas
 from msprobe_lite.records.call import Call
 
@@ -22,9 +22,9 @@ Original = Callable[[dict[str, Tensor], contextlib.AbstractContextManager[Any]],
 class _Confined(TorchDispatchMode):
     """An original casts to fp32 on the way, makes tensors on its device, and uses some that it was not given."""
 
-    def __init__(self, precision: torch.dtype | None) -> None:
+    def __init__(self, precision: torch.dtype | None, alteration: Alteration | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._precision = precision
+        self._precision, self._alteration = precision, alteration
 
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -35,7 +35,10 @@ class _Confined(TorchDispatchMode):
         if schemas.communicates(func):
             raise NotModelled("its reference communicates with other ranks")
         args, kwargs = tree_map(self._confined, (args, kwargs or {}))
-        return tree_map(self._confined, func(*args, **kwargs or {}))
+        result = tree_map(self._confined, func(*args, **kwargs or {}))
+        if self._alteration and _rounds_a_new_tensor(func, named):
+            return tree_map(partial(self._alteration, INTERMEDIATE), result)
+        return result
 
     def _confined(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -43,6 +46,10 @@ class _Confined(TorchDispatchMode):
         if isinstance(value, torch.dtype):
             return in_precision(value, self._precision)
         return CPU if isinstance(value, torch.device) else value
+
+
+def _rounds_a_new_tensor(op: schemas.Overload, arguments: dict[str, Any]) -> bool:
+    return not (schemas.why_nothing_to_check(op) or schemas.written_arguments(op) or kinds.is_exact(str(op), arguments))
 
 
 class OriginalReplay(Replay):
@@ -65,7 +72,7 @@ class OriginalReplay(Replay):
     def _run(self, precision: torch.dtype | None, place: torch.device, alteration: Alteration | None = None) -> Outcome:
         arguments = self._build(precision, CPU, alteration or (lambda _, value: value))
         casts = self._autocast is not None and precision is None
-        with _Confined(precision):
+        with _Confined(precision, alteration):
             result = self._original(
                 arguments, torch.autocast("cpu", self._autocast) if casts else contextlib.nullcontext()
             )

@@ -26,6 +26,8 @@ _DEFAULT_EPS_FOLLOWS_DTYPE = ("rms_norm", "_fused_rms_norm")
 Outcome = dict[str, Any]
 # Is given a recorded argument and the value built from it, and returns the value to use.
 Alteration = Callable[[Any, Any], Any]
+# Stands for the recorded argument, where the value is what one step of a function of many kernels has computed.
+INTERMEDIATE: Any = object()
 
 
 class CannotJudge(Exception):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.compare.numbers import is_inexact, is_narrow
-from msprobe_lite.compare.replay import Alteration, Replay
+from msprobe_lite.compare.replay import INTERMEDIATE, Alteration, Replay
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.names import family
 from msprobe_lite.records.call import Snapshot, leaves
@@ -18,7 +18,7 @@ _HUGE = 1e30
 
 
 class Sensitivity:
-    """`is_noisy` chooses among the recorded tensors and floats. Draws are seeded, so a verdict can be repeated."""
+    """`is_noisy` chooses among the recorded tensors and floats, and intermediates. Draws are seeded, and so repeat."""
 
     def __init__(self, replay: Replay, labels: list[str], is_noisy: Callable[[Snapshot | float], bool]) -> None:
         self._replay, self._labels, self._is_noisy = replay, labels, is_noisy
@@ -56,7 +56,8 @@ class Sensitivity:
             return draw.to(like.dtype)
 
         def alter(recorded: Any, value: Any) -> Any:
-            if isinstance(recorded, Snapshot) and is_inexact(recorded.dtype) and self._is_noisy(recorded):
+            is_tensor = isinstance(recorded, Snapshot) or (recorded is INTERMEDIATE and isinstance(value, Tensor))
+            if is_tensor and is_inexact(value.dtype) and self._is_noisy(recorded):
                 return torch.where(value.abs() < _HUGE, value + distance * value * normal(value), value)
             if isinstance(recorded, float) and _needs_rounding(recorded) and self._is_noisy(recorded):
                 return value * (1 + distance * float(normal(torch.empty((), dtype=torch.float64))))
@@ -81,7 +82,7 @@ class Sensitivities:
         narrow_scalars = kinds.is_pointwise(replay.call.op) and name not in kinds.OPTIMIZERS
 
         def is_noisy(recorded: Snapshot | float) -> bool:
-            return recorded not in self.updated
+            return recorded is not INTERMEDIATE and recorded not in self.updated
 
         def is_narrow_input(recorded: Snapshot | float) -> bool:
             if isinstance(recorded, float):
@@ -89,6 +90,7 @@ class Sensitivities:
             return is_noisy(recorded) and (is_narrow(recorded.dtype) or (narrow_scalars and not recorded.shape))
 
         self.to_all = Sensitivity(replay, labels, is_noisy)
+        self.to_intermediates = Sensitivity(replay, labels, lambda recorded: recorded is INTERMEDIATE)
         inputs = [value for _, value in leaves(replay.call.arguments) if _is_real_number(value)]
         alike = all(is_noisy(value) == is_narrow_input(value) for value in inputs)
         self.to_narrow = self.to_all if alike else Sensitivity(replay, labels, is_narrow_input)

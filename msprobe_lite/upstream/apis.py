@@ -128,6 +128,12 @@ def fused_operator(op: str) -> tuple[str, Reference] | None:
     return None
 
 
+def device_kernel(op: str) -> schemas.Overload | None:
+    """A backward operator that has a reference, since it is handed what only its own device's forward makes."""
+    overloads = _operators().get(bare_name(op), ()) if namespace(op) == "aten" and "backward" in op else ()
+    return next((each for each in overloads if reference_for(str(each)) and not schemas.written_arguments(each)), None)
+
+
 def by_name(op: str, reference: Reference, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The server has no schema of torch_npu's, but a reference lists its arguments in the schema's order."""
     parameters = inspect.signature(reference.function).parameters.values()

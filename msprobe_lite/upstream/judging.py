@@ -55,6 +55,10 @@ def _best_reading(call: Call, device: torch.device, policy: Policy) -> Result:
         raise CannotJudge(f"the server cannot read it: {error}") from None
     if fused := apis.fused_operator(call.op):
         return _judge_fused(*fused, readings[0], device, policy)
+    if readings[0].gradients is None and (kernel := apis.device_kernel(call.op)):
+        names = (each.name for each in kernel._schema.arguments)
+        arguments = dict(zip(names, readings[0].args, strict=False)) | readings[0].kwargs
+        return _judge_operator(str(kernel), arguments, readings[0], device, policy)
     results, misfits = [], []
     for api in readings:
         for function in apis.functions_named(call.op):
@@ -108,12 +112,11 @@ def _are_equal(one: Snapshot, other: Snapshot) -> bool:
 
 
 def _judge_fused(op: str, reference: Reference, api: ApiCall, device: torch.device, policy: Policy) -> Result:
-    arguments = map_leaves(lambda value: value, apis.by_name(op, reference, api.args, api.kwargs))
+    arguments = apis.by_name(op, reference, api.args, api.kwargs)
     if any(arguments.get(name) is not None for name in reference.writes):
         raise CannotJudge(_OVERWRITTEN if api.is_late else _UNRETURNED)
     if api.gradients is None:
-        result = api.results if len(api.results) > 1 else api.results[0]
-        return check(replace(api.call, op=op, arguments=arguments, result=result), device, policy)
+        return _judge_operator(op, arguments, api, device, policy)
     if kinds.is_random(op, arguments):
         raise CannotJudge("it draws random numbers, which cannot be drawn again")
 
@@ -121,3 +124,9 @@ def _judge_fused(op: str, reference: Reference, api: ApiCall, device: torch.devi
         return reference(named)
 
     return judge_gradients(function, replace(api, args=[], kwargs=arguments), None, policy)
+
+
+def _judge_operator(op: str, arguments: dict[str, Any], api: ApiCall, device: torch.device, policy: Policy) -> Result:
+    result = api.results if len(api.results) > 1 else api.results[0]
+    as_lists = map_leaves(lambda value: value, arguments)
+    return check(replace(api.call, op=op, arguments=as_lists, result=result), device, policy)

@@ -10,6 +10,7 @@ from torch import Tensor
 from msprobe_lite.compare.checking import check, rolled_up
 from msprobe_lite.compare.replay import output_label
 from msprobe_lite.operators import schemas
+from msprobe_lite.operators.unspecified import unspecified_outputs
 from msprobe_lite.records.call import Call, DeviceName, Snapshot, leaves, map_leaves
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import Result, Status
@@ -45,12 +46,12 @@ def judge_kernel(trace: Trace, device: torch.device, policy: Policy) -> Result |
 
 def _places(trace: Trace, step: Step) -> list[int] | None:
     """For each of the API's results, the output of the operator that it is a whole view of."""
-    places = []
+    places, free = [], unspecified_outputs(str(step.op), schemas.with_defaults(step.op, step.arguments))
     for own, got in zip(trace.results, trace.api.results, strict=True):
-        if not (isinstance(own, Tensor) and isinstance(got, Snapshot)) or own.shape != got.shape or own.is_conj():
+        if not (isinstance(own, Tensor) and isinstance(got, Snapshot)) or own.is_conj():
             return None
         fits = [isinstance(each, Tensor) and shares(own, each) and own.numel() == each.numel() for each in step.outputs]
-        if True not in fits:
+        if True not in fits or (own.shape != got.shape and fits.index(True) not in free):
             return None
         places.append(fits.index(True))
     return places if len(set(places)) == len(places) else None
