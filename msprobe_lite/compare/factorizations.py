@@ -73,10 +73,6 @@ _RULES: dict[str, tuple[Callable[[Tensor, Tensor, list[Tensor], Replay], Residua
 }
 
 
-def has_free_factors(op: str) -> bool:
-    return family(op) in _RULES
-
-
 def is_free_factor(replay: Replay, output: Output) -> bool:
     rule = _RULES.get(family(replay.call.op))
     return rule is not None and output.label in map(output_label, rule[1])

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions import Partly
-from msprobe_lite.compare.factorizations import has_free_factors
 from msprobe_lite.compare.replay import CannotJudge
 from msprobe_lite.compare.ties import chooses_among_equals
+from msprobe_lite.operators.names import families, family
 from msprobe_lite.records.call import Snapshot
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import Result, Status
@@ -24,6 +24,7 @@ from msprobe_lite.upstream.tracing import Trace, called
 from msprobe_lite.upstream.wholes import Recompute, judge_against
 
 _PARTIAL = "the dump has only the gradients of its last autograd node, which are not those of its arguments"
+_GIVE_VECTORS = families("_linalg_svd _linalg_eigh linalg_eig")
 
 
 def judge_gradients(function: Function, api: ApiCall, trace: Trace | None, policy: Policy) -> Result:
@@ -46,14 +47,14 @@ def judge_gradients(function: Function, api: ApiCall, trace: Trace | None, polic
     best = min(results, key=lambda result: (result.status is Status.SKIP, result.status))
     if best.status is Status.ERROR and trace and any(map(chooses_among_equals, trace.ops)) and _has_ties(api):
         raise CannotJudge("its input has equal elements, and the dump does not say which of them the device chose")
-    if best.status is Status.ERROR and trace and _rests_on_free_factors(trace):
-        raise CannotJudge("its factors' signs or order are free, and the dump does not say which the device chose")
+    if best.status is Status.ERROR and trace and _rests_on_vectors(trace):
+        raise CannotJudge("the signs of its vectors are free, and the dump does not say which the device chose")
     return best
 
 
-def _rests_on_free_factors(trace: Trace) -> bool:
-    """Whether a gradient comes in for a matrix among several factors."""
-    if len(trace.results) == 1 or not any(map(has_free_factors, trace.ops)):
+def _rests_on_vectors(trace: Trace) -> bool:
+    """Whether a gradient comes in for singular vectors or eigenvectors."""
+    if len(trace.results) == 1 or _GIVE_VECTORS.isdisjoint(map(family, trace.ops)):
         return False
     dimensions = len(trace.api.tensors[0].shape)
     return any(len(each.shape) == dimensions and each.values.any() for each in trace.api.gradients or () if each)
