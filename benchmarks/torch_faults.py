@@ -1,4 +1,4 @@
-"""Shows, with torch alone, the faults that we find in its own CUDA kernels."""
+"""Shows, with torch alone, the faults that we find in its own kernels."""
 
 import torch
 from torch.nn import functional
@@ -44,3 +44,9 @@ for layout in (torch.contiguous_format, torch.channels_last):
         grads.append(leaf.grad.cpu())
     wrong = ~torch.isclose(*grads, atol=1e-5)
     print(f"avg_pool2d backward with padding, {layout}: {wrong.float().mean():.0%} of the elements are not the CPU's")
+
+signal, weight = torch.randn(3, 128, 37), torch.randn(128, 8, 128)
+got, due = (
+    functional.conv1d(signal.to(d), weight.to(d), padding=64, groups=16) for d in (torch.bfloat16, torch.float64)
+)
+print(f"grouped conv1d in bf16 on this CPU: off by {(got - due).norm() / due.norm():.1%}")
