@@ -29,8 +29,8 @@ ERROR, WARNING, SKIP = Status.ERROR, Status.WARNING, Status.SKIP
 MARKUP = '</script><img src="x">|*a*\x1b{{ 7 * 7 }}'
 
 
-def result(op="mm", status=Status.PASS, message="why", used=0.1, shape=(2, 3), dtype="float32", **origin):
-    outputs = (OutputResult("output 0", status, "bound", message, dtype, shape, bound_used=used),)
+def result(op="mm", status=Status.PASS, message="why", used=0.1, shape=(2, 3), dtype="float32", error=None, **origin):
+    outputs = (OutputResult("output 0", status, "bound", message, dtype, shape, max_error=error, bound_used=used),)
     return Result(f"aten.{op}.default", Origin(**origin), status, message, () if status is SKIP else outputs)
 
 
@@ -240,6 +240,9 @@ def changes(tmp_path, old, new):
         ([result(used=0.3)], [result(used=0.55)], None, 0),
         ([result(used=0.001)], [result(used=0.01)], None, 0),
         ([result()], [result(used=0.3)], "lost accuracy", 0),
+        ([result(error=1e-7)], [result(used=0.7, error=5e-7)], "lost accuracy", 0),
+        ([result(error=1e-7)], [result(used=0.7, error=1.2e-7)], None, 0),
+        ([result(error=1e-7)], [result(error=1e-4)], None, 0),
         ([result()], [result(status=WARNING)], "has a new Warning", 0),
         ([result()], [result(), result(used=0.7, shape=(9,))], None, 0),
         ([result()], [result(status=ERROR)], "became wrong", 1),

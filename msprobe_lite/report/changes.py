@@ -36,6 +36,7 @@ class Record:
     # The Warning is about the kernel's errors, and not about the model's values or arguments.
     inexact: bool = False
     most_used: float | None = None
+    largest_error: float = 0.0
 
 
 # One operator's outputs in one dtype.
@@ -101,12 +102,19 @@ def _new_warning(old: Kernel, new: Kernel) -> str:
     return _at(sites, new[sites[0]].doubtful) if sites else ""
 
 
+def _shares_used(old: Record, new: Record) -> tuple[float, float] | None:
+    """One element whose terms cancel can take much of its bound, so a share grows only as far as the error does."""
+    if old.most_used is None or new.most_used is None:
+        return None
+    most = old.most_used * new.largest_error / old.largest_error if old.largest_error else new.most_used
+    return old.most_used, min(new.most_used, most)
+
+
 def _lost_accuracy(old: Kernel, new: Kernel) -> str:
     shared = [site for site in new if site in old]
     if any(new[site].inexact and not old[site].doubtful for site in shared):
         return _new_warning(old, {site: new[site] for site in shared if new[site].inexact})
-    pairs = [(old[site].most_used, new[site].most_used) for site in shared]
-    known = [(was, now) for was, now in pairs if was is not None and now is not None]
+    known = [pair for site in shared if (pair := _shares_used(old[site], new[site]))]
     before, after = map(fmean, zip(*known, strict=True)) if known else (0.0, 0.0)
     if after > max(_FACTOR * before, before + _MARGIN):
         return f"its errors took {before:.0%} of their bound, and now take {after:.0%}"
@@ -141,6 +149,7 @@ def _kernels_in(store: Path) -> tuple[Digest, dict[tuple[str, str], Kernel]]:
                 record.inexact |= output.picture is not None
             if output.bound_used is not None:
                 record.most_used = max(record.most_used or 0.0, output.bound_used)
+                record.largest_error = max(record.largest_error, output.max_error or 0.0)
 
     return digest_of(store, each=enter), kernels
 
