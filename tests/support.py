@@ -91,6 +91,10 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+def status_of(row):
+    return (row["Forward Test Success"] + row["Backward Test Success"]).strip()
+
+
 def run(*command, cwd=None, env=None):
     """Our own programs are taken from this interpreter's environment."""
     program = BIN / command[0] if (BIN / command[0]).exists() else command[0]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from ports import MISTAKES, assert_agree, assert_part, compared, model_of, trained
 from reproducers import drafted, exit_status, worst_of_each_operator, written
-from support import ROOT, SAMPLES, ServerProcess, call_of, capturing, read_csv, run, wait_until
+from support import ROOT, SAMPLES, ServerProcess, call_of, capturing, read_csv, run, status_of, wait_until
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -241,10 +241,7 @@ def test_values_part_from_the_cpus_at_a_mistake(tmp_path, mistake):
 
 def statuses_in(folder):
     (path,) = folder.glob("api_precision_compare_result_*.csv")
-    return [
-        (row["API Name"], (row["Forward Test Success"] + row["Backward Test Success"]).strip())
-        for row in read_csv(path)
-    ]
+    return [(row["API Name"], status_of(row)) for row in read_csv(path)]
 
 
 @pytest.mark.parametrize("devices", ["cpu", "cuda:0"])

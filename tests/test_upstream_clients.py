@@ -17,7 +17,7 @@ import tomli
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
-from support import PROGRAMS, ROOT, UPSTREAM, ServerProcess, read_csv, run, wait_until
+from support import PROGRAMS, ROOT, UPSTREAM, ServerProcess, read_csv, run, status_of, wait_until
 
 pytestmark = pytest.mark.skipif(not (UPSTREAM / "installed").exists(), reason="`make test` installs mindstudio-probe")
 
@@ -98,9 +98,7 @@ def rows_of_a_run(release, server, folder, **link):
     wait_until(lambda: "result_" in server.output[start:])
     assert "incomplete" not in server.output[start:]
     (path,) = set(server.out.glob("*result*.csv")) - before
-    return [
-        row | {"status": (row["Forward Test Success"] + row["Backward Test Success"]).strip()} for row in read_csv(path)
-    ]
+    return [row | {"status": status_of(row)} for row in read_csv(path)]
 
 
 def type_passphrase(process):

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from support import read_csv
+from support import read_csv, status_of
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -23,7 +23,7 @@ def rows(server):
             work()
         assert not session.summary.tally.capture_faults
         return [
-            (row["Phase"], (row["Forward Test Success"] + row["Backward Test Success"]).strip(), row["Message"])
+            (row["Phase"], status_of(row), row["Message"])
             for row in (read_csv(session.summary.files[0]) if session.summary.files else [])
         ]
 

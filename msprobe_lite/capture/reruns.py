@@ -8,7 +8,7 @@ from torch import Tensor
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.snapshots import snapshot_of, stored_bytes, unobserved
 from msprobe_lite.operators.kinds import may_draw
-from msprobe_lite.operators.schemas import Overload, communicates, with_defaults
+from msprobe_lite.operators.schemas import Overload, by_name, communicates, with_defaults
 from msprobe_lite.records.call import leaves, map_leaves, span_of, stored_shape
 from msprobe_lite.records.origin import Rerun
 
@@ -53,8 +53,7 @@ def _outcome(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], label:
     with unobserved():
         own_args, own_kwargs = map_leaves(copied, [args, kwargs])
     result = forward(op, tuple(own_args), own_kwargs)
-    names = (argument.name for argument in op._schema.arguments)
-    outputs = dict(leaves(dict(zip(names, own_args, strict=False)) | own_kwargs))
+    outputs = dict(leaves(by_name(op, own_args, own_kwargs)))
     outputs |= {f"output {position}": value for position, (_, value) in enumerate(leaves(result))}
     with unobserved():
         output = torch.as_tensor(outputs[label])

@@ -11,10 +11,8 @@ from msprobe_lite.records.result import Result
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.session.identity import new_hello
 from msprobe_lite.session.outlets import GONE_SECONDS, STALLED_SECONDS, LiveOutlet
-from msprobe_lite.sweep.rows import NO_CALL
+from msprobe_lite.sweep.rows import NO_CALL, STATUSES
 from msprobe_lite.sweep.stand_ins import Original
-
-_WORST_FIRST = ("error", "accepted", "SKIP", "Warning")
 
 
 class NoVerdict(BaseException):
@@ -58,7 +56,7 @@ class ServerJudge:
         grown = [each for each in after.findings if each.calls > known.get((each.operator, each.status), 0)]
         if not grown:
             return "pass", ""
-        worst = min(grown, key=lambda finding: _WORST_FIRST.index(finding.status))
+        worst = min(grown, key=lambda finding: STATUSES.index(finding.status))
         # Only the first message of an operator and status comes back. The reports have them all.
         message = self._message or ("" if (worst.operator, worst.status) in known else worst.message)
         if worst.status == "SKIP" or worst.operator.startswith("Sweep."):

@@ -29,7 +29,7 @@ class _Confined(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | (kwargs or {})
+        named = schemas.by_name(func, args, kwargs or {})
         if kinds.may_draw(func, schemas.with_defaults(func, named)):
             raise NotModelled("its reference draws random numbers; watch it with dropout off")
         if schemas.communicates(func):

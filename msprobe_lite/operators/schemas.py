@@ -1,5 +1,6 @@
 """What an operator's schema and tags say."""
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -109,6 +110,10 @@ def _has_default(argument: Any) -> bool:
 def call_by_name(op: Overload, arguments: dict[str, Any]) -> Any:
     args, kwargs = by_position(op, arguments)
     return op(*args, **kwargs)
+
+
+def by_name(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
 
 
 def by_position(op: Overload, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# `accepted` is an error that a config file lists as a known issue. `raised` is a call that the device refused.
+# The worst first. `accepted` is an error that a config file lists as a known issue.
+# `raised` is a call that the device refused.
 STATUSES = ("error", "raised", "accepted", "SKIP", "Warning", "pass")
 NO_CALL = "it makes no call that computes"
 # Of the cases that come in dozens and need no action.

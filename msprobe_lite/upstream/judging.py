@@ -12,7 +12,7 @@ from msprobe_lite.compare.checking import check, or_skipped
 from msprobe_lite.compare.numbers import same
 from msprobe_lite.compare.policy import accepting_known_issues, left_out, names_operator
 from msprobe_lite.compare.replay import CannotJudge
-from msprobe_lite.operators import kinds
+from msprobe_lite.operators import kinds, schemas
 from msprobe_lite.operators.names import bare_name, namespace
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves
@@ -56,8 +56,7 @@ def _best_reading(call: Call, device: torch.device, policy: Policy) -> Result:
     if fused := apis.fused_operator(call.op):
         return _judge_fused(*fused, readings[0], device, policy)
     if readings[0].gradients is None and (kernel := apis.device_kernel(call.op)):
-        names = (each.name for each in kernel._schema.arguments)
-        arguments = dict(zip(names, readings[0].args, strict=False)) | readings[0].kwargs
+        arguments = schemas.by_name(kernel, readings[0].args, readings[0].kwargs)
         return _judge_operator(str(kernel), arguments, readings[0], device, policy)
     results, misfits = [], []
     for api in readings:

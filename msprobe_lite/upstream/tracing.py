@@ -68,7 +68,7 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, str(func)
-        named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        named = schemas.by_name(func, args, kwargs)
         computes = not schemas.why_nothing_to_check(func)
         if computes:
             self._admit(func, named)
