@@ -33,8 +33,8 @@ def join(
 ) -> int:
     """Returns the exit status."""
     from msprobe_lite.cli.loading import in_plain_words
-    from msprobe_lite.report.terminal import counted
     from msprobe_lite.upstream.details_file import read_details
+    from msprobe_lite.util.text import counted
 
     if path or not npu or not gpu:
         raise MsprobeError("give either the PATH of what to judge, or both --npu and --gpu")

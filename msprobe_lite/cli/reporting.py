@@ -32,7 +32,8 @@ def report(
     from msprobe_lite.report.digest import digest_of
     from msprobe_lite.report.page import render_page, write_page
     from msprobe_lite.report.reading import find_store
-    from msprobe_lite.report.terminal import headline, printable
+    from msprobe_lite.report.terminal import headline
+    from msprobe_lite.util.text import printable
 
     writers = {Format.json: exports.as_json, Format.junit: exports.as_junit, Format.markdown: exports.as_markdown}
     with in_plain_words():
@@ -67,8 +68,8 @@ def diff(
     from msprobe_lite.cli.loading import in_plain_words
     from msprobe_lite.report.changes import compare_runs, comparison_text
     from msprobe_lite.report.reading import find_store
-    from msprobe_lite.report.terminal import printable
     from msprobe_lite.report.values.comparing import compare_values
+    from msprobe_lite.util.text import printable
 
     with in_plain_words():
         before, after = find_store(old, old_run), find_store(new, new_run)

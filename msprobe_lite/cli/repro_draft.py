@@ -11,7 +11,7 @@ from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.reproduction import Reproduction
 from msprobe_lite.records.result import Status, api_name
 from msprobe_lite.report.script_data import data_of
-from msprobe_lite.report.terminal import printable
+from msprobe_lite.util.text import printable
 
 _REBUILT = "Slices were recorded. They lie in their places amid seeded filler, and only their results are tested."
 _SLICE_ALONE = "Only a slice was recorded, and filler cannot stand for the rest: a fault of large sizes may not show."

@@ -13,7 +13,7 @@ from msprobe_lite.records.call_codec import decode_call
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.report.reproducer import described_tensors, is_replaceable, write_reproducer
 from msprobe_lite.report.store import Row
-from msprobe_lite.report.terminal import printable
+from msprobe_lite.util.text import printable
 
 log = logging.getLogger(__name__)
 

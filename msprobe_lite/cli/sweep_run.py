@@ -22,7 +22,7 @@ from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.body import FormatError, Kind, read_prefix
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.call_codec import decode_call
-from msprobe_lite.report.terminal import counted, print_summary
+from msprobe_lite.report.terminal import print_summary
 from msprobe_lite.sweep import from_calls, from_opinfo, from_tables, names, room
 from msprobe_lite.sweep.cases import Case, Shape, SweepError
 from msprobe_lite.sweep.grid import Grid, dtypes_named
@@ -32,6 +32,7 @@ from msprobe_lite.sweep.sides import Side
 from msprobe_lite.testing.device import pretend
 from msprobe_lite.transport.errors import Refused
 from msprobe_lite.transport.frames import End, FrameDecoder
+from msprobe_lite.util.text import counted
 
 log = logging.getLogger(__name__)
 

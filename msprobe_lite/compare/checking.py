@@ -56,8 +56,6 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
     result = call.verdict or joined(
         [or_skipped(part, partial(_best_fit, part, torch.device(device), policy)) for part in parts_of(call)]
     )
-    if result.status is Status.SKIP:
-        return msgspec.structs.replace(result, heavy=kinds.is_heavy(call.op))
     return accepting_known_issues(result, policy)
 
 

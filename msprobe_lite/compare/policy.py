@@ -17,7 +17,7 @@ from msprobe_lite.operators.patterns import any_match, module_and_holders, opera
 from msprobe_lite.operators.standards import standard_for
 from msprobe_lite.records.call import Call, short_name
 from msprobe_lite.records.policy import KnownIssue, Policy, Scope, Tolerance
-from msprobe_lite.records.result import OutputResult, Result, StandardResult, Status
+from msprobe_lite.records.result import OutputResult, Result, SkipCause, StandardResult, Status
 
 
 def left_out(call: Call, scope: Scope) -> Result | None:
@@ -30,7 +30,7 @@ def left_out(call: Call, scope: Scope) -> Result | None:
         key = "white_list"
     else:
         return None
-    return Result.skipped(call.op, call.origin, f"the config's {key} leaves it out")
+    return Result.skipped(call.op, call.origin, f"the config's {key} leaves it out", SkipCause.EXCLUDED)
 
 
 def names_operator(entry: Tolerance | KnownIssue, op: str) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from msprobe_lite.operators.names import families, family, namespace
-from msprobe_lite.operators.schemas import Overload, find, is_collective, why_nothing_to_check
+from msprobe_lite.operators.names import families, family
+from msprobe_lite.operators.schemas import Overload, find, why_nothing_to_check
 
 NPU_CASTS = families("""
     npu::npu_dtype_cast npu::_npu_dtype_cast npu::npu_dtype_cast_backward npu::_npu_dtype_cast_backward
@@ -154,11 +154,3 @@ def may_draw(op: Overload, arguments: dict[str, Any]) -> bool:
     foreign = op.namespace != "aten" and "keep_prob" not in arguments
     suspicious = torch.Tag.nondeterministic_seeded in op.tags or "seed" in arguments
     return is_random(str(op), arguments) or (foreign and suspicious)
-
-
-def is_heavy(op: str) -> bool:
-    """Whether a run in which it was never judged has a hole that its user must hear of first."""
-    name = family(op)
-    if name in PRODUCTS | CONVOLUTIONS | OPTIMIZERS or any(word in name for word in ("attention", "norm", "matmul")):
-        return True
-    return namespace(op) != "aten" and not is_collective(op) and namespace(op) != "fsdp"

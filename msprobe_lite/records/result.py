@@ -1,6 +1,6 @@
 """The verdict on one call."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 
 import msgspec
 
@@ -18,6 +18,22 @@ class Status(IntEnum):
     @property
     def word(self) -> str:
         return ("SKIP", "pass", "Warning", "error")[self]
+
+
+class SkipCause(Enum):
+    """Why a call has no verdict. It decides whether the run is incomplete, and what the report advises."""
+
+    OTHER = ""
+    # The server's config leaves the call out.
+    EXCLUDED = "excluded"
+    # The call has no output with a specified value, so nothing went unchecked.
+    NO_VALUES = "no values"
+    NO_REFERENCE = "no reference"
+    # A user's reference raised an exception.
+    REFERENCE_FAILED = "reference failed"
+    TOO_LARGE = "too large"
+    # Our own code raised an exception.
+    INTERNAL_ERROR = "internal error"
 
 
 class StandardResult(msgspec.Struct, frozen=True):
@@ -99,12 +115,15 @@ class Result(msgspec.Struct, frozen=True):
     # An error that the config file accepts as a known issue; its status is Warning.
     accepted: bool = False
     rerun: Rerun | None = None
-    # Set on a SKIP of an operator that does much of a model's work.
-    heavy: bool = False
+    skip_cause: SkipCause = SkipCause.OTHER
+    # Why the arguments look like a mistake of the caller. The message includes this text.
+    misuse: str = ""
+    # The client's number for the call's signature. The server sets it; 0 means unknown.
+    signature: int = 0
 
     @classmethod
-    def skipped(cls, op: str, origin: Origin, reason: str) -> "Result":
-        return cls(op, origin, Status.SKIP, reason)
+    def skipped(cls, op: str, origin: Origin, reason: str, cause: SkipCause = SkipCause.OTHER) -> "Result":
+        return cls(op, origin, Status.SKIP, reason, skip_cause=cause)
 
 
 def api_name(op: str) -> str:

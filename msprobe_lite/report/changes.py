@@ -10,7 +10,8 @@ from typing import NamedTuple
 from msprobe_lite.records.result import Status, api_name
 from msprobe_lite.report.digest import Digest, digest_of
 from msprobe_lite.report.store import Row
-from msprobe_lite.report.terminal import counted, headline, printable
+from msprobe_lite.report.terminal import headline
+from msprobe_lite.util.text import counted, printable
 
 # Other data moves the share of the bound that a kernel uses. A loss must be this many times, and this much, more.
 _FACTOR, _MARGIN = 2.0, 0.1

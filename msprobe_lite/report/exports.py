@@ -12,7 +12,8 @@ import msgspec
 from msprobe_lite.records.result import api_name
 from msprobe_lite.report.digest import Digest, Extent, Group, gaps_in, rank_words, spans, status_of, worst_output
 from msprobe_lite.report.store import Row
-from msprobe_lite.report.terminal import counts_line, headline, next_step, printable
+from msprobe_lite.report.terminal import counts_line, headline, next_step
+from msprobe_lite.util.text import printable
 
 JSON_VERSION = 1
 CALL_COLUMNS = (

@@ -16,7 +16,8 @@ from msprobe_lite._version import __version__
 from msprobe_lite.report import charts
 from msprobe_lite.report.digest import WORST_FIRST, Digest, digest_of, gaps_in, rank_words, spans, status_of
 from msprobe_lite.report.store import FILE_MODE, Row
-from msprobe_lite.report.terminal import counted, counts_line, headline, next_step
+from msprobe_lite.report.terminal import counts_line, headline, next_step
+from msprobe_lite.util.text import counted
 
 _ASSETS = Path(__file__).with_name("assets")
 # Of each status, so that passing calls crowd out no others.

@@ -7,7 +7,7 @@ from msprobe_lite.report.digest import badness, worst_output
 from msprobe_lite.report.evidence import PER_SIGNATURE, kept_bodies
 from msprobe_lite.report.reading import reading
 from msprobe_lite.report.store import Row
-from msprobe_lite.report.terminal import printable
+from msprobe_lite.util.text import printable
 
 _LISTED = 8
 

@@ -14,7 +14,7 @@ import torch
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.call import DTYPES, Blank, Call, DeviceName, Snapshot, leaves, short_name
 from msprobe_lite.report import script_parts as parts
-from msprobe_lite.report.terminal import printable
+from msprobe_lite.util.text import printable
 
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SHOWN_VALUES = 8

@@ -13,7 +13,8 @@ from msprobe_lite.records.result import Result, api_name
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.report.csv_files import Layout, RankFiles, layout_on_disk
 from msprobe_lite.report.evidence import Evidence, Exhibit
-from msprobe_lite.report.scoreboard import Scoreboard, Seat, seat_of
+from msprobe_lite.report.scoreboard import Scoreboard
+from msprobe_lite.report.seats import Seat, seat_of
 from msprobe_lite.report.store import ClientRow, Progress, Row, Store, ValuesRow
 
 log = logging.getLogger(__name__)

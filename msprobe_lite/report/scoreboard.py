@@ -1,25 +1,17 @@
 """Running counts of verdicts, from which a summary can be made at any time."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from msprobe_lite.records.origin import Origin
 from msprobe_lite.records.result import Result, Status, api_name
 from msprobe_lite.records.summary import Finding, Summary, Tally
+from msprobe_lite.report.seats import Seat, seat_of
 
 _WORST_FIRST = ("error", "accepted", "Warning", "SKIP")
 # So many errors the other ranks should have had, at the same rate, before their having none means something.
 _TELLING_ERRORS = 3
-
-Seat = tuple[str, int]
-
-
-def seat_of(origin: Origin) -> Seat:
-    """The role, as it may stand in a file's name, and the rank."""
-    return origin.role and re.sub(r"[^A-Za-z0-9]+", "-", origin.role)[:40], origin.rank
 
 
 def rerun_words(result: Result) -> str:
@@ -40,7 +32,7 @@ class Scoreboard:
         self._counts: Counter[Status] = Counter()
         self._findings: dict[tuple[str, str], Finding] = {}
         self._judged: set[str] = set()
-        self._heavy: set[str] = set()
+        self._skipped: set[str] = set()
         self.seats: set[Seat] = set()
         # By operator, then by client and seat.
         self._verdicts: defaultdict[str, Counter[tuple[str, Seat]]] = defaultdict(Counter)
@@ -54,8 +46,7 @@ class Scoreboard:
             self._verdicts[operator][client, seat] += 1
         if result.status is Status.ERROR:
             self._errors[operator][client, seat] += 1
-        if result.heavy or result.status is not Status.SKIP:
-            (self._heavy if result.heavy else self._judged).add(operator)
+        (self._skipped if result.status is Status.SKIP else self._judged).add(operator)
         if result.status is not Status.PASS:
             key = ("accepted" if result.accepted else result.status.word, operator)
             place = (origin.rank, origin.step, origin.module, origin.source)
@@ -84,7 +75,7 @@ class Scoreboard:
             tally=tally,
             files=tuple(files),
             incomplete=incomplete,
-            never_judged=tuple(sorted(self._heavy - self._judged)),
+            never_judged=tuple(sorted(self._skipped - self._judged)),
         )
 
     def _with_extent(self, finding: Finding, tallies: Mapping[str, Tally]) -> Finding:

@@ -13,7 +13,7 @@ import msgspec
 
 from msprobe_lite.records.body import Bytes, FormatError
 from msprobe_lite.records.origin import Origin, Rerun
-from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.records.result import OutputResult, Result, SkipCause, Status
 from msprobe_lite.records.summary import Tally
 
 STORE_VERSION = 1
@@ -42,7 +42,9 @@ class _Details(msgspec.Struct):
     outputs: tuple[OutputResult, ...]
     accepted: bool
     rerun: Rerun | None
-    heavy: bool = False
+    skip_cause: SkipCause = SkipCause.OTHER
+    misuse: str = ""
+    signature: int = 0
     role: str = ""
 
 
@@ -237,7 +239,8 @@ class Store:
 def _cells(row: Row) -> tuple[object, ...]:
     result = row.result
     *origin, role = msgspec.structs.astuple(result.origin)
-    details = msgspec.msgpack.encode(_Details(result.outputs, result.accepted, result.rerun, result.heavy, role))
+    kept = (result.outputs, result.accepted, result.rerun, result.skip_cause, result.misuse, result.signature)
+    details = msgspec.msgpack.encode(_Details(*kept, role))
     return (row.client, row.sequence, row.name, result.op, *origin, result.status.word, result.message, details)
 
 

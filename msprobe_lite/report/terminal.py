@@ -9,21 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from msprobe_lite.records.summary import Finding, Summary
+from msprobe_lite.util.text import counted, printable
 
 _STYLES = {"error": "bold red", "accepted": "magenta", "Warning": "yellow", "SKIP": "dim"}
 # Every wrong or accepted operator is listed; the CSV has the rest of the others.
 _LISTED_OTHERS = 5
 # A log file has no width to keep to.
 _FILE_WIDTH = 200
-
-
-def printable(text: str) -> str:
-    """Names come from other machines, and must not steer this one's terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def headline(summary: Summary) -> str:

@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.dispatch.owners import Owner
 from msprobe_lite.dispatch.pool import Job, Pool, WorkerError
@@ -265,6 +267,7 @@ class Desk:
         assert isinstance(heading, Heading)
         client.judging -= 1
         result = answer if isinstance(answer, Result) else Result.skipped(heading.op, heading.origin, answer)
+        result = replace(result, signature=heading.signature)
         self._verdicts[result.status] += 1
         if result.status >= Status.WARNING:
             client.run.report.offer_evidence(client.hello.client, sequence, Exhibit(heading.signature, *ticket))

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 
 from msprobe_lite.records.result import Status
 from msprobe_lite.records.summary import Summary
-from msprobe_lite.report.terminal import counted, print_summary, printable
+from msprobe_lite.report.terminal import print_summary
 from msprobe_lite.service.desk import Desk, Progress
 from msprobe_lite.service.runs import Run
+from msprobe_lite.util.text import counted, printable
 
 # A log file gets a line now and then, in place of one that is rewritten.
 _LOG_SECONDS = 5.0

@@ -44,7 +44,8 @@ def spare_the_traceback() -> None:
 
 
 def announce_end(summary: Summary, title: str, recorded: bool) -> None:
-    from msprobe_lite.report.terminal import counted, print_summary  # rich can wait until the end
+    from msprobe_lite.report.terminal import print_summary  # rich can wait until the end
+    from msprobe_lite.util.text import counted
 
     if not recorded:
         print_summary(summary, sys.stderr, title)

@@ -13,11 +13,12 @@ from pathlib import Path
 from msprobe_lite.config.errors import MsprobeError, require_writable
 from msprobe_lite.config.options import AttachOptions, as_flag, attach_options, variable
 from msprobe_lite.records.summary import Tally
-from msprobe_lite.report.terminal import counted, print_summary
+from msprobe_lite.report.terminal import print_summary
 from msprobe_lite.session.announcing import say
 from msprobe_lite.session.identity import JOB_VARIABLE, new_hello
 from msprobe_lite.session.outlets import LiveOutlet
 from msprobe_lite.transport.recording import SUFFIX
+from msprobe_lite.util.text import counted
 
 log = logging.getLogger(__name__)
 

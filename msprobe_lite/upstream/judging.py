@@ -13,7 +13,7 @@ from msprobe_lite.compare.numbers import same
 from msprobe_lite.compare.policy import accepting_known_issues, left_out, names_operator
 from msprobe_lite.compare.replay import CannotJudge
 from msprobe_lite.operators import kinds, schemas
-from msprobe_lite.operators.names import bare_name, namespace
+from msprobe_lite.operators.names import namespace
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves
 from msprobe_lite.records.policy import Policy, Scope
@@ -35,9 +35,6 @@ def check_api(call: Call, device: torch.device | str = "cpu", policy: Policy = _
     if skipped := left_out(call, policy.scope):
         return skipped
     result = or_skipped(call, partial(_best_reading, call, torch.device(device), _for_its_kernel(policy, call.op)))
-    if result.status is Status.SKIP:
-        heavy = namespace(call.op) in ("npu", "mindspeed") or kinds.is_heavy(f"aten.{bare_name(call.op)}.default")
-        return structs.replace(result, op=call.op, heavy=heavy)
     return accepting_known_issues(structs.replace(result, op=call.op), policy)
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from msprobe_lite.records.values import OUTSIDE
 from msprobe_lite.report.digest import Process, rank_words, spans
 from msprobe_lite.report.reading import Kept, Reader, reading
-from msprobe_lite.report.terminal import counted, printable
 from msprobe_lite.report.values import wording
 from msprobe_lite.report.values.pairing import Track, owner_of
 from msprobe_lite.report.values.updates import hidden_drift, other_update
 from msprobe_lite.report.values.walk import FAR, Outcome, Walk
+from msprobe_lite.util.text import counted, printable
 
 AGREE, PART, UNKNOWN = 0, 1, 2
 MOST_PROCESSES = 64

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from msprobe_lite.records.values import OUTSIDE
-from msprobe_lite.report.terminal import counted
 from msprobe_lite.report.values.gaps import FEW, UNITS, rms
 from msprobe_lite.report.values.pairing import Track
 from msprobe_lite.report.values.walk import Outcome
+from msprobe_lite.util.text import counted
 
 # Over more steps, healthy runs go their own ways.
 _LONGEST = 10

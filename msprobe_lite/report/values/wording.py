@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 
 from msprobe_lite.records.values import OUTSIDE, Sample, Visit
-from msprobe_lite.report.terminal import counted
 from msprobe_lite.report.values.gaps import UNITS, factor_between, gap_between, rms, transposed
 from msprobe_lite.report.values.pairing import Pair, Pairing, Track, owner_of
 from msprobe_lite.report.values.walk import Difference, Outcome
+from msprobe_lite.util.text import counted
 
 _LISTED = 5
 _FEW_APART = 0.25
