@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Protocol
 
-from msprobe_lite.capture import devices
+from msprobe_lite.capture import devices, interrupts
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.origin import Device, Origin
 from msprobe_lite.records.result import OutputResult, Result, Status
@@ -37,8 +37,8 @@ class Ledger:
         self._first_fault = threading.Lock()
 
     def fault(self, where: str, error: Exception) -> None:
-        """Raises it again if it is no fault of ours, but that of one of the user's kernels."""
-        if devices.is_earlier_failure(error):
+        """Counts a fault of ours. An error from the user's signal handler or kernels is raised again."""
+        if interrupts.is_users(error) or devices.is_earlier_failure(error):
             raise error
         self.counts["faults"] += 1
         if self._first_fault.acquire(blocking=False):
@@ -54,8 +54,8 @@ class Ledger:
         try:
             self.sink.send(call)
         except Exception as error:
-            self.counts["dropped"] += 1
             self.fault(call.op, error)
+            self.counts["dropped"] += 1
         else:
             self.counts["sent"] += 1
 

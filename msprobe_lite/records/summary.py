@@ -29,6 +29,10 @@ class Tally(msgspec.Struct, frozen=True):
     at_rest: bool = False
     # Those that `diff --values` can compare.
     steps_with_values: int = 0
+    # What the check covers, if it is not the calls as the device ran them. The report's first line shows it.
+    scope: str = ""
+    # Sentences on what kept a part of the run from being checked. Each makes the run incomplete.
+    problems: tuple[str, ...] = ()
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -47,6 +51,8 @@ class Tally(msgspec.Struct, frozen=True):
             too_large=dict(sum((Counter(part.too_large) for part in parts), Counter[str]())),
             coverage=max((part.coverage for part in parts), default=(0, 0, 0, 0)),
             steps_with_values=max((part.steps_with_values for part in parts), default=0),
+            scope="; ".join(dict.fromkeys(part.scope for part in parts if part.scope)),
+            problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
         )
 
 
