@@ -41,6 +41,12 @@ class Reference:
     writes: frozenset[str] = frozenset()
     readings: Readings = lambda arguments: ()
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it ships with msprobe_lite. Any other reference is a user's."""
+        function = getattr(self.function, "func", self.function)  # of a `functools.partial`
+        return str(getattr(function, "__module__", "")).startswith(f"{__package__}.")
+
     def __call__(self, arguments: dict[str, Any], reading: str = "") -> Any:
         """Binds by name, because schemas drift between releases."""
         parameters = inspect.signature(self.function).parameters

@@ -33,10 +33,11 @@ from msprobe_lite.operators import kinds
 from msprobe_lite.operators.lists import positionwise
 from msprobe_lite.operators.names import bare_name, family
 from msprobe_lite.operators.releases import takes_either_side
-from msprobe_lite.operators.schemas import dtype_named_by
-from msprobe_lite.records.call import Call
+from msprobe_lite.operators.schemas import dtype_named_by, find, with_defaults
+from msprobe_lite.operators.unspecified import unspecified_outputs
+from msprobe_lite.records.call import Call, leaves
 from msprobe_lite.records.policy import Policy
-from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.records.result import OutputResult, Result, SkipCause, Status
 
 _DEFAULT_POLICY = Policy()
 _PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool}
@@ -53,10 +54,11 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
             if alone
             else Result.skipped(call.op, call.origin, "it needs its other members")
         )
-    result = call.verdict or joined(
-        [or_skipped(part, partial(_best_fit, part, torch.device(device), policy)) for part in parts_of(call)]
-    )
-    return accepting_known_issues(result, policy)
+    if call.verdict:
+        return accepting_known_issues(call.verdict, policy)
+    parts = list(parts_of(call))
+    result = joined([or_skipped(part, partial(_best_fit, part, torch.device(device), policy)) for part in parts])
+    return accepting_known_issues(_with_misuse(result, parts), policy)
 
 
 def check_joined(calls: Sequence[Call], policy: Policy = _DEFAULT_POLICY) -> list[Result]:
@@ -92,31 +94,44 @@ def check_port(
 def or_skipped(call: Call, judged: Callable[[], Result]) -> Result:
     try:
         return judged()
-    except (CannotJudge, NotModelled) as reason:
-        return Result.skipped(call.op, call.origin, str(reason))
     except (Exception, OutOfMemory) as error:
-        if isinstance(error, OutOfMemory) or is_out_of_memory(error):
-            return Result.skipped(call.op, call.origin, "judging it needs more memory than the worker may have")
-        return Result.skipped(call.op, call.origin, f"the check failed ({type(error).__name__}: {first_line(error)})")
+        return Result.skipped(call.op, call.origin, *_reason_to_skip(error))
+
+
+def _reason_to_skip(error: Exception | OutOfMemory) -> tuple[str, SkipCause]:
+    if isinstance(error, CannotJudge):
+        return str(error), error.cause
+    if isinstance(error, NotModelled):
+        return str(error), SkipCause.NO_REFERENCE
+    if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+        return "judging it needs more memory than the worker may have", SkipCause.TOO_LARGE
+    return f"the check failed ({type(error).__name__}: {first_line(error)})", SkipCause.INTERNAL_ERROR
 
 
 def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
-    if reason := call.unrecorded or excess_in(call):
-        raise CannotJudge(reason)
-    try:
-        result = _best_reading(call, device, policy)
-    except (CannotJudge, NotModelled) as reason:
-        raise CannotJudge("; ".join(filter(None, [str(reason), trap_in(call)]))) from None
+    if call.unrecorded:
+        raise CannotJudge(call.unrecorded)
+    if excess := excess_in(call):
+        raise CannotJudge(excess, SkipCause.TOO_LARGE)
+    result = _best_reading(call, device, policy)
     if result.status is Status.ERROR and (habit := habit_in(call)):
         habitual = _best_reading(habit.call, device, policy)
         if habitual.status is not Status.ERROR:
             message = f"{result.message}; {habit.words}"
             return _warning(habitual, message) if habit.excuses else msgspec.structs.replace(result, message=message)
-    if not (trap := trap_in(call)):
+    return result
+
+
+def _with_misuse(result: Result, parts: list[Call]) -> Result:
+    """Add what looks like a mistake of the caller in the arguments of any of the call's parts."""
+    if result.skip_cause is SkipCause.TOO_LARGE:
+        return result  # the traps would need the memory too
+    if not (misuse := trap_in(*parts)):
         return result
-    if result.status is Status.ERROR:
-        return msgspec.structs.replace(result, message=f"{result.message}; besides, {trap}")
-    return _warning(result, "; ".join(filter(None, [f"the kernel is right, but {trap}", result.message])))
+    result = msgspec.structs.replace(result, misuse=misuse)
+    if result.status in (Status.SKIP, Status.ERROR):
+        return msgspec.structs.replace(result, message=f"{result.message}; besides, {misuse}")
+    return _warning(result, "; ".join(filter(None, [f"the kernel is right, but {misuse}", result.message])))
 
 
 def readings_of(call: Call) -> Restated:
@@ -152,12 +167,21 @@ def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) ->
     for label, count in call.trampled.items():
         message = f"it changed {count:,} elements of the memory beside `{label}`, which are not its to write"
         verdicts.append(OutputResult(label, Status.ERROR, "unchanged", message, outside=count))
+    if not verdicts and not _has_specified_values(call):
+        raise CannotJudge("it has no output with a specified value", SkipCause.NO_VALUES)
     return rolled_up(call, verdicts, reading)
+
+
+def _has_specified_values(call: Call) -> bool:
+    overload = find(call.op)
+    free = unspecified_outputs(call.op, with_defaults(overload, call.arguments) if overload else call.arguments)
+    results = (value for position, (_, value) in enumerate(leaves(call.result)) if position not in free)
+    return bool(call.changed) or any(value is not None for value in results)
 
 
 def rolled_up(call: Call, verdicts: list[OutputResult], reading: str = "") -> Result:
     if not verdicts:
-        raise CannotJudge("it has no output with a specified value")
+        raise CannotJudge("its reference gives a value for none of its outputs", SkipCause.NO_REFERENCE)
     worst = max(verdicts, key=lambda verdict: verdict.status)
     named = len(verdicts) > 1 or worst.label != output_label(0)
     message = f"{worst.label}: {worst.message}" if worst.message and named else worst.message

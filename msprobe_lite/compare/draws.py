@@ -15,7 +15,7 @@ from msprobe_lite.compare.outputs import Output, layout_mismatch, spoiled_inputs
 from msprobe_lite.compare.replay import CannotJudge, Replay, output_label
 from msprobe_lite.operators.names import family
 from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves
-from msprobe_lite.records.result import OutputResult, Status
+from msprobe_lite.records.result import OutputResult, SkipCause, Status
 
 RULE = "random"
 DROPOUTS = ("native_dropout", "npu::_npu_dropout")
@@ -34,7 +34,8 @@ def judge_random(replay: Replay) -> tuple[list[OutputResult], Call | None]:
         raise CannotJudge(
             "its dropout mask comes from the device's generator and is not returned"
             if hidden
-            else "it is random, and there is no rule for its distribution"
+            else "it is random, and there is no rule for its distribution",
+            SkipCause.NO_REFERENCE,
         )
     given = map_leaves(
         lambda value: widen(value.tensor().to(replay.device)) if isinstance(value, Snapshot) else value,

@@ -25,8 +25,10 @@ class OutOfMemory(BaseException):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Of the host. Where a GPU has no room, the CPU takes over."""
-    return isinstance(error, MemoryError) or any(word in str(error) for word in ("can't allocate memory", "bad_alloc"))
+    """Whether the host or the judging GPU has refused an allocation."""
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    return any(word in str(error) for word in ("can't allocate memory", "bad_alloc"))
 
 
 def element_limit(stored: int) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.records.call import Call, Snapshot, Whole
-from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.records.result import OutputResult, Result, SkipCause, Status
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ def joined(results: list[Result]) -> Result:
     if len(results) == 1:
         return results[0]
     worst = max(results, key=lambda result: (result.status, sum(output.outside for output in result.outputs)))
-    skipped = [result for result in results if result.status is Status.SKIP]
-    if skipped and worst.status <= Status.PASS:
-        return skipped[0]
+    gaps = [each for each in results if each.status is Status.SKIP and each.skip_cause is not SkipCause.NO_VALUES]
+    gap = max(gaps, key=lambda result: result.skip_cause is SkipCause.INTERNAL_ERROR, default=None)
+    if gap is not None and worst.status <= Status.PASS:
+        return gap
     outputs: dict[str, OutputResult] = {}
     for verdict in (verdict for result in results for verdict in result.outputs):
         outputs[verdict.label] = max(outputs.get(verdict.label, verdict), verdict, key=_badness)

@@ -15,6 +15,7 @@ from msprobe_lite.compare.numbers import SMALLEST_NORMAL, is_inexact, is_subnorm
 from msprobe_lite.operators import kinds, schemas
 from msprobe_lite.operators.names import family
 from msprobe_lite.records.call import DTYPES, Call, DeviceName, Snapshot, leaves, map_leaves
+from msprobe_lite.records.result import SkipCause
 
 CPU = torch.device("cpu")
 # Arguments that concern the device under test, not the mathematics.
@@ -32,6 +33,10 @@ INTERMEDIATE: Any = object()
 
 class CannotJudge(Exception):
     """The message is the reason for a SKIP."""
+
+    def __init__(self, reason: str, cause: SkipCause = SkipCause.OTHER) -> None:
+        super().__init__(reason)
+        self.cause = cause
 
 
 def output_label(position: int) -> str:
@@ -52,8 +57,8 @@ class Replay:
         self._place = self.native_place = device
         self._reference = reference or reference_for(call.op)
         self._overload = schemas.find(call.op)
-        if self._reference is None:
-            _require_replayable(call, self._overload)
+        if self._reference is None and (reason := _why_not_replayable(call, self._overload)):
+            raise CannotJudge(reason, SkipCause.NO_REFERENCE)
         self.arguments = schemas.with_defaults(self._overload, call.arguments) if self._overload else call.arguments
         self.tensors = {label: value for label, value in leaves(call.arguments) if isinstance(value, Snapshot)}
 
@@ -103,10 +108,13 @@ class Replay:
         try:
             return self._run_anywhere(torch.float64)
         except NotModelled as error:
-            raise CannotJudge(str(error)) from None
+            raise CannotJudge(str(error), SkipCause.NO_REFERENCE) from None
         except Exception as error:
-            runner = "its reference" if self._reference else f"torch {torch.__version__}"
-            raise CannotJudge(f"{runner} cannot replay it in fp64: {first_line(error)}") from None
+            if self._reference is None:
+                reason = f"torch {torch.__version__} cannot replay it in fp64: {first_line(error)}"
+                raise CannotJudge(reason, SkipCause.NO_REFERENCE) from None
+            cause = SkipCause.INTERNAL_ERROR if self._reference.is_built_in else SkipCause.REFERENCE_FAILED
+            raise CannotJudge(f"its reference raised {type(error).__name__}: {first_line(error)}", cause) from None
 
     @cached_property
     def native(self) -> Outcome | None:
@@ -219,17 +227,18 @@ def outcome_of(arguments: dict[str, Any], result: Any) -> Outcome:
     return outcome | {output_label(position): value for position, (_, value) in enumerate(leaves(result))}
 
 
-def _require_replayable(call: Call, overload: schemas.Overload | None) -> None:
+def _why_not_replayable(call: Call, overload: schemas.Overload | None) -> str:
     if not call.op.startswith("aten."):
-        raise CannotJudge("there is no reference for this operator; @msprobe.bench registers one")
+        return "there is no reference for this operator; @msprobe.bench registers one"
     if overload is None:
-        raise CannotJudge(f"the server's torch {torch.__version__} has no such operator")
+        return f"the server's torch {torch.__version__} has no such operator"
     if not kinds.only_computes(overload):
-        raise CannotJudge("only operators that compute are replayed")
+        return "only operators that compute are replayed"
     if family(call.op) in kinds.READS_STORAGE:
         source = call.arguments["self"]
         if source.offset or source.strides != source.values.stride() or source.shape != source.values.shape:
-            raise CannotJudge("it reads memory beside its argument, which is not recorded")
+            return "it reads memory beside its argument, which is not recorded"
+    return ""
 
 
 def _in_recorded_layout(values: Tensor, recorded: Snapshot) -> Tensor:

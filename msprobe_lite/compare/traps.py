@@ -1,5 +1,6 @@
 """A right kernel given arguments that its caller can hardly have meant."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -127,5 +128,11 @@ _TRAPS: dict[str, tuple[Callable[[Arguments], str], ...]] = {
 }
 
 
-def trap_in(call: Call) -> str:
-    return "; ".join(filter(None, (trap(call.arguments) for trap in _TRAPS.get(family(call.op), ()))))
+def trap_in(*parts: Call) -> str:
+    """Describe each mistake in the arguments of a call, or of its parts. A test that cannot read them finds nothing."""
+    found = []
+    for part in parts:
+        for trap in _TRAPS.get(family(part.op), ()):
+            with contextlib.suppress(Exception):
+                found.append(trap(part.arguments))
+    return "; ".join(filter(None, dict.fromkeys(found)))

@@ -15,7 +15,7 @@ from msprobe_lite.records.bounds import clipped
 from msprobe_lite.records.joined import decode_joined
 from msprobe_lite.records.origin import Heading, Origin
 from msprobe_lite.records.policy import Policy
-from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.records.result import OutputResult, Result, SkipCause, Status
 from msprobe_lite.upstream.names import is_upstreams
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -56,10 +56,8 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
             results = check_joined([decode_call(member) for member in decode_joined(body)], policy)
         except FormatError as error:
             return Result.skipped("", Origin(), f"the server cannot read it: {error}")
-        outputs = (
-            each.outputs[0] if each.outputs else OutputResult("", each.status, "", each.message) for each in results
-        )
-        return Result("", Origin(), Status.PASS, "", tuple(outputs), any(each.accepted for each in results))
+        outputs = tuple(map(_as_member, results))
+        return Result("", Origin(), Status.PASS, "", outputs, any(each.accepted for each in results))
 
     def judge(body: bytearray) -> Result:
         if read_prefix(body).kind is Kind.JOINED:
@@ -74,12 +72,19 @@ def new_judge(policy: Policy, device_name: str) -> Judge:
         if device.type == "cuda":
             # After a failed assertion in a kernel this raises, which ends the worker; a fresh one takes its place.
             torch.cuda.synchronize()
-            if result.status is Status.SKIP and "out of memory" in result.message:
+            if result.skip_cause is SkipCause.TOO_LARGE:  # the host may have more memory than the GPU
                 torch.cuda.empty_cache()
                 return checker(call, "cpu", policy)
         return result
 
     return lambda body: clipped(judge(body))
+
+
+def _as_member(result: Result) -> OutputResult:
+    """Return a member's verdict as one output of the joined verdict. For a SKIP, `rule` holds the `SkipCause`."""
+    if result.status is Status.SKIP:
+        return OutputResult("", Status.SKIP, result.skip_cause.value, result.message)
+    return result.outputs[0]
 
 
 def cap_memory(nbytes: int) -> None:

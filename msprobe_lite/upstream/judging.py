@@ -17,7 +17,7 @@ from msprobe_lite.operators.names import namespace
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves
 from msprobe_lite.records.policy import Policy, Scope
-from msprobe_lite.records.result import Result, Status
+from msprobe_lite.records.result import Result, SkipCause, Status
 from msprobe_lite.upstream import apis
 from msprobe_lite.upstream.calls import ApiCall, readings_of
 from msprobe_lite.upstream.gradients import judge_gradients
@@ -114,7 +114,7 @@ def _judge_fused(op: str, reference: Reference, api: ApiCall, device: torch.devi
     if api.gradients is None:
         return _judge_operator(op, arguments, api, device, policy)
     if kinds.is_random(op, arguments):
-        raise CannotJudge("it draws random numbers, which cannot be drawn again")
+        raise CannotJudge("it draws random numbers, which cannot be drawn again", SkipCause.NO_REFERENCE)
 
     def function(**named: Any) -> Any:
         return reference(named)
