@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from msprobe_lite.capture.frames import is_running
+from msprobe_lite.capture.frames import FrameKey, is_running, key_of
 
 Value = TypeVar("Value")
 
@@ -55,7 +55,7 @@ class Running(NamedTuple):
     in_model: bool
     # The backward pass that it was called from, or -1.
     graph_task: int
-    frame: FrameType
+    frame: FrameKey
 
 
 class _Stack(threading.local):
@@ -85,6 +85,15 @@ class Modules:
             entries.pop()
         return entries
 
+    def is_outermost(self, frame: FrameType) -> bool:
+        """Returns whether the forward that starts in this frame was called outside any other module."""
+        entries, key = self.stack.entries, key_of(frame)
+        for depth, entry in enumerate(entries):
+            if entry.frame == key:
+                del entries[depth:]
+                break
+        return self.current is None
+
     def is_inner(self, module: nn.Module) -> bool:
         """Whether it is called by another, as far as can be told at no cost."""
         entries = self.stack.entries
@@ -98,7 +107,7 @@ class Modules:
         path = name.path if name else parent.path if parent else ""
         was_in_model, is_model = bool(parent and parent.in_model), bool(name and name.is_model)
         graph_task = torch._C._current_graph_task_id()
-        self.stack.entries.append(Running(id(module), path, was_in_model or is_model, graph_task, frame))
+        self.stack.entries.append(Running(id(module), path, was_in_model or is_model, graph_task, key_of(frame)))
         return is_model and not was_in_model and graph_task == -1
 
     def leave(self, module: nn.Module) -> None:

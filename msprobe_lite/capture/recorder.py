@@ -92,6 +92,8 @@ class Recorder:
             held_back=counts["held back"],
             too_large=dict(ledger.too_large),
             coverage=self.sampler.coverage(),
+            problems=tuple(sorted(ledger.problems.copy())),
+            notes=tuple(sorted(ledger.notes.copy())),
             chip=" and ".join(map(devices.address_of, self._accelerators.copy())),
         )
 

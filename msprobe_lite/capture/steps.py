@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from msprobe_lite.capture.frames import is_running
+from msprobe_lite.capture.frames import FrameKey, is_running, key_of
 from msprobe_lite.capture.mode import in_backward
 
 
@@ -19,7 +19,7 @@ class Steps:
         self.optimizer_name = ""
         self._by_hand = False
         self._has_optimizer: bool | None = None
-        self._optimizer_frame: FrameType | None = None
+        self._optimizer_frame: FrameKey | None = None
         self._models_run: set[int] = set()
         self._optimizers_stepped: set[int] = set()
         self._ends_at_forward = self._reopened = self._has_closure = False
@@ -58,9 +58,9 @@ class Steps:
     def optimizer_starts(self, optimizer: Optimizer, frame: FrameType, has_closure: bool) -> None:
         self._forget_failed_optimizer()
         self._has_optimizer = True
-        if self._optimizer_frame is not None:
+        if self._optimizer_frame not in (None, key_of(frame)):
             return  # a wrapper steps the optimizer inside it
-        self._optimizer_frame, self.optimizer_name = frame, type(optimizer).__name__
+        self._optimizer_frame, self.optimizer_name = key_of(frame), type(optimizer).__name__
         self._has_closure = has_closure
         if id(optimizer) in self._optimizers_stepped:
             self._optimizers_stepped.clear()
@@ -71,7 +71,7 @@ class Steps:
             self._reopened = True
 
     def optimizer_ends(self, optimizer: Optimizer, frame: FrameType) -> None:
-        if frame is not self._optimizer_frame:
+        if key_of(frame) != self._optimizer_frame:
             return
         self._optimizer_frame, self.optimizer_name = None, ""
         if in_backward():

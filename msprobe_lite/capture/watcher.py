@@ -194,7 +194,7 @@ class Watcher:
             self._recorder.ledger.fault("following modules and steps", error)
 
     def _module_starts(self, module: nn.Module, args: Any, frame: FrameType) -> None:
-        if outermost := self._modules.current is None:
+        if outermost := self._modules.is_outermost(frame):
             pause_before_freeing(module)
         if self._modules.enter(module, frame):
             self._model_starts(module)

@@ -22,8 +22,9 @@ def module_and_holders(module: str) -> list[str]:
 
 @cache
 def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    """One of upstream's lists becomes hundreds of patterns."""
-    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)")
+    """Compiles shell patterns, each of which may have alternatives that are separated by `|`."""
+    alternatives = (alternative for pattern in patterns for alternative in pattern.split("|"))
+    return re.compile("|".join(map(fnmatch.translate, alternatives)) or "(?!)")
 
 
 def any_match(names: Iterable[str], patterns: Iterable[str]) -> bool:

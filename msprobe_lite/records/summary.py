@@ -33,6 +33,8 @@ class Tally(msgspec.Struct, frozen=True):
     scope: str = ""
     # Sentences on what kept a part of the run from being checked. Each makes the run incomplete.
     problems: tuple[str, ...] = ()
+    # Sentences that the report shows, and that do not change the outcome.
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -53,6 +55,7 @@ class Tally(msgspec.Struct, frozen=True):
             steps_with_values=max((part.steps_with_values for part in parts), default=0),
             scope="; ".join(dict.fromkeys(part.scope for part in parts if part.scope)),
             problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
+            notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
         )
 
 

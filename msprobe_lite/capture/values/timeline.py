@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from msprobe_lite.capture.frames import is_running
+from msprobe_lite.capture.frames import FrameKey, is_running, key_of
 from msprobe_lite.capture.mode import in_backward
 from msprobe_lite.capture.values.describing import bare_path, by_name, kind_of, labelled_tensors, settings_of
 from msprobe_lite.capture.values.probes import Probe, Prober
@@ -32,7 +32,7 @@ _MOST_REMARKS = 8192
 @dataclass(slots=True)
 class _Open:
     module: nn.Module
-    frame: FrameType
+    frame: FrameKey
     # The visit that its code belongs to, which is its caller's if it has none of its own.
     visit: int
     # Whether the modules that it calls are followed.
@@ -77,10 +77,13 @@ class Timeline:
 
     def enter(self, module: nn.Module, path: str | None, frame: FrameType, call: Any, is_watched: bool) -> None:
         """`call` is the arguments and the keywords. A module without a path counts as its caller's own code."""
-        while self._stack and not is_running(self._stack[-1].frame):
+        key = key_of(frame)
+        while any(entry.frame == key for entry in self._stack) or (
+            self._stack and not is_running(self._stack[-1].frame)
+        ):
             self._stack.pop()
         outer = self._stack[-1] if self._stack else None
-        entry = _Open(module, frame, outer.visit if outer else OUTSIDE, outer.is_whole if outer else is_watched)
+        entry = _Open(module, key, outer.visit if outer else OUTSIDE, outer.is_whole if outer else is_watched)
         self._stack.append(entry)
         if path is None or (outer and (outer.module is module or not outer.is_whole)):
             return
