@@ -45,7 +45,7 @@ def test_an_argument_wins_over_the_environment_and_that_over_the_file(config, mo
     assert server_options({"port": 9}, config("[server]\nport=1\ninsecure=true")).port == 9
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
 def test_a_file_saved_on_windows(config, encoding):
     assert attach_options({"config": config('[attach]\r\nrun = "模型"\r\n', encoding)}).run == "模型"
 
@@ -71,8 +71,8 @@ def test_letter_case_does_not_undo_a_tolerance(config):
         ('[[tolerance]]\noperator = "mm"\nrtol = 1\ndtype = "flaot32"', "it must be a dtype"),
         ('[[known_issue]]\noperator = "mm"', "lacks `reason`"),
         ("[attach\n", "is not valid TOML"),
-        ("[server]\rport =\u00a01", "without its no-break space"),
-        ("[attach]\nrun = \u201cjob\u201d", "without its left double quotation mark"),
+        ("[server]\r\nport =\u00a01", "line 2, column 7"),
+        ("[attach]\nrun = \u201cjob\u201d", "line 2, column 7"),
         ('[[known_issue]]\noperator = "mm."\nreason = "x"', "it must be an operator's name"),
     ],
 )

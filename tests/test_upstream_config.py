@@ -94,11 +94,11 @@ def test_every_key_that_is_not_honoured_is_named(config):
         (NPU | {"tensor": []}, "it must be an object"),
         ({"hidden_size": 768}, "none of the keys of mindstudio-probe's"),
         ("[]", "one JSON object"),
-        ("", "it is empty"),
+        ("", "is not valid JSON"),
         ('{"step": [0], "step": [1]}', "`step` is given twice"),
-        ('{"step": [0],\r\n}', "no comma after the last item"),
-        ('{"step": [0]\uff0c "rank": []}', "fullwidth comma"),
-        ('{\r\n"tensor": {"tls_path": "C:\\certs"}}', '"tls_path": "C:'),
+        ('{"step": [0],\r\n}', "is not valid JSON"),
+        ('{"step": [0]\uff0c "rank": []}', "line 1 column 13"),
+        ('{\r\n"tensor": {"tls_path": "C:\\certs"}}', "line 2 column 27"),
     ],
 )
 def test_a_mistake_names_its_key_or_line(config, content, words):

@@ -1,11 +1,8 @@
 """The config file: ours in TOML, or upstream's in JSON."""
 
-import codecs
 import difflib
 import json
-import re
 import sys
-import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +12,7 @@ from msprobe_lite.config import values
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.records.policy import KnownIssue, Scope, Tolerance
 from msprobe_lite.upstream.config_json import Reading, Side
+from msprobe_lite.util.text import UnreadableFile, read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -78,7 +76,6 @@ _REQUIRED: dict[str, list[tuple[str, ...]]] = {
     "known_issue": [("operator",), ("reason",)],
 }
 _MAX_BYTES = 1 << 20
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 @dataclass(frozen=True)
@@ -144,7 +141,7 @@ def _upstreams(path: Path, text: str, side: Side) -> Config:
             raise ValueError("it must hold one JSON object, in braces")
         reading = Reading(content, side)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise _syntax_error(path, "JSON", text, error) from None
+        raise MsprobeError(f"{path} is not valid JSON: {error}") from None
     except ValueError as error:
         raise MsprobeError(f"{path}: {error}") from None
     readers = {**SECTIONS["attach"], **SECTIONS[side]}
@@ -187,37 +184,13 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def _text_of(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise MsprobeError(f"cannot read the config file {path}: {error.strerror}; check its path") from None
-    if len(data) > _MAX_BYTES:
-        raise MsprobeError(f"{path} is over {_MAX_BYTES >> 20} MiB, too large for a config file; check its path")
-    try:
-        encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
-    except UnicodeDecodeError:
-        raise MsprobeError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        return read_text(path, _MAX_BYTES)
+    except UnreadableFile as error:
+        raise MsprobeError(f"{error}; check the path of the config file") from None
 
 
 def _toml(path: Path, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise _syntax_error(path, "TOML", text, error) from None
-
-
-def _syntax_error(path: Path, language: str, text: str, error: Exception) -> MsprobeError:
-    """Shows the line, and names the character there if it only looks like the one that was meant."""
-    advice = "correct it there"
-    if not text.strip():
-        advice = "it is empty"
-    elif place := re.search(r"line (\d+),? column (\d+)", str(error)):
-        line, column = text.split("\n")[int(place[1]) - 1], int(place[2]) - 1
-        if not (found := line[column : column + 1]).isascii():
-            advice = f"type it again without its {unicodedata.name(found, ascii(found)).lower()}"
-        elif language == "JSON" and found in ("/", "#", "}", "]"):
-            advice = "JSON allows no comment, and no comma after the last item"
-        elif line.strip():
-            advice = f"correct {line[max(0, column - 40) : column + 40].strip()!r}"
-    return MsprobeError(f"{path} is not valid {language} ({error}); {advice}")
+    except (ValueError, RecursionError) as error:
+        raise MsprobeError(f"{path} is not valid TOML: {error}") from None

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from msprobe_lite.transport.errors import LinkError
-from msprobe_lite.transport.keys import KEY_MODE, key_password, password_for, wrong_password
+from msprobe_lite.transport.keys import KEY_MODE, new_key_password, password_for, wrong_password
 from msprobe_lite.transport.revocation import identity_of, read_lists, revoked_in
 from msprobe_lite.transport.tls import CRL_FILE, SERVER_FILES, require_files
 
@@ -54,10 +54,11 @@ def issue(directory: Path, name: str) -> Path:
     with _as_authority(directory, f"issue {certificate}") as (issuer, authority):
         if certificate.exists() and identity_of(_read(certificate)[0]) not in revoked_in(directory / CRL_FILE):
             raise ValueError("it is there, and valid until it is revoked")
+        password = new_key_password()
         key, folder = ec.generate_private_key(ec.SECP256R1()), certificate.parent
         names = [*_local_names(), *(_covered(directory) if certificate.exists() else ())] if name == "server" else []
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        _write_key(certificate.with_suffix(".key"), key)
+        _write_key(certificate.with_suffix(".key"), key, password)
         _write(certificate, _issue(certificate.stem, key.public_key(), issuer, authority, names, name))
         for shared in ("ca.crt", CRL_FILE) if folder != directory else ():
             if (directory / shared).exists():
@@ -130,12 +131,13 @@ def _alternative_name(name: str) -> x509.GeneralName:
 
 
 def _make_all(directory: Path, names: list[x509.GeneralName]) -> None:
+    password = new_key_password()
     directory.mkdir(parents=True, exist_ok=True, mode=0o700)
     keys = {role: ec.generate_private_key(ec.SECP256R1()) for role in ("ca", "server", "client")}
     # A name of its own makes another server's CA an unknown one, which is the clearer error.
     issuer = _subject(f"CA {os.urandom(4).hex()}")
     for role, key in keys.items():
-        _write_key(directory / f"{role}.key", key)
+        _write_key(directory / f"{role}.key", key, password)
         _write(directory / f"{role}.crt", _issue(role, key.public_key(), issuer, keys["ca"], names))
 
 
@@ -172,8 +174,7 @@ def _read(path: Path) -> list[x509.Certificate]:
     return x509.load_pem_x509_certificates(path.read_bytes())
 
 
-def _write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
-    password = key_password()
+def _write_key(path: Path, key: ec.EllipticCurvePrivateKey, password: bytes | None) -> None:
     encryption = serialization.BestAvailableEncryption(password) if password else serialization.NoEncryption()
     _write(path, key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, encryption), KEY_MODE)
 

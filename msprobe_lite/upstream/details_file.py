@@ -1,6 +1,5 @@
 """Reads a two-way details file: upstream's or ours, as it was written or as a spreadsheet saved it."""
 
-import codecs
 import csv
 import io
 import re
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.result import Status
 from msprobe_lite.report import headers
+from msprobe_lite.util.text import UnreadableFile, read_text
 
 MAX_BYTES = 512 << 20
 _MOST_TITLE_LINES = 50
@@ -71,27 +71,10 @@ def read_details(path: Path) -> list[Row]:
 
 
 def _text_of(path: Path) -> str:
-    if path.is_dir():
-        raise FormatError(f"{path} is a folder; {_ADVICE}")
     try:
-        with path.open("rb") as file:
-            data = b"" if (size := path.stat().st_size) > MAX_BYTES else file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}; {_ADVICE}") from None
-    if max(size, len(data)) > MAX_BYTES:
-        raise FormatError(f"{path} is over {MAX_BYTES >> 20} MiB, which is the limit; split it")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise FormatError(f"{path} is a workbook; save its sheet as CSV UTF-8")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # A Chinese Excel saves in GBK, which GB18030 includes.
-    for encoding in ("utf-16",) if is_utf16 else ("utf-8-sig", "gb18030"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise FormatError(f"{path} is not text in UTF-8, GBK, or UTF-16 with a BOM; save it as CSV UTF-8")
+        return read_text(path, MAX_BYTES)
+    except UnreadableFile as error:
+        raise FormatError(f"{error}; {_ADVICE}, and save a workbook as CSV UTF-8 first") from None
 
 
 def _find_header(path: Path, lines: Iterator[str]) -> tuple[list[str], str, int]:

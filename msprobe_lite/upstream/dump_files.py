@@ -9,6 +9,7 @@ from typing import Any
 
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.bounds import MAX_TEXT
+from msprobe_lite.util.text import UnreadableFile, read_text
 
 FILE_NAME = "dump.json"
 TENSOR_FOLDER = "dump_tensor_data"
@@ -46,12 +47,12 @@ def read_dump(file: DumpFile) -> dict[str, Any]:
     """Raises `FormatError`, which names the file."""
     path = file.path
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise FormatError(f"{path} is over {MAX_JSON_BYTES >> 30} GiB; dump fewer calls with `list` or `scope`")
-        dump = json.loads(path.read_bytes())
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}; check its path") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        dump = json.loads(read_text(path, MAX_JSON_BYTES))
+    except UnreadableFile as error:
+        raise FormatError(
+            f"{error}; give a {FILE_NAME} as upstream wrote it, of fewer calls if it is too large"
+        ) from None
+    except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not valid JSON ({error}); copy it again, as upstream wrote it") from None
     if not isinstance(dump, dict) or not isinstance(dump.get("data"), dict):
         raise FormatError(f"{path} has no `data`, so it is not one of mindstudio-probe's dump.json files")

@@ -1,5 +1,42 @@
 """Helpers for text that users write or read."""
 
+from pathlib import Path
+
+# GB18030 includes GBK, in which Chinese Windows saves text.
+_ENCODINGS = ["utf_8", "utf_16", "gb18030"]
+
+
+class UnreadableFile(Exception):
+    """A user's file cannot be read as text. The message names the file and the cause."""
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """Return the text of a file that a user wrote, with its line ends as they are."""
+    return decode_text(read_bytes(path, max_bytes), path)
+
+
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    """Return the bytes of a file or a pipe, unless there are more than `max_bytes`."""
+    try:
+        with path.open("rb") as file:
+            data = None if path.stat().st_size > max_bytes else file.read(max_bytes + 1)
+    except OSError as error:
+        raise UnreadableFile(f"cannot read {path}: {error.strerror}") from None
+    if data is None or len(data) > max_bytes:
+        raise UnreadableFile(f"{path} is over {max_bytes >> 20:,} MiB, which is the limit")
+    return data
+
+
+def decode_text(data: bytes, path: Path) -> str:
+    """Decode the bytes of the file at `path`. A BOM decides; without one, UTF-8 comes before GB18030."""
+    from charset_normalizer import from_bytes  # most training processes read no file
+
+    # An empty sample turns off the scoring of how natural the text looks, which rejects or misreads short passwords.
+    match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match is None or "\0" in str(match):
+        raise UnreadableFile(f"{path} is not text in UTF-8, GBK, or UTF-16 with a BOM")
+    return str(match)
+
 
 def printable(text: str) -> str:
     """Names come from other machines, and must not steer this one's terminal."""
