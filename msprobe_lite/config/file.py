@@ -24,7 +24,7 @@ Readers = Mapping[str, Callable[[Any], Any]]
 CSV_READERS: Readers = {"headers": values.one_of("zh", "en"), "two_way": values.switch}
 SECTIONS: dict[str, Readers] = {
     "attach": {
-        "server": values.text,
+        "server": values.address,
         "tls": values.path,
         "out": values.path,
         "record": values.path,
@@ -40,19 +40,19 @@ SECTIONS: dict[str, Readers] = {
     },
     "server": {
         "port": values.port,
-        "host": values.text,
+        "host": values.address,
         "tls": values.path,
         "out": values.path,
         "devices": values.devices,
         "insecure": values.flag,
         "anonymous_clients": values.flag,
         "nfs": values.path,
-        "cert_names": values.words,
+        "cert_names": values.halfwidth_words,
         "standard": values.one_of("bound", "msprobe"),
-        "ray": values.text,
+        "ray": values.address,
         "bench_modules": values.modules,
         "metrics_port": values.port,
-        "metrics_host": values.text,
+        "metrics_host": values.address,
         "evidence_bytes": values.quota,
         **CSV_READERS,
     },

@@ -8,6 +8,7 @@ from typing import Any
 from msprobe_lite.config import values
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.file import Readers, _parse, _suggestion, read_settings
+from msprobe_lite.util.text import halfwidth
 
 _LAYOUTS = ("contiguous", "transposed", "strided", "offset", "expanded", "channels_last")
 _DRAWS = ("normal", "mask", "probabilities")
@@ -15,7 +16,7 @@ _DRAWS = ("normal", "mask", "probabilities")
 
 def dtypes(value: Any) -> tuple[str, ...]:
     try:
-        groups = [values.dtypes(name.split("+")) for name in values.words(value)]
+        groups = [values.dtypes(name.split("+")) for name in values.halfwidth_words(value)]
     except ValueError:
         groups = []
     if not groups or not all(groups):
@@ -25,7 +26,7 @@ def dtypes(value: Any) -> tuple[str, ...]:
 
 def shapes(value: Any) -> tuple[tuple[int, ...], ...]:
     try:
-        names = values.words(value)
+        names = tuple(name.lower().replace("\N{MULTIPLICATION SIGN}", "x") for name in values.halfwidth_words(value))
     except ValueError:
         names = ()
     if not names or not all(re.fullmatch(r"[0-9]{1,12}(x[0-9]{1,12}){0,7}", name) for name in names):
@@ -34,7 +35,7 @@ def shapes(value: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def _layouts(value: Any) -> tuple[str, ...]:
-    if not (names := values.words(value)) or set(names) - set(_LAYOUTS):
+    if not (names := values.halfwidth_words(value)) or set(names) - set(_LAYOUTS):
         raise ValueError(f"some of {', '.join(_LAYOUTS)}")
     return names
 
@@ -76,7 +77,7 @@ def _dtype(value: Any) -> str:
 _SIZES = _such_that(_are_sizes, "a list of sizes, each a number or a letter from a to h, as in ['a', 128]")
 _SWEEP: Readers = {
     "name": values.text,
-    "call": values.text,
+    "call": lambda value: halfwidth(values.text(value)),
     "arguments": _such_that(lambda value: isinstance(value, list), "a list, as in [{}, {}] for two tensors"),
     "keywords": _such_that(lambda value: isinstance(value, dict), "a table, as in { dim = -1 }"),
     "dtypes": dtypes,

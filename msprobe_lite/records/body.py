@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from msprobe_lite.records.escaping import escaped
+
 FORMAT_VERSION = 1
 MAGIC = b"MSPL"
 PREFIX = struct.Struct(">4sHHQI")
@@ -69,6 +71,12 @@ def read_prefix(body: Bytes) -> Prefix:
 
 
 def read_header(body: Bytes, header_type: type[Header]) -> Header:
+    """Decode a body's header, with control characters in its texts escaped."""
+    return escaped(read_raw_header(body, header_type))
+
+
+def read_raw_header(body: Bytes, header_type: type[Header]) -> Header:
+    """Decode a body's header with its texts as they were sent, as a call's arguments must be."""
     end = read_prefix(body).header_end
     if end > len(body):
         raise FormatError("the body's header runs past its end")

@@ -1,10 +1,12 @@
 """Keeps what a client says small enough to store, add up and show. It knows no field by name."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from msprobe_lite.records.body import FormatError
+from msprobe_lite.records.escaping import map_texts
+from msprobe_lite.util.text import printable
 
 Record = TypeVar("Record")
 
@@ -15,18 +17,13 @@ MAX_COUNT = 1 << 43
 
 
 def clipped(record: Record, most: int = MAX_TEXT) -> Record:
-    """With every text in it cut to `most` characters. It is the same object if none was longer."""
-    value: Any = record
-    if type(value) is str:
-        return record if len(value) <= most else value[: most - 3] + "..."  # type: ignore[return-value]
-    is_struct = isinstance(value, msgspec.Struct)
-    if not is_struct and type(value) is not tuple:
-        return record
-    old = msgspec.structs.astuple(value) if is_struct else value
-    new = tuple([clipped(item, most) for item in old])
-    if new != old:
-        value = type(value)(**dict(zip(value.__struct_fields__, new, strict=True))) if is_struct else new
-    return value  # type: ignore[no-any-return]
+    """Return the record with its texts escaped and cut to `most` characters. It is the same object if none changed."""
+
+    def clip(text: str) -> str:
+        shown = printable(text[: most + 1])
+        return shown if len(shown) <= most else shown[: most - 3] + "..."
+
+    return map_texts(clip, record)
 
 
 def require_counts(record: object) -> None:

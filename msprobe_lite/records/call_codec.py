@@ -17,8 +17,8 @@ from msprobe_lite.records.body import (
     Kind,
     pack,
     padding,
-    read_header,
     read_prefix,
+    read_raw_header,
 )
 from msprobe_lite.records.bounds import MAX_MESSAGE_BYTES
 from msprobe_lite.records.call import (
@@ -33,6 +33,7 @@ from msprobe_lite.records.call import (
     short_name,
     stored_shape,
 )
+from msprobe_lite.records.escaping import to_msgpack
 from msprobe_lite.records.origin import Device, Heading, Rerun
 from msprobe_lite.records.result import Result, Status
 
@@ -127,7 +128,7 @@ def encode_call(call: Call, sequence: int) -> list[Bytes]:
     )
     specs = [_spec_of(snapshot, _TensorSpec) for snapshot in numbers]
     header = _CallHeader(tensors=specs, **nested, **{name: getattr(call, name) for name in _PLAIN})
-    parts: list[Bytes] = [pack(Kind.CALL, sequence, msgspec.msgpack.encode(header))]
+    parts: list[Bytes] = [pack(Kind.CALL, sequence, to_msgpack(header))]
     size = len(parts[0])
     for snapshot in numbers:
         if snapshot.nbytes:
@@ -141,7 +142,7 @@ def decode_call(body: bytearray) -> Call:
     prefix = read_prefix(body)
     if prefix.kind is not Kind.CALL:
         raise FormatError("a message arrived where a call was due")
-    header = read_header(body, _CallHeader)
+    header = read_raw_header(body, _CallHeader)
     _require_within_limits(header)
     snapshots, position = [], PREFIX.size + prefix.header_bytes
     for spec in header.tensors:

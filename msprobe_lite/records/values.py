@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from msprobe_lite.records.body import Bytes, FormatError, Kind, pack, read_header, read_prefix
+from msprobe_lite.records.escaping import to_msgpack
 from msprobe_lite.records.origin import Device
 
 ELEMENTS = 256
@@ -119,7 +120,7 @@ def numbers_of(sample: Sample, numbers: Bytes) -> tuple[float, ...]:
 
 
 def encode_values(values: Values, numbers: bytes, sequence: int) -> bytes:
-    head = pack(Kind.VALUES, sequence, msgspec.msgpack.encode(values))
+    head = pack(Kind.VALUES, sequence, to_msgpack(values))
     read_prefix(head)  # the server would hang up on what it refuses
     if len(head) + len(numbers) > MAX_VALUES_BYTES:
         raise FormatError(f"the values of step {values.step} exceed the limit of {MAX_VALUES_BYTES} bytes")

@@ -9,17 +9,19 @@ from msprobe_lite.records.result import OutputResult, Result, StandardResult, St
 from msprobe_lite.report import headers
 from msprobe_lite.report.growing import GrowingFile
 from msprobe_lite.report.scoreboard import rerun_words
+from msprobe_lite.report.seats import role_in_file_names
+from msprobe_lite.util.text import printable
 
 UNUSED = " "
 SUMMARY_COLUMNS = ("API Name", "Forward Test Success", "Backward Test Success", "Message")
 _OUR_COLUMNS = ("Step", "Phase", "Module", "Source", "Operator")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def as_text(value: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    value = value.replace("\0", "")
-    return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
+    """Escape control characters, and quote a cell that a spreadsheet would run as a formula."""
+    is_formula = value.replace("\0", "").lstrip().startswith(_FORMULA_STARTS)
+    return "'" * is_formula + printable(value)
 
 
 def _number(value: float | None) -> str:
@@ -121,8 +123,14 @@ class Layout(NamedTuple):
 
 
 class RankFiles:
-    def __init__(self, directory: Path, stamp: str, role: str, rank: int, layout: Layout) -> None:
-        ending = f"{stamp}_{role}_rank{rank}.csv" if role else f"{stamp}_rank{rank}.csv"
+    """The CSV files of one role and rank. `others` are those that the run has so far, whose names are taken."""
+
+    def __init__(
+        self, directory: Path, stamp: str, role: str, rank: int, layout: Layout, others: Iterable["RankFiles"] = ()
+    ) -> None:
+        self._role = role
+        self._role_part: str = role_in_file_names(role, {other._role: other._role_part for other in others})
+        ending = f"{stamp}_{self._role_part}_rank{rank}.csv" if role else f"{stamp}_rank{rank}.csv"
         self._layout, self._language = layout, layout.language or "zh"
         ours = ("Output", "Dtype", "Shape", "Rule", "Elements Off", "Max Error", "Bound Used")
         columns = {

@@ -7,14 +7,14 @@ from msprobe_lite.report.digest import badness, worst_output
 from msprobe_lite.report.evidence import PER_SIGNATURE, kept_bodies
 from msprobe_lite.report.reading import reading
 from msprobe_lite.report.store import Row
-from msprobe_lite.util.text import printable
+from msprobe_lite.util.text import halfwidth, printable
 
 _LISTED = 8
 
 
 def pick_call(store: Path, name: str, rank: int | None = None) -> tuple[Row, Path]:
     """Of an operator, the worst call that was kept. Raises `FileNotFoundError`, which says what to name instead."""
-    body_of, wanted = kept_bodies(store), name.strip().lower()
+    body_of, wanted = kept_bodies(store), halfwidth(name).strip().lower()
     named: dict[Status, Row] = {}
     kept: list[tuple[Row, Path]] = []
     with reading(store) as reader:
@@ -43,7 +43,7 @@ def pick_call(store: Path, name: str, rank: int | None = None) -> tuple[Row, Pat
 
 def _spellings(row: Row) -> tuple[str, ...]:
     op = row.result.op.lower()
-    return row.name.lower(), api_name(op).lower(), api_name(op).partition(".")[2], op
+    return tuple(map(halfwidth, (row.name.lower(), api_name(op).lower(), api_name(op).partition(".")[2], op)))
 
 
 def _why_not_kept(store: Path, has_others: bool) -> str:

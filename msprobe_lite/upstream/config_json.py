@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from msprobe_lite.upstream.api_lists import translate
+from msprobe_lite.util.text import halfwidth, split_list
 
 Side = Literal["attach", "server"]
 
@@ -88,7 +89,9 @@ class Reading:
             raise ValueError(f"`{section}.host` is {host!r}; it must be the name or address of the GPU host")
         if type(port) is not int or not 0 < port < 65536:
             raise ValueError(f"`{section}.port` is {port!r}; it must be a number from 1 to 65535")
-        self.settings["server"] = f"[{host.strip()}]:{port}" if ":" in host else f"{host.strip()}:{port}"
+        host = halfwidth(host).strip()
+        self.settings["server"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.keys["server"] = f"{section}.host"
 
     def _set_tls(self, section: str, certificate: str) -> None:
         """Without the key, 8.1.2 takes the working directory, and 1.0.3 no TLS."""
@@ -100,7 +103,7 @@ class Reading:
         names = self._unread.pop(key, None) or []
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise ValueError(f'`{key}` is {names!r}; it must be a list of names, as in ["linear"]')
-        return [name.strip() for name in names]
+        return [name for item in names for name in split_list(halfwidth(item))]
 
     def _set_lists(self, has_include: bool = False) -> None:
         white, black = [] if has_include else self._names("run_ut.white_list"), self._names("run_ut.black_list")

@@ -1,9 +1,27 @@
 """Helpers for text that users write or read."""
 
+import re
+import unicodedata
 from pathlib import Path
 
 # GB18030 includes GBK, in which Chinese Windows saves text.
 _ENCODINGS = ["utf_8", "utf_16", "gb18030"]
+# What a Chinese input method types for ASCII punctuation, where NFKC does not map it back.
+_PUNCTUATION = str.maketrans(
+    {
+        "\N{IDEOGRAPHIC COMMA}": ",",
+        "\N{IDEOGRAPHIC FULL STOP}": ".",
+        "\N{LEFT BLACK LENTICULAR BRACKET}": "[",
+        "\N{RIGHT BLACK LENTICULAR BRACKET}": "]",
+        "\N{WAVE DASH}": "~",
+        "\N{EN DASH}": "-",
+        "\N{EM DASH}": "-",
+        "\N{MINUS SIGN}": "-",
+    }
+)
+_LIST_SEPARATOR = re.compile("[,;\N{FULLWIDTH COMMA}\N{FULLWIDTH SEMICOLON}\N{IDEOGRAPHIC COMMA}]")
+# Python calls these unprintable, but ordinary Chinese, Persian and Indic text has them.
+_HARMLESS = "\N{IDEOGRAPHIC SPACE}\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 
 
 class UnreadableFile(Exception):
@@ -38,9 +56,21 @@ def decode_text(data: bytes, path: Path) -> str:
     return str(match)
 
 
+def halfwidth(text: str) -> str:
+    """Replace the full-width letters, digits, punctuation and spaces of a Chinese input method with ASCII."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_PUNCTUATION)
+
+
+def split_list(text: str) -> list[str]:
+    """Split at commas and semicolons of either width. The items are stripped, and empty ones are left out."""
+    return list(filter(None, map(str.strip, _LIST_SEPARATOR.split(text))))
+
+
 def printable(text: str) -> str:
-    """Names come from other machines, and must not steer this one's terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    """Replace control characters, and bytes that were not UTF-8, with escapes. A second call changes nothing."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each in _HARMLESS else repr(each)[1:-1] for each in text)
 
 
 def counted(number: int, noun: str) -> str:
