@@ -126,6 +126,8 @@ class Call:
     outline: dict[str, Any] = field(default_factory=dict)
     # For a collective. Its arguments are then `sent`, `sent_lengths`, `heard_lengths` and its backend's `sequence`.
     share: Share | None = None
+    # For an operator outside aten: the defaults of the arguments that were left out, from the client's schema.
+    defaults: dict[str, Any] = field(default_factory=dict)
 
 
 def stored_shape(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:

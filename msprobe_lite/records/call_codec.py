@@ -90,10 +90,11 @@ class _CallHeader(Heading, frozen=True, kw_only=True):
     verdict: Result | None = None
     pieces: tuple[_PieceHeader, ...] = ()
     outline: dict[str, Any] = msgspec.field(default_factory=dict)
+    defaults: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
 # The fields of a call in which tensors may lie, and those that go into the header as they are.
-_NESTED = ("arguments", "result", "changed", "earlier_draw", "start_of_draw", "outline")
+_NESTED = ("arguments", "result", "changed", "earlier_draw", "start_of_draw", "outline", "defaults")
 _NESTED_IN_PIECE = ("arguments", "result", "changed", "indices")
 _PLAIN = ("op", "origin", "signature", "device", "unrecorded", "trampled", "rerun", "verdict", "share")
 
