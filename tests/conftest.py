@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -12,6 +13,12 @@ settings.load_profile("seeded")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in [name for name in os.environ if name.startswith("MSPROBE_")]:
     del os.environ[name]
+
+if torch.__version__ < "2.2":
+    # The first `torch.compile` removes the hooks from all optimizers. That must not reach the tests that run later.
+    importlib.import_module("torch._dynamo.eval_frame").TorchPatcher.patch()
+    for optimizer in torch.optim.Optimizer.__subclasses__():
+        optimizer.step.hooked = False
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,44 @@
+"""Keeps `torch.compile` working under our dispatch mode on torch 2.9 and older.
+
+There, a compiled function's guards fail under any dispatch mode. The function would be compiled again at every watched
+call until it reached the recompile limit, and would then run eagerly. So our mode leaves the stack while Dynamo
+intercepts Python frames. It returns wherever Dynamo is switched off, which includes the run of each compiled graph.
+"""
+
+import importlib
+import threading
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
+
+GUARDS_FAIL_UNDER_MODES = torch.__version__ < "2.10"
+
+
+class _Suspended(threading.local):
+    def __init__(self) -> None:
+        # For each region in which Dynamo is on, the mode that left the stack at its start, or None.
+        self.modes: list[Any] = []
+
+
+@cache
+def suspend_under_dynamo(mode_class: type) -> None:
+    """Wraps the function that switches Dynamo on and off, for the rest of the process."""
+    eval_frame, config = (importlib.import_module(f"torch._dynamo.{name}") for name in ("eval_frame", "config"))
+    name = "set_eval_frame" if hasattr(eval_frame, "set_eval_frame") else "_maybe_set_eval_frame"
+    set_callback, suspended = getattr(eval_frame, name), _Suspended()
+
+    def set_eval_frame(callback: Any) -> Any:
+        prior = set_callback(None)  # so that Dynamo does not compile the calls below
+        if prior is None and callback is not None:
+            leaves = isinstance(_get_current_dispatch_mode(), mode_class) and not config.disable
+            suspended.modes.append(_pop_mode() if leaves else None)
+        elif prior is not None and callback is None and suspended.modes and (mode := suspended.modes.pop()):
+            _push_mode(mode)
+        if callback is not None:
+            set_callback(callback)
+        return prior
+
+    eval_frame.skip_code(set_eval_frame.__code__)
+    setattr(eval_frame, name, set_eval_frame)
