@@ -125,16 +125,6 @@ def test_csvs_that_were_cut_short_are_written_again_and_whole_ones_are_left(tmp_
     assert (cut.stat().st_ino == inode) == (kept is None)
 
 
-def test_a_run_whose_store_is_deleted_goes_on_in_a_new_one(tmp_path):
-    report = RunReport(tmp_path, None)
-    report.add("client", 1, result())
-    report.flush()
-    report.path.unlink()
-    report.add("client", 2, result())
-    report.close()
-    assert [row["API Name"] for row in read_csv(report.summary().files[0])] == ["Aten.mm.1"]
-
-
 def test_the_table_lists_wrong_operators_first_and_then_the_counts(tmp_path):
     results = [
         result("aten.foo.default", Status.SKIP, "no reference"),

@@ -66,7 +66,7 @@ def test_the_last_of_the_disk_is_left_to_the_reports(tmp_path):
     spool._reserve = 1 << 62
     with pytest.raises(OSError, match="the disk is full"):
         spooled(Appender(spool, b"head"), b"body")
-    assert (spool.trouble, segments(spool)) == ("the disk is full", [])
+    assert (spool.trouble.strerror, segments(spool)) == ("the disk is full", [])
     spool._reserve = 0
     spool.check_disk()
     assert not spool.trouble

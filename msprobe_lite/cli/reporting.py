@@ -67,6 +67,7 @@ def diff(
     """Say what became wrong, was fixed, or lost accuracy between two runs."""
     from msprobe_lite.cli.loading import in_plain_words
     from msprobe_lite.report.changes import compare_runs, comparison_text
+    from msprobe_lite.report.parts import parts_of
     from msprobe_lite.report.reading import find_store
     from msprobe_lite.report.values.comparing import compare_values
     from msprobe_lite.util.text import printable
@@ -75,6 +76,10 @@ def diff(
         before, after = find_store(old, old_run), find_store(new, new_run)
         if before.samefile(after):
             raise MsprobeError(f"OLD and NEW are both {before}; name the other run with --old-run or --new-run")
+        if any(map(after.samefile, parts_of(before))):
+            raise MsprobeError(
+                f"{before} and {after} are parts of one run; to compare them, move one to another folder"
+            )
         if values:
             verdict = compare_values(before, after)
             print(printable(f"old: {before}"), printable(f"new: {after}"), "", verdict.text, sep="\n", end="")

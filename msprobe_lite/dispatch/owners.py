@@ -39,6 +39,14 @@ def claim(folder: Path, owner: Owner) -> int:
     return descriptor
 
 
+def is_claimed(folder: Path, lock: int) -> bool:
+    """False if the folder was deleted or replaced after `claim` returned that descriptor."""
+    try:
+        return os.path.samestat(os.fstat(lock), (folder / _FILE).stat())
+    except FileNotFoundError:
+        return False
+
+
 @contextlib.contextmanager
 def abandoned(parent: Path, heir: Owner) -> Iterator[list[Path]]:
     """The folders that are the heir's to take, locked meanwhile. One that finds its own port leaves the others."""

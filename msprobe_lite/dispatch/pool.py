@@ -13,8 +13,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-import msgspec
-
 from msprobe_lite.dispatch.segments import Ticket
 from msprobe_lite.dispatch.worker import JudgeFactory, Report, decode_report, work
 from msprobe_lite.records.result import Result
@@ -84,7 +82,7 @@ class _Process:
     def give(self, job: Job) -> None:
         self.jobs.append(job)
         with contextlib.suppress(OSError):  # if it has died, its jobs are about to be given to others
-            self._line.send_bytes(msgspec.msgpack.encode(job.ticket))
+            self._line.send_bytes(job.ticket.packed())
 
     def receive(self) -> Report:
         # Polls are counted, not seconds, so that no worker is blamed for the time that the server was suspended.

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import msgspec
-
 from msprobe_lite.dispatch.worker import JudgeFactory, Report, go_first_when_memory_runs_out, in_one_line
+from msprobe_lite.records.escaping import to_msgpack
 
 
 def new_inspection() -> Callable[[str, Mapping[str, str]], str]:
@@ -61,14 +60,14 @@ class MsprobeJudge:
         try:
             self._judge = new_judge(f"cuda:{_own_gpu()}" if on_gpu else "cpu")
         except Exception as error:
-            return msgspec.msgpack.encode(Report(failure=in_one_line(error)))
-        return msgspec.msgpack.encode(Report())
+            return to_msgpack(Report(failure=in_one_line(error)))
+        return to_msgpack(Report())
 
     def judge(self, body: bytes) -> bytes:
         try:
-            return msgspec.msgpack.encode(Report(self._judge(bytearray(body))))
+            return to_msgpack(Report(self._judge(bytearray(body))))
         except Exception as error:
-            return msgspec.msgpack.encode(Report(failure=in_one_line(error)))
+            return to_msgpack(Report(failure=in_one_line(error)))
 
 
 def _own_gpu() -> int:

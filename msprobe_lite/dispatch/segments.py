@@ -13,6 +13,7 @@ SUFFIX = ".segment"
 ENTRY = struct.Struct(">Q32s")
 # In place of the digits, where they follow the body.
 TRAILING = b"-" * 32
+_PLACE = struct.Struct(">QQ")
 _MOST_PARTS = 1024  # IOV_MAX
 _READ_BYTES = 1 << 20
 
@@ -23,6 +24,14 @@ class Ticket(NamedTuple):
     path: str
     offset: int
     size: int
+
+    def packed(self) -> bytes:
+        """For a worker. The path need not be UTF-8."""
+        return _PLACE.pack(self.offset, self.size) + os.fsencode(self.path)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Ticket":
+        return cls(os.fsdecode(data[_PLACE.size :]), *_PLACE.unpack_from(data))
 
     def read(self, limit: int | None = None) -> bytearray:
         body = bytearray(self.size if limit is None else min(limit, self.size))

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from msprobe_lite.dispatch.owners import PREFIX, Owner, abandoned, claim
+from msprobe_lite.dispatch.owners import PREFIX, Owner, abandoned, claim, is_claimed
 from msprobe_lite.dispatch.segments import ENTRY, SUFFIX, TRAILING, Ticket, append, entry_of, intact_entries
 from msprobe_lite.records.body import Bytes
 
@@ -41,7 +41,7 @@ class Spool:
         self._free = disk.free
         self._failed = False
         # Why the disk takes no more, if it does not.
-        self.trouble = ""
+        self.trouble: OSError | None = None
 
     @property
     def full(self) -> bool:
@@ -97,14 +97,14 @@ class Spool:
     def check_disk(self) -> None:
         try:
             if self._failed:  # a quota does not show in the free space
-                self._parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryFile(dir=self._parent) as probe:
+                self._keep_folder()
+                with tempfile.TemporaryFile(dir=self.folder) as probe:
                     probe.write(bytes(_PROBE_BYTES))
             self._free = shutil.disk_usage(self._parent).free
         except OSError as error:
-            self.trouble = _reason(error) if self._failed else ""
+            self.trouble = error if self._failed else None
         else:
-            self._failed, self.trouble = False, _FULL if self._free < self._reserve else ""
+            self._failed, self.trouble = False, OSError(errno.ENOSPC, _FULL) if self._free < self._reserve else None
 
     def close(self, *, keep: bool = False) -> None:
         if not keep:
@@ -143,13 +143,18 @@ class Spool:
             raise OSError(errno.ENOSPC, _FULL)
         self._free -= size
         try:
-            if create and not self.folder.exists():  # users clear the output folder between runs
-                old, self._lock = self._lock, claim(self.folder, self._owner)
-                os.close(old)
+            if create:
+                self._keep_folder()
             append(path, parts, create=create)
         except OSError as error:
-            self._failed, self.trouble = True, _reason(error)
+            self._failed, self.trouble = True, error
             raise
+
+    def _keep_folder(self) -> None:
+        """Users clear or replace the output folder."""
+        if not is_claimed(self.folder, self._lock):
+            old, self._lock = self._lock, claim(self.folder, self._owner)
+            os.close(old)
 
 
 class Appender:
@@ -166,7 +171,7 @@ class Appender:
     def begin(self, length: int, checksum: bytes) -> None:
         """With an empty checksum, it is worked out here and written behind the body."""
         self._digest = None if checksum else hashlib.md5(usedforsecurity=False)
-        if self._size > SEGMENT_BYTES or not self._spool.is_held(self._path):
+        if self._size > SEGMENT_BYTES or not self._spool.is_held(self._path) or self._was_changed():
             self.flush()
             self._path, self._exists = self._spool.new_path(), False
             self._size, self._unwritten = len(self._head), [self._head]
@@ -201,6 +206,9 @@ class Appender:
             self._spool.write(self._path, self._unwritten, create=not self._exists)
             self._exists = True
 
-
-def _reason(error: OSError) -> str:
-    return (error.strerror or str(error)).lower()
+    def _was_changed(self) -> bool:
+        """Whether the segment was deleted or replaced since the last `flush`."""
+        try:
+            return not self._unwritten and os.path.getsize(self._path) != self._size
+        except OSError:
+            return True

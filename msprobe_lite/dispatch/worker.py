@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from msprobe_lite.dispatch.segments import Ticket
+from msprobe_lite.records.escaping import to_msgpack
 from msprobe_lite.records.result import Result
 
 Judge = Callable[[bytearray], Result]
@@ -21,6 +22,7 @@ Judge = Callable[[bytearray], Result]
 JudgeFactory = Callable[[str], Judge]
 
 _PR_SET_PDEATHSIG = 1
+UNREADABLE = "the call cannot be read from the spool"
 
 
 class Report(msgspec.Struct, array_like=True):
@@ -48,15 +50,14 @@ def work(new_judge: JudgeFactory, device: str, line: Connection) -> None:
         signal.signal(number, signal.SIG_IGN)
     _end_with_parent()
     go_first_when_memory_runs_out()
-    encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Ticket).decode
     try:
         judge = new_judge(device)
-        line.send_bytes(encode(Report()))
+        line.send_bytes(to_msgpack(Report()))
         while True:
-            line.send_bytes(encode(Report(_answer(judge, decode(line.recv_bytes())))))
+            line.send_bytes(to_msgpack(Report(_answer(judge, Ticket.unpack(line.recv_bytes())))))
     except Exception as error:
         with contextlib.suppress(OSError):
-            line.send_bytes(encode(Report(failure=in_one_line(error))))
+            line.send_bytes(to_msgpack(Report(failure=in_one_line(error))))
     os._exit(1)  # nothing is left to flush, and unloading torch takes a second
 
 
@@ -72,7 +73,7 @@ def in_one_line(error: BaseException) -> str:
 
 
 def unreadable(error: OSError) -> str:
-    return f"the call cannot be read from the spool: {error.strerror or error}"
+    return f"{UNREADABLE}: {error.strerror or error}"
 
 
 def _answer(judge: Judge, ticket: Ticket) -> Result | str:

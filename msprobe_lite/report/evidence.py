@@ -16,6 +16,7 @@ import msgspec
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES
 from msprobe_lite.records.result import Status
+from msprobe_lite.report.parts import parts_of
 from msprobe_lite.report.store import FILE_MODE, Row
 
 log = logging.getLogger(__name__)
@@ -51,8 +52,8 @@ class _File(NamedTuple):
 
 def kept_bodies(store: Path) -> Callable[[Row], Path | None]:
     """Finds the file with the body of a row's call. None if it was not kept."""
-    folder = _folder_of(store)
-    files = {path.name.split("-", 3)[-1]: path for path in folder.glob("*.call")} if _has_format(folder) else {}
+    folders = filter(_has_format, map(_folder_of, parts_of(store)))
+    files = {path.name.split("-", 3)[-1]: path for folder in folders for path in folder.glob("*.call")}
     return lambda row: files.get(_ending(row))
 
 

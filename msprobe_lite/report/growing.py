@@ -9,12 +9,17 @@ from pathlib import Path
 from msprobe_lite.report.store import FILE_MODE
 
 
+class RowsMissing(Exception):
+    """The file was deleted or cut short since it was last written."""
+
+
 class GrowingFile:
     """Rows reach the disk whole, in batches. No file stays open, since a job may have a thousand ranks."""
 
     def __init__(self, path: Path, columns: Iterable[str]) -> None:
         self.path, self._columns = path, columns
         self._draft: Path | None = None
+        self._size = 0
         self.rows: list[Iterable[str]] = []
 
     def flush(self) -> None:
@@ -24,6 +29,8 @@ class GrowingFile:
         descriptor = os.open(self._draft or self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, FILE_MODE)
         size = os.fstat(descriptor).st_size
         try:
+            if size < self._size:
+                raise RowsMissing
             text = io.StringIO()
             if not size:
                 text.write("\ufeff")
@@ -32,6 +39,7 @@ class GrowingFile:
             rest = memoryview(text.getvalue().encode(errors="backslashreplace"))
             while rest:
                 rest = rest[os.write(descriptor, rest) :]
+            self._size = os.fstat(descriptor).st_size
         except OSError:
             os.ftruncate(descriptor, size)
             raise
@@ -41,7 +49,7 @@ class GrowingFile:
 
     def start_over(self) -> None:
         self.rows.clear()
-        self._draft = self.path.with_name(f".{self.path.name}.draft")
+        self._draft, self._size = self.path.with_name(f".{self.path.name}.draft"), 0
         self._draft.unlink(missing_ok=True)
 
     def publish(self) -> None:

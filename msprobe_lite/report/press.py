@@ -18,9 +18,8 @@ class Press:
         self._thread = ThreadPoolExecutor(1, "msprobe-pages")
         self._last: list[Future[None]] = []
 
-    def order(self, store: Path | None, incomplete: str) -> None:
-        if store is not None:
-            self._last = [self._thread.submit(_write, store.absolute(), incomplete)]
+    def order(self, store: Path, incomplete: str) -> None:
+        self._last = [self._thread.submit(_write, store.absolute(), incomplete)]
 
     def close(self) -> None:
         """A client may be waiting for this. What takes longer is finished before the interpreter exits."""

@@ -1,13 +1,15 @@
 """One SQLite file a run. Every other report is a view of it."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -35,7 +37,19 @@ CREATE TABLE IF NOT EXISTS step_values (
     id INTEGER PRIMARY KEY, client TEXT, sequence INTEGER, role TEXT, rank INTEGER, step INTEGER, body BLOB
 )
 """
+# Only a run without a name has it.
+_JOB_TABLE = "CREATE TABLE IF NOT EXISTS job (id TEXT PRIMARY KEY, began REAL, written REAL)"
+# By a part of SQLite's message: why a write failed. Any other failure means that the store is damaged.
+_WRITE_ERRORS = {
+    "is full": errno.ENOSPC,
+    "I/O error": errno.EIO,
+    "lock": errno.EBUSY,
+    "readonly": errno.EACCES,
+    "unable to open": errno.EACCES,
+}
 _STATUSES = {status.word: status for status in Status}
+
+_Store = TypeVar("_Store", bound="Store")
 
 
 class _Details(msgspec.Struct):
@@ -62,15 +76,24 @@ class ValuesRow(NamedTuple):
     role: str
     rank: int
     step: int
-    # Those of a thousand ranks may wait for one commit, so each is read only when it is written.
-    read_body: Callable[[], Bytes]
+    # Those of a thousand ranks may wait for one commit, so each is read only when it is written. None: it is lost.
+    read_body: Callable[[], Bytes | None]
 
 
 class ClientRow(NamedTuple):
-    rank: int
+    # None for a row that only adds to the run's tally: a launcher's, or a problem that the server found.
+    rank: int | None
     host: str
     tally: Tally
     finished: bool
+
+
+class Job(NamedTuple):
+    """The job that an unnamed run belongs to, and the times of the run's start and of its last write."""
+
+    id: str
+    began: float
+    written: float = 0.0
 
 
 class Progress(NamedTuple):
@@ -86,6 +109,15 @@ class Store:
     def __init__(self, path: Path, lock: int | None = None) -> None:
         self.path, self._lock = path, lock
         self._database = sqlite3.connect(path, check_same_thread=False)
+        self._identity = path.stat()
+
+    @property
+    def is_in_place(self) -> bool:
+        """False if the file was deleted, moved or replaced after it was opened."""
+        try:
+            return os.path.samestat(self._identity, self.path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     @property
     def stamp(self) -> str:
@@ -93,16 +125,7 @@ class Store:
 
     @classmethod
     def create(cls, directory: Path, name: str | None) -> "Store":
-        """Takes the first free second as its time, so that no run overwrites another."""
-        moment = datetime.now()
-        while True:
-            path = directory / f"msprobe_{moment:%Y%m%d%H%M%S}.sqlite"
-            moment += timedelta(seconds=1)
-            if any(directory.glob(f"*_{path.stem.removeprefix('msprobe_')}_rank*.csv")):
-                continue
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_MODE))
-                break
+        path = _reserve_path(directory)
         with contextlib.ExitStack() as undo:
             undo.callback(_lock_path(path).unlink, missing_ok=True)
             undo.callback(path.unlink)
@@ -115,8 +138,8 @@ class Store:
         return store
 
     @classmethod
-    def open(cls, path: Path, *, to_write: bool = False) -> "Store":
-        """Raises `BlockingIOError` if another writer has it."""
+    def open(cls: type[_Store], path: Path, *, to_write: bool = False) -> _Store:
+        """Raises `BlockingIOError` if another writer has it, or if it stays locked against readers."""
         lock = _lock_for_writing(path) if to_write else None
         try:
             store = cls(path, lock)
@@ -124,6 +147,8 @@ class Store:
         except sqlite3.Error as error:
             if lock is not None:
                 os.close(lock)
+            if _errno_of(error) == errno.EBUSY:
+                raise BlockingIOError(f"{path} is locked by another program; try again") from None
             raise FormatError(f"{path} is not a results store ({error})") from None
         if version != STORE_VERSION:
             store.close()
@@ -152,6 +177,36 @@ class Store:
                 found = {key: (path, value) for key, value in store.progress().items() if key in clients} | found
         return found
 
+    def restored(self) -> "Store":
+        """Copies a store that is no longer in place back into its folder, through the connection that is still open.
+
+        Returns the copy. It has the same name, unless another file has taken that.
+        """
+        with contextlib.suppress(sqlite3.Error):
+            if self._database.execute("PRAGMA quick_check").fetchall() == [("ok",)]:
+                return self._copy()
+        raise FormatError(f"{self.path} was deleted")
+
+    def _copy(self) -> "Store":
+        draft = self.path.with_name(f".{self.path.stem}.{os.getpid()}.draft")
+        try:
+            os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, FILE_MODE))
+            with self._writing(), contextlib.closing(sqlite3.connect(draft)) as copy:
+                self._database.backup(copy)
+            path = self.path if _reserve(self.path) else _reserve_path(self.path.parent)
+            self._unlock()
+            lock = _lock_for_writing(path, wait=True)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        self.close()
+        return Store(path, lock)
+
+    @property
+    def job(self) -> Job | None:
+        rows = self._database.execute("SELECT * FROM job").fetchall() if self._has_table("job") else []
+        return Job._make(rows[0]) if rows else None
+
     @property
     def csv_bytes(self) -> int | None:
         """The size of the CSVs when they last had every row. None from the next row until the store is closed."""
@@ -169,11 +224,16 @@ class Store:
         clients: Mapping[str, ClientRow],
         progress: Mapping[str, Progress],
         values: Sequence[ValuesRow] = (),
+        job: Job | None = None,
     ) -> None:
         with self._writing():
+            if job:
+                self._database.execute(_JOB_TABLE)
+                self._database.execute("INSERT OR IGNORE INTO job VALUES (?, ?, ?)", job)
+                self._database.execute("UPDATE job SET written = ?", (time.time(),))
             if values:
                 self._database.execute(_VALUES_TABLE)
-                cells = ((*row[:-1], row.read_body()) for row in values)
+                cells = ((*row[:-1], body) for row in values if (body := row.read_body()) is not None)
                 self._database.executemany(f"INSERT INTO step_values VALUES (NULL{', ?' * 6})", cells)
             self._database.executemany(f"INSERT INTO calls VALUES (NULL{', ?' * 12})", map(_cells, rows))
             self._database.executemany(
@@ -206,12 +266,11 @@ class Store:
                 client, sequence, name, Result(op, Origin(*[*origin, role]), _STATUSES[status], message, *details)
             )
 
-    def tallies(self) -> dict[str, Tally]:
-        rows = self._database.execute("SELECT id, tally FROM clients")
-        return {client: msgspec.json.decode(tally, type=Tally) for client, tally in rows}
-
-    def finished_clients(self) -> set[str]:
-        return {client for (client,) in self._database.execute("SELECT id FROM clients WHERE finished")}
+    def clients(self) -> dict[str, ClientRow]:
+        return {
+            client: ClientRow(rank, host, msgspec.json.decode(tally, type=Tally), bool(finished))
+            for client, rank, host, tally, finished in self._database.execute("SELECT * FROM clients").fetchall()
+        }
 
     def progress(self) -> dict[str, Progress]:
         return {
@@ -221,19 +280,47 @@ class Store:
 
     def close(self) -> None:
         self._database.close()
+        self._unlock()
+
+    def _unlock(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
+            self._lock = None
+
+    def _has_table(self, name: str) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchall())
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             with self._database:
                 yield
-        except sqlite3.OperationalError as error:
-            self._database.rollback()
-            raise OSError(str(error)) from None
         except sqlite3.DatabaseError as error:
+            if number := _errno_of(error):
+                self._database.rollback()
+                raise OSError(number, str(error)) from None
             raise FormatError(f"{self.path} is damaged ({error})") from None
+
+
+def _errno_of(error: sqlite3.Error) -> int | None:
+    return next((number for words, number in _WRITE_ERRORS.items() if words in str(error)), None)
+
+
+def _reserve(path: Path) -> bool:
+    with contextlib.suppress(FileExistsError):
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_MODE))
+        return True
+    return False
+
+
+def _reserve_path(directory: Path) -> Path:
+    """Takes the first free second as the store's time, so that no run overwrites another."""
+    moment = datetime.now()
+    while True:
+        stamp = f"{moment:%Y%m%d%H%M%S}"
+        if not any(directory.glob(f"*_{stamp}_rank*.csv")) and _reserve(path := directory / f"msprobe_{stamp}.sqlite"):
+            return path
+        moment += timedelta(seconds=1)
 
 
 def _cells(row: Row) -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """The one thread that touches the spool, the runs and their reports."""
 
 import contextlib
+import errno
 import logging
 import queue
 import threading
@@ -20,12 +21,13 @@ from msprobe_lite.dispatch.owners import Owner
 from msprobe_lite.dispatch.pool import Job, Pool, WorkerError
 from msprobe_lite.dispatch.segments import Ticket
 from msprobe_lite.dispatch.spool import Spool
+from msprobe_lite.dispatch.worker import UNREADABLE, unreadable
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.joined import encode_joined
 from msprobe_lite.records.messages import Hello
 from msprobe_lite.records.origin import Heading
 from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, Policy
-from msprobe_lite.records.result import Result, Status
+from msprobe_lite.records.result import Result, SkipCause, Status
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.report.csv_files import Layout
 from msprobe_lite.report.evidence import Exhibit
@@ -48,6 +50,9 @@ _ANSWER_BATCH = 8
 _SMALL_BYTES = 1 << 20
 # Nobody finishes its spool: the recordings are still there.
 _CHECK = Owner("check")
+# Waiting for room does not mend these. The server stops when they have lasted this long.
+_UNUSABLE_FOLDER = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST}
+GIVE_UP_SECONDS = 10.0
 
 
 class Progress(NamedTuple):
@@ -90,6 +95,9 @@ class Desk:
         self.on_end: Callable[[Run, Summary], None] = lambda run, summary: None
         self.on_pause: Callable[[Pause], None] = lambda pause: None
         self.on_tick: Callable[[Progress], None] = lambda progress: None
+        self.on_failure: Callable[[], None] = lambda: None
+        # Why the desk has given up, if it has.
+        self.failure = ""
         try:
             self._pool = Pool(devices, partial(new_judge, policy), policy.bench_modules)
         except WorkerError as error:
@@ -111,7 +119,9 @@ class Desk:
         self._turns = Turns()
         self._press = Press()
         self._allowances: weakref.WeakKeyDictionary[Run, Allowance] = weakref.WeakKeyDictionary()
-        self._pause, self._report_trouble = Pause(), ""
+        self._pause = Pause()
+        self._report_trouble: OSError | None = None
+        self._unusable_since: float | None = None
         self._drained = threading.Event()
         self._drained.set()
         self._thread = threading.Thread(target=self._work, name="msprobe-desk", daemon=True)
@@ -135,8 +145,8 @@ class Desk:
 
     def finish(self, why_unfinished: str) -> bool:
         """From another thread: waits for every verdict, ends the runs, and returns whether all could be stored."""
-        while not self.ask(lambda: not self.queued and self._end_all(why_unfinished)):
-            self._drained.wait()
+        while not self.failure and not self.ask(lambda: not self.queued and self._end_all(why_unfinished)):
+            self._drained.wait(_TICK_SECONDS)
         return not self._register.open_runs
 
     def close(self) -> None:
@@ -145,8 +155,8 @@ class Desk:
         self._pool.close()
         self._press.close()
         unfinished = self._has_heir and bool(self._register.open_runs)
-        if unfinished:
-            log.warning("some verdicts are not stored; the next server on %s will finish them", self._out)
+        if unfinished and not self.failure:
+            self.failure = f"some verdicts are not stored; make room in {self._out}, and start the server again"
         self.spool.close(keep=unfinished)
 
     def recover(self) -> None:
@@ -177,7 +187,7 @@ class Desk:
         client = self._register.admit(hello)
         client.send_note = send_note
         client.stop_waiting(hello.resume_from)
-        if client.final is not None:
+        if client.final is not None or hello.launcher:  # a launcher checks that no verdict was lost meanwhile
             client.send_news()
         return client
 
@@ -208,7 +218,7 @@ class Desk:
                 continue
             client.judging += 1
             if content.share is None or len(content.share.members) == 1:
-                self._queue(client.run, ticket, partial(self._judged, client, arrival))
+                self._queue(client.run, ticket, partial(self._worker_answered, client, arrival))
             elif parts := self._joins.setdefault(client.run, Joins()).offer(Part(client, arrival, content)):
                 self._queue_joined(parts)
 
@@ -221,6 +231,12 @@ class Desk:
             client.send_news()
         return len(clients)
 
+    def set_problem(self, run: object, key: str, problem: str) -> None:
+        """Sets or withdraws a problem of a run, which is a receiver's `group`. With None, it is every open run's."""
+        for each in self._register.open_runs:
+            if run in (None, each):
+                each.report.set_problem(key, problem)
+
     def _queue(self, run: Run, ticket: Ticket, enter: Callable[[Result | str], None]) -> None:
         self._turns.add(run, Job(ticket, partial(Desk._answered, self, run, ticket, enter)))
         self.queued += 1
@@ -229,12 +245,15 @@ class Desk:
     def _queue_joined(self, parts: list[Part]) -> None:
         def enter(answer: Result | str) -> None:
             self.spool.release(held)
-            for part, own in zip(parts, answers_of(parts, answer), strict=True):
-                self._judged(part.client, part.arrival, own)
+            answers = [answer] * len(parts) if isinstance(answer, str) else list(answers_of(parts, answer))
+            for part, own in zip(parts, answers, strict=True):
+                self._worker_answered(part.client, part.arrival, own)
 
         held: list[Ticket] = []
         try:
             held.append(self.spool.remember(encode_joined([part.arrival.ticket.read() for part in parts])))
+        except FileNotFoundError as error:
+            enter(unreadable(error))
         except OSError as error:
             enter(f"the server could not join its members: {error.strerror or error}")
         else:
@@ -262,11 +281,19 @@ class Desk:
         if self.queued > self._turns.in_pool and (jobs := list(self._turns.due(len(self._pool.depths())))):
             self._pool.submit(jobs)
 
-    def _judged(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
+    def _worker_answered(self, client: Client, arrival: Arrival, answer: Result | str) -> None:
+        """A text in place of a result says how the server failed, so the run must not come out clean."""
+        if is_lost := isinstance(answer, str) and answer.startswith(UNREADABLE):
+            client.run.report.note_spool_loss(client.hello.client)
+        self._judged(client, arrival, answer, SkipCause.OTHER if is_lost else SkipCause.INTERNAL_ERROR)
+
+    def _judged(
+        self, client: Client, arrival: Arrival, answer: Result | str, cause: SkipCause = SkipCause.OTHER
+    ) -> None:
         sequence, heading, ticket = arrival
         assert isinstance(heading, Heading)
         client.judging -= 1
-        result = answer if isinstance(answer, Result) else Result.skipped(heading.op, heading.origin, answer)
+        result = answer if isinstance(answer, Result) else Result.skipped(heading.op, heading.origin, answer, cause)
         result = replace(result, signature=heading.signature)
         self._verdicts[result.status] += 1
         if result.status >= Status.WARNING:
@@ -303,33 +330,51 @@ class Desk:
             log.error("cannot keep the reports in %s: %s", self._out, error, exc_info=not isinstance(error, OSError))
 
     def _regulate(self) -> None:
-        cause = self._report_trouble or self.spool.trouble
-        trouble = cause and f"cannot write to {self._out}: {cause}; no calls are taken until there is room"
+        trouble = self._weigh_trouble()
         # With nothing to judge, only a frame that is yet to come can empty the spool.
         runs = self._turns.crowding() if self.spool.full else frozenset()
         pause = Pause(bool(trouble) or (self.spool.overfull and self.queued > 0), runs, trouble)
         if bool(trouble) != bool(self._pause.trouble):
-            log.warning("%s", trouble or f"there is room in {self._out} again; calls are taken")
+            log.warning("%s", trouble or f"{self._out} can be written again; calls are taken")
         if pause != self._pause:
             self._pause = pause
             self.on_pause(pause)
 
+    def _weigh_trouble(self) -> str:
+        """Returns why nothing can be written, if that is so. Gives up if it will not pass."""
+        if (error := self._report_trouble or self.spool.trouble) is None:
+            self._unusable_since = None
+            return ""
+        cause = "it is not a folder" if error.errno in (errno.EEXIST, errno.ENOTDIR) else error.strerror or str(error)
+        trouble, needs_room = f"cannot write to {self._out}: {cause.lower()}", error.errno not in _UNUSABLE_FOLDER
+        if needs_room and self._has_heir:
+            self._unusable_since = None
+        elif self._unusable_since is None:
+            self._unusable_since = time.monotonic()
+        elif time.monotonic() - self._unusable_since > GIVE_UP_SECONDS and not self.failure:
+            self.failure = f"{trouble}; give --out a folder that can be written, and start again"
+            self.on_failure()
+        return f"{trouble}; no calls are taken until {'there is room' if needs_room else 'it can be written'}"
+
     @contextlib.contextmanager
-    def _writing_reports(self) -> Iterator[None]:
+    def _writing_reports(self, run: Run) -> Iterator[None]:
         """What could not be written is kept, and the next tick tries again."""
         try:
             yield
         except OSError as error:
-            self._report_trouble = (error.strerror or str(error)).lower()
+            self._report_trouble = error
+        except Exception as error:
+            if run.note_failure(f"the server cannot store the run ({error}); see its log"):
+                log.exception("cannot store a run in %s", self._out)
 
     def _flush_awaited(self) -> None:
         for run in self._register.open_runs:
             if run.is_awaited:
-                with self._writing_reports():
+                with self._writing_reports(run):
                     run.flush()
 
     def _tick(self) -> None:
-        self._report_trouble = ""
+        self._report_trouble = None
         for run in list(self._register.open_runs):
             self._attempt(partial(self._tend, run))  # one run's trouble must not reach the next
         self.spool.check_disk()
@@ -342,7 +387,7 @@ class Desk:
         for client in run.clients if self.spool.full else ():
             if not client.judging:
                 client.stop_waiting()  # what waits behind a gap must not fill the spool
-        with self._writing_reports():
+        with self._writing_reports(run):
             run.flush()
             if run.is_over and not self._holds_runs:
                 self._end(run, "went away without closing its session")
@@ -352,7 +397,7 @@ class Desk:
     def _end_all(self, why_unfinished: str) -> bool:
         for run in list(self._register.open_runs):
             self._give_up_joins(run, at_once=True)
-            with self._writing_reports():
+            with self._writing_reports(run):
                 self._end(run, why_unfinished)
             for client in (*run.clients, *run.launchers):
                 client.send_news()
@@ -362,6 +407,7 @@ class Desk:
     def _end(self, run: Run, why_unfinished: str) -> None:
         summary = run.end(why_unfinished)
         self._register.close(run)
-        if run.clients:
-            self._press.order(run.report.path, summary.incomplete)
+        for store in run.stores:
+            self._press.order(store, summary.incomplete)
+        if run.clients or run.stores:
             self.on_end(run, summary)

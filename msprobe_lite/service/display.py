@@ -67,7 +67,7 @@ class Display(logging.Handler):
 
     def _show_end(self, run: Run, summary: Summary) -> None:
         self.summaries = [*self.summaries[-999:], summary]
-        hosts = sorted({client.hello.host for client in run.clients})
+        hosts = sorted({client.hello.host for client in (*run.clients, *run.launchers)})
         title = f"run {run.name}" if run.name else f"run on {hosts[0]}" + (" and others" if hosts[1:] else "")
         with self._showing():
             self.clear()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from msprobe_lite.records.origin import Heading
-from msprobe_lite.records.result import Result, Status
+from msprobe_lite.records.result import Result, SkipCause, Status
 from msprobe_lite.service.arrivals import Arrival
 from msprobe_lite.service.runs import Client
 
@@ -86,13 +86,13 @@ def _is_of_an_earlier_start(join: _Join, newcomer: Client) -> bool:
     return any(not (old.send_note or old.sent_all_at) and old.left_at < newcomer.joined_at for old in holders)
 
 
-def answers_of(parts: list[Part], answer: Result | str) -> Iterator[Result | str]:
+def answers_of(parts: list[Part], answer: Result) -> Iterator[Result]:
     """A worker answers for all the members at once, with one output for each."""
-    if isinstance(answer, Result) and len(answer.outputs) != len(parts):
-        answer = answer.message
     for place, (_, _, heading) in enumerate(parts):
-        if isinstance(answer, str) or (own := answer.outputs[place]).status is Status.SKIP:
-            yield answer if isinstance(answer, str) else own.message
+        if len(answer.outputs) != len(parts):
+            yield Result.skipped(heading.op, heading.origin, answer.message, answer.skip_cause)
+        elif (own := answer.outputs[place]).status is Status.SKIP:
+            yield Result.skipped(heading.op, heading.origin, own.message, SkipCause(own.rule))
         else:
             accepted = answer.accepted and own.status is Status.WARNING
             origin = {"op": heading.op, "origin": heading.origin}

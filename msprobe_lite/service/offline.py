@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from msprobe_lite.service.intake import Intake
 from msprobe_lite.transport.frames import HEADER
 from msprobe_lite.transport.inbound import Inbound
 from msprobe_lite.transport.recording import SUFFIX
+from msprobe_lite.util.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -52,21 +54,32 @@ def stream_of(recording: Path) -> Stream:
 
 
 def judge_streams(desk: Desk, streams: Iterable[Stream]) -> bool:
-    """Returns whether every stream could be read to its end, and every verdict stored."""
+    """Returns whether every stream could be read to its end. Raises if the verdicts cannot be stored."""
     room = threading.Event()
     room.set()
-    desk.on_pause = lambda pause: room.clear() if pause.everyone or pause.runs else room.set()
-    intact = [_feed(desk, stream, room) for stream in streams]
-    return desk.finish("did not close its session, or its recording is cut short") and all(intact)
+    desk.on_pause = lambda pause: room.clear() if (pause.everyone or pause.runs) and not desk.failure else room.set()
+    desk.on_failure = room.set
+    outcomes = [(stream.name, *_feed(desk, stream, room)) for stream in streams]
+    for name, run, problem in outcomes:
+        desk.ask(partial(desk.set_problem, run, printable(f"file: {name}"), problem))
+    is_stored = desk.finish("did not close its session, or its recording is cut short")
+    if not is_stored:
+        raise MsprobeError(desk.failure or "the verdicts cannot be stored; make room, or give another --out")
+    return not any(problem for _, _, problem in outcomes)
 
 
-def _feed(desk: Desk, stream: Stream, room: threading.Event) -> bool:
-    inbound, file = Inbound(lambda send_note: Intake(desk, send_note), lambda reply: None), stream.name
-    while not inbound.refusal and room.wait() and (piece := next(stream.pieces, None)) is not None:
+def _feed(desk: Desk, stream: Stream, room: threading.Event) -> tuple[object, str]:
+    """Returns the stream's run, if that is known, and what is wrong with the stream."""
+    inbound, problem = Inbound(lambda send_note: Intake(desk, send_note), lambda reply: None), ""
+    while not (inbound.refusal or desk.failure) and room.wait() and (piece := next(stream.pieces, None)) is not None:
         desk.ask(lambda: inbound.feed(piece))
     desk.ask(inbound.close)
-    if inbound.refusal:
-        log.warning("cannot read %s to its end: %s", file, inbound.refusal)
+    if desk.failure:
+        raise MsprobeError(desk.failure)
     if inbound.damaged_frames:
-        log.warning("%s is damaged: %d of its records fail their MD5; copy it again", file, inbound.damaged_frames)
-    return not inbound.refusal and not inbound.damaged_frames
+        problem = f"{stream.name} is damaged: {inbound.damaged_frames} of its records fail their MD5; copy it again"
+    elif inbound.refusal:
+        problem = f"cannot read {stream.name} to its end: {inbound.refusal}"
+    if problem:
+        log.warning("%s", problem)
+    return inbound.receiver.group, problem

@@ -86,7 +86,7 @@ class Register:
         current = self._runs.get(key)
         if current and (store is None or current.report.go_on_with(store)):
             return current
-        run = Run(RunReport(self._out, hello.run, store, self._evidence_bytes, self._layout), self._spool)
+        run = Run(RunReport(self._out, hello.run, store, self._evidence_bytes, self._layout, hello.job), self._spool)
         if current and run.report.path is None:
             return current  # its own store has another writer
         self._runs.setdefault(key, run)

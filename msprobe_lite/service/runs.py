@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -11,6 +12,8 @@ from msprobe_lite.records.messages import Goodbye, Hello, News, encode_message
 from msprobe_lite.records.result import Result
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.records.values import Place
+from msprobe_lite.report.digest import digest_of
+from msprobe_lite.report.parts import parts_of
 from msprobe_lite.report.run_report import RunReport
 from msprobe_lite.report.store import Progress, ValuesRow
 from msprobe_lite.service.ordering import Ordering
@@ -27,13 +30,15 @@ Item = Result | Tally | Goodbye | Place
 class Client:
     def __init__(self, hello: Hello, run: "Run", progress: Progress) -> None:
         self.hello, self.run = hello, run
+        self.rank = None if hello.launcher else hello.rank
+        run.report.enroll(hello.client, self.rank, hello.host)
         self.send_note: Callable[[bytes], None] | None = None
         self.left_at = self.joined_at = time.monotonic()
         # When its goodbye arrived. That enters the report only after the verdicts before it.
         self.sent_all_at = 0.0
         self.asked = 0
-        self.goodbye_at = self.left_at if hello.client in run.report.finished else 0.0
-        self.judging, self.at_rest = 0, False
+        self.goodbye_at = self.left_at if run.report.clients[hello.client].finished else 0.0
+        self.judging = 0
         self._suspects: dict[int, str] = {}
         self.final: Summary | None = None
         self.ordering: Ordering[tuple[Item, Ticket]] = Ordering(progress)
@@ -75,7 +80,7 @@ class Client:
     def _advance(self) -> None:
         for sequence, (item, ticket) in self.ordering.due():
             if self.hello.launcher:
-                self.mementos.append(ticket)  # the store has no place for its goodbye
+                self.mementos.append(ticket)  # the run may have no store to keep its goodbye
             else:
                 self.run.entered.append(ticket)
                 self.run.advanced.add(self)
@@ -83,7 +88,6 @@ class Client:
 
     def _enter(self, sequence: int, item: Item, ticket: Ticket) -> None:
         hello, report = self.hello, self.run.report
-        self.at_rest = isinstance(item, Tally) and item.at_rest
         if isinstance(item, Result):
             report.add(hello.client, sequence, item)
             for client in (self, *self.run.launchers):
@@ -92,9 +96,10 @@ class Client:
         if isinstance(item, Place):
             report.add_values(ValuesRow(hello.client, sequence, hello.role, item.rank, item.step, ticket.read))
             return
-        if not hello.launcher:
-            tally = item.tally if isinstance(item, Goodbye) else item
-            report.set_client(hello.client, hello.rank, hello.host, tally, finished=isinstance(item, Goodbye))
+        if isinstance(item, Goodbye):
+            report.set_client(hello.client, self.rank, hello.host, item.tally, finished=True)
+        elif not hello.launcher:
+            report.set_client(hello.client, self.rank, hello.host, item, finished=False)
         if isinstance(item, Tally):
             self.send_news()  # the client may be waiting for it
         else:
@@ -112,6 +117,9 @@ class Run:
         self.advanced: set[Client] = set()
         # Whether a client waits for the next flush.
         self.is_awaited = False
+        self._failure = ""
+        # Known once the run has ended.
+        self.stores: list[Path] = []
 
     def join(self, hello: Hello, progress: Progress) -> Client:
         client = Client(hello, self, progress)
@@ -134,6 +142,14 @@ class Run:
             if client.goodbye_at and client.final is None:
                 client.conclude(self.report.summary(client.hello.client))
 
+    def note_failure(self, reason: str) -> bool:
+        """Tells those who wait for a flush that it has failed for good. Returns whether the reason is new."""
+        for client in (*self.clients, *self.launchers):
+            if client.goodbye_at and client.final is None:
+                client.conclude(self.report.summary(None if client.hello.launcher else client.hello.client, reason))
+        known, self._failure = self._failure, reason
+        return reason != known
+
     @property
     def is_over(self) -> bool:
         now = time.monotonic()
@@ -149,12 +165,14 @@ class Run:
     def end(self, why_unfinished: str) -> Summary:
         for client in self.clients:
             client.stop_waiting()
+        ranks = self.report.cut_off_ranks({client.hello.client for client in self.clients if client.send_note})
         self.flush()
         self.report.close()
-        cut_off = (client for client in self.clients if client.send_note or not client.at_rest)
-        ranks = sorted({client.hello.rank for client in cut_off if not client.goodbye_at})
         incomplete = f"rank {', '.join(map(str, ranks))} {why_unfinished}" if ranks else ""
         summary = self.report.summary(incomplete=incomplete)
+        self.stores = parts_of(self.report.path) if self.report.path else []
+        if len(self.stores) > 1:  # other servers have judged a part of it
+            summary = replace(digest_of(self.stores[0]).summary, files=summary.files)
         for launcher in self.launchers:
             if launcher.goodbye_at:
                 launcher.conclude(summary)

@@ -62,6 +62,7 @@ class Server:
         self._frames = FrameServer(reactor, self.desk.submit, reception, connection_limit())
         self._collector: Collector | None = None
         self.desk.on_pause = lambda pause: self._reactor.callFromThread(self._frames.hold, *pause)
+        self.desk.on_failure = self.stop
         self._frames.listen(listener, tls)
 
     def serve_metrics(self, listener: socket.socket) -> None:
@@ -78,7 +79,7 @@ class Server:
         self._reactor.callWhenRunning(self._collector.start)
 
     def serve(self, on_listening: Callable[[], None]) -> None:
-        """Returns after `stop`, SIGTERM or Ctrl-C, when the queue is finished."""
+        """Returns after `stop`, SIGTERM or Ctrl-C, when the queue is finished. Raises if it cannot be stored."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         self._reactor.callWhenRunning(on_listening)
@@ -88,6 +89,8 @@ class Server:
             self._reactor.run(installSignalHandlers=False)
         finally:
             self.desk.close()
+        if self.desk.failure:
+            raise MsprobeError(self.desk.failure)
 
     def stop(self) -> None:
         """From any thread."""
@@ -108,7 +111,7 @@ class Server:
         try:
             if self._collector:
                 self._collector.stop()
-            if queued := self.desk.ask(lambda: self.desk.queued):
+            if not self.desk.failure and (queued := self.desk.ask(lambda: self.desk.queued)):
                 log.warning("finishing %d queued calls; Ctrl-C now leaves them to the next start", queued)
             self.desk.finish("was still running when the server stopped")
         finally:

@@ -161,7 +161,7 @@ class Connection(Protocol):
         if self._inbound:
             self.write(self._inbound.farewell(reason))
         elif reason:
-            self.write(encode_note(Word.DENY, reason.encode()))
+            self.write(encode_note(Word.DENY, reason.encode(errors="backslashreplace")))
         self._note(reason)
         self.hang_up()
 
