@@ -33,7 +33,6 @@ class Ledger:
         self.counts: defaultdict[str, int] = defaultdict(int)
         self.passed_over: defaultdict[str, int] = defaultdict(int)
         self.too_large: defaultdict[str, int] = defaultdict(int)
-        self.unseen: set[str] = set()
         # Sentences for the report. A problem makes the run incomplete, and a note does not.
         self.notes: set[str] = set()
         self.problems: set[str] = set()

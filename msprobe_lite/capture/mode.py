@@ -1,31 +1,44 @@
 """The dispatch mode, and the rules for when it may join or leave torch's mode stack."""
 
-import contextlib
-import importlib
-import inspect
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from msprobe_lite.capture.compiler import is_compiling, never_compiled
+
+__all__ = ["Mode", "in_backward", "is_compiling", "is_wrapper_subclass"]
 
 Handler = Callable[[Any, tuple[type, ...], tuple[Any, ...], dict[str, Any]], Any]
 
 _Key = torch._C.DispatchKey
-is_compiling = getattr(torch.compiler, "is_compiling", None) or importlib.import_module("torch._dynamo").is_compiling
+_torchs_pop_mode = _python_dispatch._pop_mode
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _hide_from_compiler(mode: Any) -> None:
-    """Torch does that with two wrappers, which cost every call. A newer one can mark the code itself."""
-    types, bare = importlib.import_module("torch._dynamo.types"), inspect.unwrap(mode.__torch_dispatch__)
-    with_callees = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
-    torch._C._dynamo.eval_frame.set_code_exec_strategy(bare.__code__, with_callees)
-    mode.__torch_dispatch__ = bare
+def is_wrapper_subclass(kind: type) -> bool:
+    """DTensor and its like. If a mode declines their call, it is shown their local calls."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def _pop_own_mode(*key: Any) -> Any:
+    """Replaces torch's `_pop_mode`, so that the end of a user's `with` block removes their mode and not ours above it."""
+    caller, stack = sys._getframe(1), _get_current_dispatch_mode_stack()
+    ending = caller.f_locals["self"] if caller.f_code is TorchDispatchMode.__exit__.__code__ else None
+    if any(each is not None for each in key) or stack[-2:-1] != [ending] or not isinstance(ours := stack[-1], Mode):
+        return _torchs_pop_mode(*key)
+    _torchs_pop_mode()
+    _torchs_pop_mode()
+    ours._beneath = stack[:-2]
+    ours._enter()
+    return ending
 
 
 class Mode(TorchDispatchMode):
@@ -33,10 +46,6 @@ class Mode(TorchDispatchMode):
 
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        # Torch imports this at a mode's first call, which fails if that call comes from the user's import of it.
-        with contextlib.suppress(Exception):
-            importlib.import_module("torch._dynamo")
-            _hide_from_compiler(Mode)
         self._handler = handler
         self.thread: int | None = threading.get_ident()
         self._beneath = _get_current_dispatch_mode_stack()
@@ -48,6 +57,12 @@ class Mode(TorchDispatchMode):
         # Otherwise a function first called under the mode would never be compiled.
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Torch's wrapper would cost every call, and would import the compiler.
+        return False
+
+    @never_compiled
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -63,7 +78,8 @@ class Mode(TorchDispatchMode):
             self._push()
         elif not self.on_stack and (even_in_inference or not torch.is_inference_mode_enabled()):
             stack = _get_current_dispatch_mode_stack()
-            if stack == self._beneath[: len(stack)]:
+            # A mode that began since then lies above us, unless it simulates the device.
+            if all(mode in self._beneath or getattr(mode, "is_device", False) for mode in stack):
                 self._beneath = stack
                 self._push()
 
@@ -86,9 +102,24 @@ class Mode(TorchDispatchMode):
         return bool(stack) and stack[-1] is self
 
     def _push(self) -> None:
-        TorchDispatchMode.__enter__(self)
-        self.on_stack, self._joined_in_inference = True, torch.is_inference_mode_enabled()
+        if self._beneath:
+            _python_dispatch._pop_mode = _pop_own_mode  # type: ignore[assignment]
+        self._joined_in_inference = torch.is_inference_mode_enabled()
+        self._change(self._enter)
 
     def _pop(self) -> None:
+        self._change(self._exit)
+
+    def _change(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+            self.on_stack = self._is_topmost()
+        except BaseException:  # a signal handler has raised, before or after the stack changed
+            self.on_stack = self._is_topmost()
+            raise
+
+    def _enter(self) -> None:
+        TorchDispatchMode.__enter__(self)
+
+    def _exit(self) -> None:
         TorchDispatchMode.__exit__(self, None, None, None)
-        self.on_stack = False

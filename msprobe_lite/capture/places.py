@@ -28,12 +28,13 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _next_sequence_number = torch._C._autograd._get_sequence_nr
 _graph_task = torch._C._current_graph_task_id
 
-# The module, the file and the line. A plain tuple, since one is made for every call.
-Place = tuple[str, str, int]
+# The module, the file, the line, and the operator that made an autograd node there, if any.
+# A plain tuple, since one is made for every call.
+Place = tuple[str, str, int, str]
 
 
 def origin_at(place: Place, step: int, phase: Phase) -> Origin:
-    module, filename, line = place
+    module, filename, line, _ = place
     return Origin(current_rank(), step, phase, module, f"{filename}:{line}" if filename else "")
 
 
@@ -43,13 +44,13 @@ def _is_users(filename: str) -> bool:
     return not standard and not filename.startswith(_LIBRARIES) and f"{os.sep}torch_npu{os.sep}" not in filename
 
 
-def _at_users_line(module: str) -> Place:
+def _at_users_line(module: str, op: str = "") -> Place:
     frame: FrameType | None = sys._getframe(5)  # those before are ours
     while frame is not None:
         if _is_users(filename := frame.f_code.co_filename):
-            return module, filename, frame.f_lineno
+            return module, filename, frame.f_lineno, op
         frame = frame.f_back
-    return module, "", 0
+    return module, "", 0, op
 
 
 def _called_by_checkpoint() -> bool:
@@ -105,7 +106,7 @@ class Places:
             return "recompute"
         return "backward"
 
-    def note(self, phase: Phase) -> Place | None:
+    def note(self, phase: Phase, op: str) -> Place | None:
         """To be called for every operator, since views make autograd nodes too. Returns the place of a new node."""
         if phase == "forward":
             trail = self._forward
@@ -123,7 +124,7 @@ class Places:
             trail.extend(number - 1, None)
         if number <= trail.ends[-1]:
             return None
-        trail.extend(number, place := self._here())
+        trail.extend(number, place := self._here(op))
         return place
 
     def locate(self, phase: Phase, arguments: tuple[Any, ...], optimizer: str) -> Place:
@@ -138,11 +139,11 @@ class Places:
     def _owned(self, owners: set[str], optimizer: str) -> Place:
         return _at_users_line(owners.pop() if len(owners) == 1 else optimizer)
 
-    def _here(self) -> Place:
+    def _here(self, op: str = "") -> Place:
         entries = self._modules.stack.entries
         # An inner module is taken on trust. Where Ctrl-C has ended one, the first call of a signature clears it away.
         running = entries[-1] if len(entries) > 1 else self._modules.current
-        return _at_users_line(running.path if running else "")
+        return _at_users_line(running.path if running else "", op)
 
     def _of_node(self, node: Any) -> Place:
         if node is None:

@@ -28,6 +28,12 @@ _READ_ON_THE_HOST = ("_local_scalar_dense", "item", "is_nonzero")
 _WRITTEN_UNDECLARED = {"out", "running_mean", "running_var"}
 
 
+def device_of(tensors: list[torch.Tensor], named: Any) -> torch.device:
+    """Returns the accelerator among a call's tensors and its `device` argument, or else the CPU."""
+    places = (*(tensor.device for tensor in tensors), named)
+    return next((place for place in places if isinstance(place, torch.device) and place.type != "cpu"), CPU)
+
+
 class Profile:
     def __init__(self, op: Overload) -> None:
         self.op, self.name, self.is_stock = op, str(op), op.namespace == "aten"
@@ -67,7 +73,7 @@ class Traits:
     def of(cls, signature: Signature, arguments: dict[str, Any], profile: Profile | None) -> "Traits":
         tensors = tensors_in(arguments)
         places = (*(tensor.device for tensor in tensors), arguments.get("device"))
-        device = next((place for place in places if isinstance(place, torch.device) and place.type != "cpu"), CPU)
+        device = device_of(tensors, arguments.get("device"))
         has_data = device.type != "meta" and not any(isinstance(tensor, FakeTensor) for tensor in tensors)
         ordinary = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
         is_plain, unscreened = False, None

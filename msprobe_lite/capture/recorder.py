@@ -18,6 +18,7 @@ from msprobe_lite.capture.births import Births
 from msprobe_lite.capture.collectives import Collectives
 from msprobe_lite.capture.courier import Courier
 from msprobe_lite.capture.draws import Draws
+from msprobe_lite.capture.filtering import CallFilter
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.gradient_check import GradientCheck
 from msprobe_lite.capture.ledger import Ledger, Sink
@@ -26,7 +27,7 @@ from msprobe_lite.capture.places import Place, Places, origin_at
 from msprobe_lite.capture.profiles import Profile, Traits
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.reruns import may_rerun, rerun
-from msprobe_lite.capture.sampling import Sampler, Signature
+from msprobe_lite.capture.sampling import Miss, Sampler, Signature
 from msprobe_lite.capture.schedule import Schedule
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.signatures import bucket, signature
@@ -34,6 +35,7 @@ from msprobe_lite.capture.snapshots import MAX_CALL_BYTES, TooLarge, stored_byte
 from msprobe_lite.capture.staging import Unrecordable
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.capture.taking import Take
+from msprobe_lite.capture.unseen import UnseenWork
 from msprobe_lite.operators.factors import factors_of
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing import Misfit
@@ -68,7 +70,8 @@ class Recorder:
         self.uses_accelerator = False
         self.last_watched: int | None = None
         self._trains_on_cpu = False
-        self._filters = bool(selection.include or selection.exclude)
+        self.filter = CallFilter(selection)
+        self.unseen = UnseenWork(selection, steps, self.ledger, self._would_watch)
         # Only a process that multiprocessing has started can turn out to be a loader's worker.
         self._may_be_left_out = selection.ranks is not None or is_child
         self._profiles: dict[int, Profile] = {}
@@ -87,7 +90,14 @@ class Recorder:
             capture_faults=counts["faults"],
             steps=max(self._steps.completed, counts["steps reached"]),
             watched_steps=counts["watched steps"],
-            unseen=tuple(sorted(ledger.unseen.copy())),
+            unseen=tuple(sorted(kind.value for kind in self.unseen.kinds.copy())),
+            excluded_gaps=self.unseen.excluded_names,
+            lost=tuple(sorted(set(map(api_name, self.sampler.missed_operators(Miss.SERVER))))),
+            over_budget=tuple(sorted(set(map(api_name, self.sampler.missed_operators(Miss.BYTES))))),
+            unmatched_includes=self.filter.unmatched_includes() if counts["watched steps"] else {},
+            unmatched_excludes=self.filter.unmatched_excludes() if counts["watched steps"] else {},
+            excluded=dict(self.filter.excluded),
+            not_included=self.filter.not_included,
             steps_with_values=counts["steps with values"],
             held_back=counts["held back"],
             too_large=dict(ledger.too_large),
@@ -108,7 +118,7 @@ class Recorder:
                 pass
             elif profile.nothing_to_check:
                 if _is_grad_enabled():
-                    self.places.note(self.places.phase(self._steps.is_updating))
+                    self.places.note(self.places.phase(self._steps.is_updating), profile.name)
                 self.ledger.passed_over[profile.nothing_to_check] += 1
                 is_plain = profile.is_stock
             else:
@@ -118,12 +128,12 @@ class Recorder:
                 known = self._traits.get(key) or self._new_traits(
                     key, phase, values, profile.named(args, kwargs), profile
                 )
-                place, is_plain = self.places.note(phase), known.is_plain
+                place, is_plain = self.places.note(phase, profile.name), known.is_plain
                 if self._is_watched(known, phase):
                     place = place or self.places.locate(phase, args, self._steps.optimizer_name)
                     if profile.is_loss_scalers:
                         self._note_loss_scaler(args[0])
-                    if not self._filters or self._is_admitted(profile.name, place):
+                    if not self.filter.is_active or self._is_admitted(profile.name, place, phase):
                         site, step = known.signature.calls, self._steps.number
                         if profile.collective:
                             exchange = self._begin_exchange(profile, known, origin_at(place, step, phase), args, kwargs)
@@ -145,9 +155,9 @@ class Recorder:
             elif awaits:
                 self.collectives.after_wait(args)
         except Exception as error:
+            self.ledger.fault(str(op), error)
             if traits is not None:
                 traits.unscreened = None
-            self.ledger.fault(str(op), error)
         return result
 
     def _begin_exchange(self, profile: Profile, traits: Traits, origin: Origin, args: Args, kwargs: Kwargs) -> Any:
@@ -156,7 +166,7 @@ class Recorder:
         call = Call(profile.name, origin, devices.describe(traits.device), signature=known.key)
         known.calls += 1
         if not self._sink.has_room(self.courier.backlog):
-            self.ledger.hold_back()
+            self._hold_back(known)
         else:
             try:
                 exchange = self.collectives.begin(call, profile.collective, profile.named(args, kwargs))
@@ -178,7 +188,7 @@ class Recorder:
         if self._is_left_out() or not self._is_watched(traits, phase):
             return None
         place, site = self.places.locate(phase, (), self._steps.optimizer_name), traits.signature.calls
-        if not self._is_admitted(name, place) or not self._is_taken(traits.signature, ()):
+        if not self._is_admitted(name, place, phase) or not self._is_taken(traits.signature, ()):
             return None
         self.sampler.charge(traits.signature, site, 0.0, 0)
         origin = origin_at(place, self._steps.number, phase)
@@ -216,6 +226,7 @@ class Recorder:
         traits = self._traits.setdefault(key, Traits.of(known, arguments, profile))
         if traits.has_data and not traits.on_host and traits.device.index is not None:
             self._accelerators[traits.device] = None
+            self.unseen.look_for_graph_classes()
         return traits
 
     def _is_watched(self, traits: Traits, phase: Phase) -> bool:
@@ -239,16 +250,21 @@ class Recorder:
         if not traits.on_host:
             self.uses_accelerator = True
             if traits.is_capturing is not None and traits.is_capturing():
-                self.ledger.unseen.add("graph replays")
                 return "graph capture"
             return ""
         self._trains_on_cpu = self._trains_on_cpu or phase != "forward" or self._modules.current is not None
-        # Where there is an accelerator, a process builds its model on the CPU first. That is not the run to check.
-        watched = not self.uses_accelerator and (self._trains_on_cpu or not devices.accelerator_may_be_present())
-        return "" if watched else "on the host"
+        return "" if self._would_watch(traits.device, False) else "on the host"
 
-    def _is_admitted(self, name: str, place: Place) -> bool:
-        admitted = self._selection.admits(name, place[0])
+    def _would_watch(self, device: torch.device, is_training: bool) -> bool:
+        # Where there is an accelerator, a process builds its model on the CPU first. That is not the run to check.
+        if device.type != "cpu":
+            return True
+        return not self.uses_accelerator and (
+            is_training or self._trains_on_cpu or not devices.accelerator_may_be_present()
+        )
+
+    def _is_admitted(self, name: str, place: Place, phase: Phase) -> bool:
+        admitted = self.filter.admits(name, place[0], place[3] if phase == "backward" else "")
         self.ledger.counts["not sampled"] += not admitted
         return admitted
 
@@ -264,11 +280,15 @@ class Recorder:
             if self._selection.everything:
                 self.ledger.counts["dropped"] += 1
                 return False
-            self.ledger.hold_back()
+            self._hold_back(known)
         elif known.too_large:
             self.ledger.too_large[api_name(known.op)] += 1
         self.ledger.counts["not sampled"] += 1
         return False
+
+    def _hold_back(self, known: Signature) -> None:
+        self.ledger.hold_back()
+        self.sampler.miss(known, Miss.SERVER)
 
     def _take(
         self, profile: Profile, traits: Traits, site: int, origin: Origin, args: Args, kwargs: Kwargs
@@ -325,8 +345,8 @@ class Recorder:
             if self.sampler.takes_all_new or self.courier.backlog > self._selection.call_bytes:
                 self.courier.poll()
         except Exception as error:
-            self.ledger.counts["dropped"] += 1
             self.ledger.fault(call.op, error)
+            self.ledger.counts["dropped"] += 1
 
     def _without_tensors(self, call: Call, error: Exception, known: Signature | None = None) -> Call:
         if isinstance(error, TooLarge) and known is not None:

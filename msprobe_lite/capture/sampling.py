@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from enum import Enum
 
 from msprobe_lite.capture.ranks import current_rank, world_size
 from msprobe_lite.capture.selection import Selection
@@ -24,6 +25,11 @@ _SITES_OF_A_SUSPECT = 4
 _SECOND_VISIT_SECONDS = 1.5e-3
 
 
+class Miss(Enum):
+    SERVER = "the server had no room"
+    BYTES = "the step had no bytes left"
+
+
 @dataclass(eq=False, slots=True)
 class Signature:
     key: int
@@ -37,6 +43,8 @@ class Signature:
     small: bool = False
     # Whether a screen has found a NaN or an infinity in it.
     tripped: bool = False
+    # Why it was not taken when it was due. This means nothing once it has been visited.
+    missed: Miss | None = None
     # Its calls in this step, and the most in any.
     calls: int = 0
     sites: int = 0
@@ -65,6 +73,8 @@ class Sampler:
         self._bytes = self._bytes_on_repeats = self._calls_before = 0
         self.calls, self.seconds = 0, 0.0
         self.saw_backward = self.takes_all_new = False
+        # Whether the last watched step missed a signature, for which a further step should be watched.
+        self.has_missed = False
 
     def signature_in(self, bucket: int, key: int, new: Callable[[], Signature]) -> Signature:
         shapes = self._buckets.setdefault(bucket if len(self._buckets) < _MOST_BUCKETS else self._nearest(bucket), [])
@@ -83,7 +93,7 @@ class Sampler:
         self.takes_all_new = is_new_kind or self._steps_begun == 1
         self._allowance, self._on_repeats = allowance, 0.0
         self._bytes = self._bytes_on_repeats = self.calls = self._calls_before = 0
-        self.seconds, self.saw_backward = 0.0, False
+        self.seconds, self.saw_backward, self.has_missed = 0.0, False, False
         present = [signature for signature in self._signatures if signature.calls]
         for signature in self._signatures:
             signature.sites, signature.calls = max(signature.sites, min(signature.calls, _MOST_SITES)), 0
@@ -128,15 +138,25 @@ class Sampler:
             and not (signature.wanted or is_suspect or site == signature.urgent)
         ):
             return False
+        is_due = self.takes_all_new or signature.missed is not None or self.seconds < 2 * self._allowance
         if self._bytes + self._selection.piece_bytes > self._selection.step_bytes:
+            if is_due:
+                self.miss(signature, Miss.BYTES)
             return False
         if site == signature.urgent or (is_suspect and signature.rotates):
             return True
         if not signature.visits:
-            return self.takes_all_new or self.seconds < 2 * self._allowance
+            return is_due
         if self._steps_begun > 1:
             return site in signature.wanted and (self._on_repeats < self._allowance or site == signature.first_wanted)
         return signature.rotates and not self._repeats_are_spent(signature.nbytes)
+
+    def miss(self, signature: Signature, cause: Miss) -> None:
+        if not signature.visits:
+            signature.missed, self.has_missed = cause, True
+
+    def missed_operators(self, cause: Miss) -> set[str]:
+        return {each.op for each in self._signatures if each.missed is cause and not each.visits}
 
     def room(self) -> int:
         return self._selection.step_bytes - self._bytes

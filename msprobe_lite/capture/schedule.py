@@ -85,6 +85,9 @@ class Schedule:
             self._checked_kinds.add(kind)
         return not is_checked_now and kind not in self._checked_kinds and self._granted < _MOST_KINDS
 
+    def was_never_checked(self, kind: Hashable) -> bool:
+        return kind not in self._checked_kinds
+
     def ask(self, step: int) -> None:
         """The ranks hear of it at slightly other times, so each goes on to a round step that is a little ahead."""
         ordinary = statistics.median(self._ordinary) if self._ordinary else _ASKED_SECONDS

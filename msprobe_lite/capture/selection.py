@@ -18,10 +18,13 @@ class Selection:
     step_bytes: int = DEFAULT_STEP_BYTES
 
     def admits(self, op: str, module: str) -> bool:
-        if not self.include and not self.exclude:
-            return True
+        """For a check of our own, such as `Step.values`. `CallFilter` decides on calls."""
         names = [*operator_spellings(op), *module_and_holders(module)]
         return (not self.include or any_match(names, self.include)) and not any_match(names, self.exclude)
+
+    def excludes(self, op: str) -> bool:
+        """For a check of our own that `include` does not turn off."""
+        return any_match(operator_spellings(op), self.exclude)
 
     @property
     def piece_bytes(self) -> int:

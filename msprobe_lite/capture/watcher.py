@@ -1,23 +1,25 @@
 """Follows modules and optimizers, and keeps the dispatch mode on the stack during watched steps alone."""
 
-import contextlib
+import logging
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from msprobe_lite.capture import gradient_check
+from msprobe_lite.capture import compiler, interrupts
+from msprobe_lite.capture.compiler import is_compiling, never_compiled
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.ledger import Sink
-from msprobe_lite.capture.mode import Mode, in_backward, is_compiling
+from msprobe_lite.capture.mode import Mode, in_backward, is_wrapper_subclass
 from msprobe_lite.capture.modules import Modules, is_looking_away
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.recorder import Recorder, is_helping_process
@@ -25,18 +27,16 @@ from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.capture.teardown import pause_before_freeing
 from msprobe_lite.capture.values.keeper import Keeper, SendValues
+from msprobe_lite.records.gaps import GRADIENT_CHECK, Unseen
 from msprobe_lite.records.summary import Tally
+
+log = logging.getLogger(__name__)
 
 _OVERLOAD = torch._ops.OpOverload
 # Of a step that shows no backward pass, so many forwards are watched whatever they cost.
 _WATCHED_FORWARDS = 4
 # More than any call costs us that is not taken.
 _MOST_SECONDS_A_CALL = 300e-6
-
-
-def _has_compiled() -> bool:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return bool(dynamo and getattr(dynamo, "counters", {}).get("stats", {}).get("unique_graphs"))
 
 
 def _remove(hooks: list[Any]) -> None:
@@ -69,9 +69,10 @@ class Watcher:
         self._hooks: list[Any] = []
         self._module_hooks: list[Any] = []
         self._step_seen = self._number_seen = self._suspects = self._reruns_of_model = 0
+        self._kinds_held_back: set[Hashable] = set()
         self._last_optimizer: int | None = None
         self._models = [weakref.ref(model) for model in models]
-        self._checks_gradients = selection.admits(gradient_check.NAME, "")
+        self._checks_gradients = not selection.excludes(GRADIENT_CHECK)
         self._has_doubt = self._has_seen_optimizer = self._checks_after_closure = False
         self._watching = self._paused = self._stopped = False
 
@@ -84,6 +85,7 @@ class Watcher:
 
     def follow_threads(self) -> None:
         """From now on, any thread is watched from its next boundary."""
+        self._recorder.unseen.reports_threads = False
         if not self.modes:
             first = (thread for thread in threading.enumerate() if thread.ident == self._first_mode.thread)
             self.modes[threading.main_thread()] = Mode(self._dispatch)
@@ -106,6 +108,7 @@ class Watcher:
             register_optimizer_step_pre_hook(self._before_optimizer),
             register_optimizer_step_post_hook(self._after_optimizer),
         ]
+        self._recorder.unseen.start()
         self._follow_modules()
         self._decide()
         if self._watching:
@@ -115,18 +118,29 @@ class Watcher:
     def stop(self, *, same_block_as_start: bool = False) -> None:
         """Nothing is recorded from now on. The mode leaves now, or at the first boundary where it safely can."""
         self._stopped, self._watching = True, False
+        self._recorder.unseen.stop()
         self._mode.leave(same_block_as_join=same_block_as_start)
         self._settle()
+
+    def report_process(self, description: str) -> None:
+        """Reports a child process that computed without being watched."""
+        self._recorder.unseen.report(Unseen.PROCESS, description)
 
     def finish(self, timeout: float | None = None) -> None:
         """After `stop`, or while nothing computes: waits until all that was taken has gone to the sink."""
         recorder = self._recorder
-        with contextlib.suppress(RuntimeError):  # the device has failed, which the user's own next call reports
+        try:
+            self._shielded(recorder.unseen.look_for_compiled_code)
             self._shielded(recorder.collectives.flush)
             self._shielded(recorder.births.flush)
             self._shielded(recorder.gradients.flush)
             self._shielded(self._values.flush)
-        recorder.ledger.counts["dropped"] += recorder.courier.finish(timeout)
+        except RuntimeError as error:
+            # CUDA raises its failure again at the user's next call. An NPU's task queue raises it only once.
+            if interrupts.is_users(error) or "CUDA" not in str(error):
+                raise
+        finally:
+            recorder.ledger.counts["dropped"] += recorder.courier.finish(timeout)
 
     def ask_for_a_step(self) -> None:
         self._recorder.schedule.ask(self._steps.completed)
@@ -146,17 +160,18 @@ class Watcher:
         return self._recorder if self._watching and not is_looking_away() and not transformed else None
 
     def tally(self) -> Tally:
-        if _has_compiled():
-            self._recorder.ledger.unseen.add("compiled code")
-        return self._recorder.tally()
+        tally = self._recorder.tally()
+        if any(self._recorder.schedule.was_never_checked(kind) for kind in self._kinds_held_back.copy()):
+            return replace(tally, lost=(*tally.lost, "the calls of a new kind of step"))
+        return tally
 
     def _dispatch(self, op: Any, types: tuple[type, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, _OVERLOAD):
             if self._watching:
-                self._recorder.ledger.unseen.add(f"the inside of {op}")
+                self._recorder.unseen.report(Unseen.COMPILED_CODE, f"the inside of {op} is not checked")
             return op(*args, **kwargs)
-        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # DTensor and its like then show us their local calls
+        if types and any(map(is_wrapper_subclass, types)):
+            return NotImplemented
         if not self._watching:
             return forward(op, args, kwargs)
         if self._values.timeline is not None:
@@ -183,8 +198,7 @@ class Watcher:
         if not is_compiling():
             self._shielded(self._optimizer_ends, optimizer, sys._getframe(1))
 
-    # A hook that runs between two compiled graphs must not be compiled itself.
-    @torch._disable_dynamo  # type: ignore[attr-defined,untyped-decorator,unused-ignore]
+    @never_compiled
     def _shielded(self, action: Callable[..., None], *arguments: Any) -> None:
         try:
             # `torch.jit.trace` would warn of each tensor that we read.
@@ -196,6 +210,7 @@ class Watcher:
     def _module_starts(self, module: nn.Module, args: Any, frame: FrameType) -> None:
         if outermost := self._modules.is_outermost(frame):
             pause_before_freeing(module)
+            self._notice_thread(f"a {type(module).__name__}", module.parameters)
         if self._modules.enter(module, frame):
             self._model_starts(module)
             if self._can_do_without_modules():
@@ -205,6 +220,13 @@ class Watcher:
             self._settle()
         if self._keeps_values_here():
             self._values.module_starts(module, args, frame, self._watching and self._mode.on_stack)
+
+    def _notice_thread(self, what: str, parameters: Callable[[], Iterable[torch.Tensor]]) -> None:
+        """Hooks run on every thread, so they also show a thread that was started before `attach`."""
+        if threading.get_ident() != self._first_mode.thread and not (in_backward() or is_helping_process()):
+            parameter = next(iter(parameters()), None)
+            if parameter is not None and not parameter.is_meta:
+                self._recorder.unseen.report_thread(what, parameter.device, is_model=True)
 
     def _module_ends(self, module: nn.Module, output: Any) -> None:
         self._modules.leave(module)
@@ -225,7 +247,7 @@ class Watcher:
     def _can_do_without_modules(self) -> bool:
         """Until the optimizer ends this step. Compiled code would be compiled again without the hooks."""
         idle = not (self._watching or self._paused or self._mode.on_stack or self._recorder.births.has_loss_scaler)
-        return idle and self._has_seen_optimizer and not _has_compiled()
+        return idle and self._has_seen_optimizer and not compiler.graphs_compiled()
 
     def _model_starts(self, model: nn.Module) -> None:
         """A step that goes on and on stops being watched, but not before it has shown a backward pass."""
@@ -243,13 +265,15 @@ class Watcher:
         is_second = self._steps.completed == 1 and not self._has_seen_optimizer and not torch.is_grad_enabled()
         kind = (id(model), torch.is_grad_enabled(), is_second)
         if not self._stopped and self._recorder.schedule.is_unchecked(kind, self._watching or self._paused):
-            self._check_this_step(is_new_kind=True)
+            if not self._check_this_step(is_new_kind=True):
+                self._kinds_held_back.add(kind)
             self._settle()
             self._recorder.schedule.is_unchecked(kind, self._watching)
 
     def _optimizer_starts(self, optimizer: Any, frame: FrameType, has_closure: bool) -> None:
         outermost = not self._steps.is_updating
         self._steps.optimizer_starts(optimizer, frame, has_closure)
+        self._notice_thread(f"the step of {type(optimizer).__name__}", lambda: optimizer.param_groups[0]["params"])
         self._paused, self._has_seen_optimizer = False, True
         self._recorder.sampler.renew()
         self._settle(may_unhook=False)
@@ -291,6 +315,13 @@ class Watcher:
         is_new_kind = recorder.schedule.ends_before_a_new_kind(self._last_optimizer, was_watched)
         if recorder.schedule.is_due(self._step_seen) or is_new_kind:
             self._check_this_step(is_new_kind)
+        elif sampler.has_missed and self._sink.has_room(self._selection.step_bytes // 4):
+            self._check_this_step()
+        if was_watched and recorder.ledger.counts["watched steps"] == 1:
+            for pattern, nearest in recorder.filter.unmatched_includes().items():
+                hint = f"; the nearest name is {nearest!r}" if nearest else ""
+                log.warning("the include pattern %r has matched nothing so far%s", pattern, hint)
+        recorder.unseen.look_for_compiled_code()
         by_hand = not (self._has_seen_optimizer or recorder.births.has_loss_scaler) and torch.is_grad_enabled()
         if by_hand and self._wants_gradients():
             models = filter(None, (model() for model in self._models))
@@ -303,13 +334,15 @@ class Watcher:
         self._values.flush()
         self._on_step()
 
-    def _check_this_step(self, is_new_kind: bool = False) -> None:
+    def _check_this_step(self, is_new_kind: bool = False) -> bool:
+        """Returns False if the step should be checked, but the server has no room for it."""
         if self._selection.everything or self._selection.steps is not None or not self._is_own_rank():
-            return
-        if self._sink.has_room(self._selection.step_bytes // 4):
+            return True
+        if has_room := self._sink.has_room(self._selection.step_bytes // 4):
             self._recorder.schedule.check(self._steps.completed, is_new_kind)
         else:
             self._recorder.ledger.hold_back()
+        return has_room
 
     def _settle(self, may_unhook: bool = True, may_begin: bool = False) -> None:
         """Torch iterates over its optimizer hooks without a copy, so they cannot be removed from inside one."""

@@ -15,6 +15,11 @@ def operator_spellings(op: str) -> list[str]:
     return [op, packet, packet.replace(".", "::"), bare_name(op), api_name(op)]
 
 
+def forward_name(op: str) -> str:
+    """`aten.gelu_backward.default` gives `aten.gelu.default`. Any other operator is returned as it is."""
+    return re.sub(r"_(backward\w*|grad(?=(_v\d+)?\.))", "", op, count=1)
+
+
 def module_and_holders(module: str) -> list[str]:
     parts = module.split(".") if module else []
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]

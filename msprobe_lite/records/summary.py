@@ -2,8 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 
 import msgspec
+
+from msprobe_lite.records.gaps import Gap, gaps_in
+from msprobe_lite.records.result import SkipCause
+
+_EXIT_STATUSES = {"clean": 0, "wrong": 1, "incomplete": 2}
 
 
 class Tally(msgspec.Struct, frozen=True):
@@ -16,6 +22,7 @@ class Tally(msgspec.Struct, frozen=True):
     capture_faults: int = 0
     steps: int = 0
     watched_steps: int = 0
+    # Values of `Unseen`.
     unseen: tuple[str, ...] = ()
     # How many calls and steps went unchecked because the server was slow or gone.
     held_back: int = 0
@@ -35,28 +42,60 @@ class Tally(msgspec.Struct, frozen=True):
     problems: tuple[str, ...] = ()
     # Sentences that the report shows, and that do not change the outcome.
     notes: tuple[str, ...] = ()
+    # Operators with a signature that was never taken: because the server was slow or gone, or a step had no bytes left.
+    lost: tuple[str, ...] = ()
+    over_budget: tuple[str, ...] = ()
+    # The patterns that matched nothing, each with the nearest name that was seen.
+    unmatched_includes: dict[str, str] = {}
+    unmatched_excludes: dict[str, str] = {}
+    # The calls that each `exclude` pattern left out, and those that no `include` pattern matched.
+    excluded: dict[str, int] = {}
+    not_included: int = 0
+    # The names of the `Unseen` work that `exclude` accepts.
+    excluded_gaps: tuple[str, ...] = ()
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
         """Calls add up; steps do not, because the processes of a job take them together."""
         parts = list(tallies)
+        watching = [part for part in parts if part.watched_steps]
         return cls(
             sent=sum(part.sent for part in parts),
             not_sampled=sum(part.not_sampled for part in parts),
             dropped=sum(part.dropped for part in parts),
-            passed_over=dict(sum((Counter(part.passed_over) for part in parts), Counter[str]())),
+            passed_over=_added(part.passed_over for part in parts),
             capture_faults=sum(part.capture_faults for part in parts),
             steps=max((part.steps for part in parts), default=0),
             watched_steps=max((part.watched_steps for part in parts), default=0),
-            unseen=tuple(sorted({what for part in parts for what in part.unseen})),
+            unseen=_united(part.unseen for part in parts),
             held_back=sum(part.held_back for part in parts),
-            too_large=dict(sum((Counter(part.too_large) for part in parts), Counter[str]())),
+            too_large=_added(part.too_large for part in parts),
             coverage=max((part.coverage for part in parts), default=(0, 0, 0, 0)),
             steps_with_values=max((part.steps_with_values for part in parts), default=0),
             scope="; ".join(dict.fromkeys(part.scope for part in parts if part.scope)),
-            problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
-            notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+            problems=_united(part.problems for part in parts),
+            notes=_united(part.notes for part in parts),
+            lost=_united(part.lost for part in parts),
+            over_budget=_united(part.over_budget for part in parts),
+            # A pattern may name a module that only one stage of a pipeline has.
+            unmatched_includes=_shared([part.unmatched_includes for part in watching]),
+            unmatched_excludes=_shared([part.unmatched_excludes for part in watching]),
+            excluded=_added(part.excluded for part in parts),
+            not_included=sum(part.not_included for part in parts),
+            excluded_gaps=_united(part.excluded_gaps for part in parts),
         )
+
+
+def _added(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    return dict(sum(map(Counter, counts), Counter[str]()))
+
+
+def _united(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(sorted(set(chain.from_iterable(groups))))
+
+
+def _shared(tables: list[dict[str, str]]) -> dict[str, str]:
+    return {key: value for table in tables[:1] for key, value in table.items() if all(key in each for each in tables)}
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -79,7 +118,29 @@ class Finding(msgspec.Struct, frozen=True):
     alone: str = ""
 
 
+class Unjudged(msgspec.Struct, frozen=True):
+    """The skipped calls of one operator that no other call makes up for. The module and message are the first one's."""
+
+    operator: str
+    cause: SkipCause
+    calls: int
+    module: str
+    message: str
+    accepted: bool = False
+
+
+class Misuse(msgspec.Struct, frozen=True):
+    """An argument that looks like a mistake of the caller."""
+
+    operator: str
+    module: str
+    source: str
+    message: str
+
+
 class Summary(msgspec.Struct, frozen=True):
+    """The result of a run. `outcome` is the one place that decides whether it is clean."""
+
     checked: int = 0
     errors: int = 0
     warnings: int = 0
@@ -89,8 +150,10 @@ class Summary(msgspec.Struct, frozen=True):
     files: tuple[str, ...] = ()
     # Why the end of the run was not seen, if it was not.
     incomplete: str = ""
-    # Operators that do much of a model's work, and were only ever SKIP.
+    # Operators that were only ever SKIP.
     never_judged: tuple[str, ...] = ()
+    unjudged: tuple[Unjudged, ...] = ()
+    misuses: tuple[Misuse, ...] = ()
 
     @property
     def not_sampled(self) -> int:
@@ -109,12 +172,24 @@ class Summary(msgspec.Struct, frozen=True):
         return [finding.operator for finding in self.findings if finding.status == "error"]
 
     @property
+    def gaps(self) -> tuple[Gap, ...]:
+        """What has no verdict. The accepted gaps come last."""
+        return gaps_in(self)
+
+    @property
+    def open_gaps(self) -> tuple[Gap, ...]:
+        return tuple(gap for gap in self.gaps if not gap.accepted)
+
+    @property
+    def outcome(self) -> str:
+        """`wrong`, `incomplete` or `clean`: the first that applies."""
+        return "wrong" if self.errors else "incomplete" if self.open_gaps else "clean"
+
+    @property
     def exit_status(self) -> int:
-        if self.errors:
-            return 1
-        return 2 if not self.checked or self.dropped or self.unanswered or self.incomplete else 0
+        return _EXIT_STATUSES[self.outcome]
 
     @property
     def ok(self) -> bool:
-        """Something was checked, nothing was wrong, and nothing was lost."""
-        return self.exit_status == 0
+        """Returns whether the run is clean: something was checked, nothing was wrong, and no gap is open."""
+        return self.outcome == "clean"

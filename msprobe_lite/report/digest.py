@@ -10,17 +10,13 @@ from typing import NamedTuple
 from msprobe_lite.records.result import OutputResult, Result, api_name
 from msprobe_lite.records.summary import Finding, Summary, Tally
 from msprobe_lite.report.reading import reading
-from msprobe_lite.report.scoreboard import Scoreboard
+from msprobe_lite.report.scoreboard import Scoreboard, status_of
 from msprobe_lite.report.store import Row
 
 WORST_FIRST = ("error", "accepted", "Warning", "SKIP", "pass")
 
 # A role, which may be empty, and a rank.
 Process = tuple[str, int]
-
-
-def status_of(result: Result) -> str:
-    return "accepted" if result.accepted else result.status.word
 
 
 def badness(output: OutputResult) -> tuple[int, bool, float, float, int]:
@@ -173,22 +169,17 @@ def _rests(tally: Tally | None, stored: int) -> bool:
     return tally is not None and tally.at_rest and stored <= tally.sent
 
 
-def gaps_in(summary: Summary) -> list[tuple[str, str]]:
-    """What was not checked: how much, and what."""
+def unchecked_counts(summary: Summary) -> list[tuple[str, str]]:
+    """Returns how much was not checked, and of what. Sampling explains most of it, so these are not gaps."""
     tally = summary.tally
     counts = [
         (tally.steps - tally.watched_steps, f"of {tally.steps:,} steps not watched"),
         (tally.not_sampled, "not sampled, of the calls in watched steps"),
         (summary.skipped, "skipped"),
-        (tally.dropped, "sampled, but could not be sent"),
-        (summary.unanswered, "sent, but without a verdict"),
         *((calls, f"too large, and cannot be cut: {op}") for op, calls in tally.too_large.items()),
-        (tally.coverage[1] - tally.coverage[0], f"of {tally.coverage[1]:,} signatures never checked"),
-        (tally.coverage[3] - tally.coverage[2], f"of {tally.coverage[3]:,} call sites never checked"),
+        (tally.coverage[1] - tally.coverage[0], f"of the {tally.coverage[1]:,} signatures in watched steps"),
+        (tally.coverage[3] - tally.coverage[2], f"of the {tally.coverage[3]:,} call sites in watched steps"),
         (tally.held_back, "times less was sampled, because the server was slow or gone"),
-        (tally.capture_faults, "faults in msprobe_lite itself; the first is in the training log"),
         *((calls, f"with nothing to check: {why}") for why, calls in sorted(tally.passed_over.items())),
     ]
-    named = {"incomplete": summary.incomplete, "not seen": ", ".join(tally.unseen)}
-    named["never judged"] = ", ".join(summary.never_judged)
-    return [pair for pair in named.items() if pair[1]] + [(f"{count:,}", what) for count, what in counts if count > 0]
+    return [(f"{count:,}", what) for count, what in counts if count > 0]

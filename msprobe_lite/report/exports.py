@@ -10,9 +10,10 @@ from xml.etree import ElementTree
 import msgspec
 
 from msprobe_lite.records.result import api_name
-from msprobe_lite.report.digest import Digest, Extent, Group, gaps_in, rank_words, spans, status_of, worst_output
+from msprobe_lite.report.digest import Digest, Extent, Group, rank_words, spans, unchecked_counts, worst_output
+from msprobe_lite.report.scoreboard import status_of
 from msprobe_lite.report.store import Row
-from msprobe_lite.report.terminal import counts_line, headline, next_step
+from msprobe_lite.report.terminal import counts_line, headline, misuse_words, next_step
 from msprobe_lite.util.text import printable
 
 JSON_VERSION = 1
@@ -50,6 +51,8 @@ def as_json(digest: Digest) -> str:
         for group in digest.groups
     ]
     document = {"version": JSON_VERSION, "run": digest.name, "time": digest.stamp, "exit_status": summary.exit_status}
+    document |= {"outcome": summary.outcome, "headline": headline(summary)}
+    document |= {"gaps": msgspec.to_builtins(summary.gaps), "misuses": msgspec.to_builtins(summary.misuses)}
     document |= {name: getattr(summary, name) for name in (*_COUNTS, "incomplete", "never_judged", "wrong_operators")}
     return json.dumps(document | {"tally": msgspec.to_builtins(summary.tally), "findings": findings}, indent=2) + "\n"
 
@@ -75,9 +78,13 @@ def as_junit(digest: Digest) -> str:
         if notes:
             ElementTree.SubElement(element, "system-out").text = "\n".join(notes)
     whole = case("the check is complete")
-    if not msgspec.structs.replace(digest.summary, errors=0).ok:
-        why = digest.summary.incomplete or counts_line(digest.summary)
-        ElementTree.SubElement(whole, "error", message=printable(why))
+    summary = digest.summary
+    if gaps := summary.open_gaps:
+        text = "\n".join(printable(f"{gap.description}; to close it: {gap.action}") for gap in gaps)
+        ElementTree.SubElement(whole, "error", message=printable(gaps[0].description)).text = text
+    notes = [headline(summary), *(f"accepted gap: {gap.description}" for gap in summary.gaps if gap.accepted)]
+    notes += [f"suspicious argument of {misuse_words(misuse)}" for misuse in summary.misuses]
+    ElementTree.SubElement(whole, "system-out").text = "\n".join(map(printable, notes))
     suite.set("tests", str(len(suite)))
     for count, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(count, str(len(suite.findall(f"testcase/{tag}"))))
@@ -87,18 +94,23 @@ def as_junit(digest: Digest) -> str:
 
 
 def as_markdown(digest: Digest) -> str:
-    lines = [f"# {_plain(f'{digest.title}: {headline(digest.summary)}')}", "", counts_line(digest.summary)]
-    if advice := next_step(digest.summary):
+    summary = digest.summary
+    lines = [f"# {_plain(f'{digest.title}: {headline(summary)}')}", "", counts_line(summary)]
+    if advice := next_step(summary):
         lines += ["", "{}: `{}`".format(*advice)]
+    items = [f"**Suspicious argument** of {_plain(misuse_words(misuse))}" for misuse in summary.misuses]
+    items += [f"**Gap:** {_plain(gap.description)}. To close it: {_plain(gap.action)}." for gap in summary.open_gaps]
+    items += [f"Accepted gap: {_plain(gap.description)}." for gap in summary.gaps if gap.accepted]
+    if items:
+        lines += ["", *(f"- {item}" for item in items)]
     if digest.groups:
         lines += ["", "| Status | Operator | Calls | Where | The worst of them |", "|---|---|---|---|---|"]
     for group in digest.groups:
         where = "<br>".join(map(_plain, _place_words(group)))
         cells = [*map(_plain, (group.status, group.operator, _extent_words(group))), where]
         lines.append(f"| {' | '.join(cells)} | {_plain(group.worst.result.message)} |")
-    if gaps := gaps_in(digest.summary):
-        lines += ["", "## Not checked", ""]
-        lines += [f"- {much}{'' if much[0].isdigit() else ':'} {_plain(what)}" for much, what in gaps]
+    if counts := unchecked_counts(summary):
+        lines += ["", "## Not checked", "", *(f"- {much} {_plain(what)}" for much, what in counts)]
     return "\n".join(lines) + "\n"
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import jinja2
 
 from msprobe_lite._version import __version__
-from msprobe_lite.report import charts
-from msprobe_lite.report.digest import WORST_FIRST, Digest, digest_of, gaps_in, rank_words, spans, status_of
+from msprobe_lite.report import charts, terminal
+from msprobe_lite.report.digest import WORST_FIRST, Digest, digest_of, rank_words, spans, unchecked_counts
+from msprobe_lite.report.scoreboard import status_of
 from msprobe_lite.report.store import FILE_MODE, Row
-from msprobe_lite.report.terminal import counts_line, headline, next_step
 from msprobe_lite.util.text import counted
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -102,8 +102,8 @@ def _template() -> jinja2.Template:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {"spans": spans, "ranks": rank_words, "counted": counted, "number": "{:,}".format}
-    environment.filters |= {"headline": headline, "counts_line": counts_line, "gaps": gaps_in, "next_step": next_step}
-    environment.globals |= {"charts": charts, "statuses": WORST_FIRST, "version": __version__}
+    environment.filters["unchecked"] = unchecked_counts
+    environment.globals |= {"charts": charts, "words": terminal, "statuses": WORST_FIRST, "version": __version__}
     return environment.get_template("page.html")
 
 

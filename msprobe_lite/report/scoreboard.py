@@ -5,13 +5,26 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from msprobe_lite.records.result import Result, Status, api_name
-from msprobe_lite.records.summary import Finding, Summary, Tally
+from msprobe_lite.records.gaps import Unseen
+from msprobe_lite.records.result import Result, SkipCause, Status, api_name
+from msprobe_lite.records.summary import Finding, Misuse, Summary, Tally, Unjudged
 from msprobe_lite.report.seats import Seat, seat_of
 
 _WORST_FIRST = ("error", "accepted", "Warning", "SKIP")
 # So many errors the other ranks should have had, at the same rate, before their having none means something.
 _TELLING_ERRORS = 3
+_MOST_MISUSES = 100
+# Another call of the same signature can make up for these. The other causes depend on the call's own arguments.
+_REPLACEABLE = (SkipCause.OTHER, SkipCause.TOO_LARGE)
+_UNSEEN = {api_name(kind.op) for kind in Unseen}
+
+# A client, an operator and that client's number for a signature.
+_Signature = tuple[str, str, int]
+
+
+def status_of(result: Result) -> str:
+    """An accepted SKIP stays a SKIP: it is the gap that is accepted, and not an error."""
+    return "accepted" if result.accepted and result.status is not Status.SKIP else result.status.word
 
 
 def rerun_words(result: Result) -> str:
@@ -31,8 +44,9 @@ class Scoreboard:
     def __init__(self) -> None:
         self._counts: Counter[Status] = Counter()
         self._findings: dict[tuple[str, str], Finding] = {}
-        self._judged: set[str] = set()
-        self._skipped: set[str] = set()
+        self._judged: set[_Signature] = set()
+        self._skipped: dict[tuple[_Signature, SkipCause, bool], Unjudged] = {}
+        self._misuses: dict[tuple[str, str], Misuse] = {}
         self.seats: set[Seat] = set()
         # By operator, then by client and seat.
         self._verdicts: defaultdict[str, Counter[tuple[str, Seat]]] = defaultdict(Counter)
@@ -46,9 +60,12 @@ class Scoreboard:
             self._verdicts[operator][client, seat] += 1
         if result.status is Status.ERROR:
             self._errors[operator][client, seat] += 1
-        (self._skipped if result.status is Status.SKIP else self._judged).add(operator)
+        self._note_coverage((client, operator, result.signature), result)
+        if result.misuse and len(self._misuses) < _MOST_MISUSES:
+            misuse = Misuse(operator, origin.module, origin.source, result.misuse)
+            self._misuses.setdefault((operator, origin.source), misuse)
         if result.status is not Status.PASS:
-            key = ("accepted" if result.accepted else result.status.word, operator)
+            key = (status_of(result), operator)
             place = (origin.rank, origin.step, origin.module, origin.source)
             first = self._findings.get(key) or Finding(
                 operator, key[0], 0, name, *place, result.message, role=origin.role
@@ -63,8 +80,26 @@ class Scoreboard:
                 wrong, repeats=not result.rerun.differing, rerun=rerun_words(result)
             )
 
+    def _note_coverage(self, signature: _Signature, result: Result) -> None:
+        if result.status is not Status.SKIP:
+            self._judged.add(signature)
+        elif result.skip_cause is not SkipCause.NO_VALUES:
+            cause, accepted = result.skip_cause, result.accepted or result.skip_cause is SkipCause.EXCLUDED
+            first = self._skipped.get(key := (signature, cause, accepted))
+            first = first or Unjudged(signature[1], cause, 0, result.origin.module, result.message, accepted)
+            self._skipped[key] = replace(first, calls=first.calls + 1)
+
+    def _unjudged(self) -> tuple[Unjudged, ...]:
+        groups: dict[tuple[str, SkipCause, bool], Unjudged] = {}
+        for (signature, cause, accepted), row in self._skipped.items():
+            if cause not in _REPLACEABLE or signature not in self._judged:
+                first = groups.get(key := (row.operator, cause, accepted))
+                groups[key] = replace(first, calls=first.calls + row.calls) if first else row
+        return tuple(groups.values())
+
     def summary(self, tally: Tally, files: Iterable[str], incomplete: str, tallies: Mapping[str, Tally]) -> Summary:
-        counts = self._counts
+        counts, unjudged = self._counts, self._unjudged()
+        skipped = {row.operator for row in unjudged if row.cause is not SkipCause.EXCLUDED} - _UNSEEN
         worst_first = sorted(self._findings, key=lambda key: _WORST_FIRST.index(key[0]))
         return Summary(
             checked=counts.total() - counts[Status.SKIP],
@@ -75,7 +110,9 @@ class Scoreboard:
             tally=tally,
             files=tuple(files),
             incomplete=incomplete,
-            never_judged=tuple(sorted(self._skipped - self._judged)),
+            never_judged=tuple(sorted(operator for operator in skipped if not self._verdicts.get(operator))),
+            unjudged=unjudged,
+            misuses=tuple(self._misuses.values()),
         )
 
     def _with_extent(self, finding: Finding, tallies: Mapping[str, Tally]) -> Finding:

@@ -1,16 +1,18 @@
 """The short table at the end of a run."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
 from typing import TextIO
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from msprobe_lite.records.summary import Finding, Summary
+from msprobe_lite.records.summary import Finding, Misuse, Summary
 from msprobe_lite.util.text import counted, printable
 
+_COLOURS = {"clean": "bold green", "wrong": "bold red", "incomplete": "bold yellow"}
 _STYLES = {"error": "bold red", "accepted": "magenta", "Warning": "yellow", "SKIP": "dim"}
 # Every wrong or accepted operator is listed; the CSV has the rest of the others.
 _LISTED_OTHERS = 5
@@ -19,15 +21,51 @@ _FILE_WIDTH = 200
 
 
 def headline(summary: Summary) -> str:
-    if summary.errors:
-        line = f"{counted(len(summary.wrong_operators), 'wrong operator')}, in {counted(summary.errors, 'call')}"
-    elif not summary.checked:
-        line = "nothing was checked"
-    else:
-        line = "no wrong operator" + ("" if summary.ok else " so far, but the check is incomplete")
-    holes = {"not seen": summary.tally.unseen, "never judged": summary.never_judged}
-    listed = "; ".join(f"{hole}: {', '.join(names)}" for hole, names in holes.items() if names)
-    return f"{line} ({listed})" if listed else line
+    """Returns the first line of every view: the outcome, and how much of the run it rests on."""
+    return f"{outcome_words(summary)}; {coverage_words(summary)}"
+
+
+def outcome_words(summary: Summary) -> str:
+    gaps = counted(len(summary.open_gaps), "gap")
+    wrong = f"{counted(len(summary.wrong_operators), 'wrong operator')}, in {counted(summary.errors, 'call')}"
+    words = {
+        "clean": "no wrong operator",
+        "wrong": f"found {wrong}" + (f", and {gaps}" if summary.open_gaps else ""),
+        "incomplete": f"the check has {gaps}",
+    }
+    mistakes = f", but {counted(len(summary.misuses), 'suspicious argument')}" if summary.ok and summary.misuses else ""
+    return f"{summary.outcome}: {words[summary.outcome]}{mistakes}"
+
+
+def coverage_words(summary: Summary) -> str:
+    tally = summary.tally
+    words = f"checked {counted(summary.checked, 'call')}" if summary.checked else "nothing was checked"
+    if summary.checked and tally.watched_steps:
+        words += f" in {tally.watched_steps:,} of {counted(tally.steps, 'step')}"
+        # An unwatched step is taken to have as many calls as a watched one. Unseen work cannot be counted at all.
+        seen = summary.checked + summary.skipped + summary.not_sampled + summary.dropped + summary.unanswered
+        share = summary.checked / seen * tally.watched_steps / max(tally.steps, tally.watched_steps)
+        percent = format(Decimal(f"{min(99, 100 * share):.2g}"), "f")
+        words += "" if tally.unseen else ", all of the run's calls" if share == 1 else f", about {percent}% of the run"
+    return f"{words} ({tally.scope})" if tally.scope else words
+
+
+def misuse_words(misuse: Misuse) -> str:
+    place = ", ".join(filter(None, (misuse.module, _short(misuse.source))))
+    return f"{misuse.operator}{f' in {place}' if place else ''}: {misuse.message}"
+
+
+def accepting_words(summary: Summary) -> str:
+    """Returns how to accept the open gaps that have a name, or nothing if there are none."""
+    names = ",".join(dict.fromkeys(gap.name for gap in summary.open_gaps if gap.name))
+    return names and f'to accept a gap, name it in a [[known_issue]], or as in exclude="{names}"'
+
+
+def pattern_notes(summary: Summary) -> list[str]:
+    return [
+        f"the exclude pattern {pattern!r} matches nothing" + (f"; the nearest name is {nearest!r}" if nearest else "")
+        for pattern, nearest in summary.tally.unmatched_excludes.items()
+    ]
 
 
 def counts_line(summary: Summary) -> str:
@@ -54,15 +92,37 @@ def print_findings(
 ) -> None:
     """In one write, so that the tables of ranks that end together do not mix."""
     console = Console(file=file, highlight=False, width=None if file.isatty() else _FILE_WIDTH)
-    colour = "bold red" if summary.errors else "bold green" if summary.ok else "bold yellow"
     with console.capture() as captured:
-        console.print(Text.assemble(printable(f"{title}: "), (printable(headline(summary)), colour)), soft_wrap=True)
-        if summary.findings:
-            console.print(_table(summary.findings, place_of))
+        first = (printable(headline(summary)), _COLOURS[summary.outcome])
+        console.print(Text.assemble(printable(f"{title}: "), first), soft_wrap=True)
+        for line in _listed([f"suspicious argument of {misuse_words(each)}" for each in summary.misuses]):
+            console.print(Text(f"  {printable(line)}", "yellow"), soft_wrap=True)
+        # A gap's line says all that its rows would.
+        in_gaps = {gap.name for gap in summary.gaps}
+        findings = [each for each in summary.findings if each.status != "SKIP" or each.operator not in in_gaps]
+        if summary.errors:
+            console.print(_table(findings, place_of))
+        for line in _gap_lines(summary):
+            console.print(Text(f"  {printable(line)}"), soft_wrap=True)
+        if findings and not summary.errors:
+            console.print(_table(findings, place_of))
         for line in lines:
             console.print(Text(f"  {printable(line)}"), soft_wrap=True)
     file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
     file.flush()
+
+
+def _gap_lines(summary: Summary) -> Iterator[str]:
+    for gap in summary.open_gaps:
+        yield f"gap: {gap.description}"
+        yield f"     to close it: {gap.action}"
+    yield from filter(None, [accepting_words(summary)])
+    yield from _listed([f"accepted gap: {gap.description}" for gap in summary.gaps if gap.accepted])
+
+
+def _listed(lines: list[str]) -> list[str]:
+    more = len(lines) - _LISTED_OTHERS
+    return lines if more <= 1 else [*lines[:_LISTED_OTHERS], f"and {more:,} more, which the page lists"]
 
 
 def _place(finding: Finding) -> str:
@@ -70,7 +130,7 @@ def _place(finding: Finding) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _table(findings: tuple[Finding, ...], place_of: Callable[[Finding], str]) -> Table:
+def _table(findings: list[Finding], place_of: Callable[[Finding], str]) -> Table:
     table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
     table.add_column("status", no_wrap=True)
     table.add_column("operator", no_wrap=True)
@@ -94,9 +154,11 @@ def _short(source: str) -> str:
 
 
 def _notes(summary: Summary) -> list[str]:
-    tally, notes = summary.tally, []
+    tally, notes = summary.tally, [*pattern_notes(summary), *summary.tally.notes]
     if tally.not_sampled and tally.coverage[1]:
-        notes.append("checked so far: {:,} of {:,} signatures, {:,} of {:,} call sites".format(*tally.coverage))
+        notes.append(
+            "checked in the watched steps: {:,} of {:,} signatures, {:,} of {:,} call sites".format(*tally.coverage)
+        )
     if tally.too_large:
         notes.append("too large, and cannot be cut: " + ", ".join(f"{n:,} {op}" for op, n in tally.too_large.items()))
     if tally.held_back:
@@ -105,12 +167,6 @@ def _notes(summary: Summary) -> list[str]:
         notes.append(
             "nothing to check in: " + ", ".join(f"{n:,} {why}" for why, n in sorted(tally.passed_over.items()))
         )
-    if tally.capture_faults:
-        notes.append(
-            f"{counted(tally.capture_faults, 'fault')} in msprobe_lite itself; the first is in the training log"
-        )
-    if summary.incomplete:
-        notes.append(f"incomplete: {summary.incomplete}")
     if advice := next_step(summary):
         notes.append(": ".join(advice))
     results = summary.files[::2]

@@ -6,16 +6,18 @@ from typing import Any
 
 from torch import nn
 
-from msprobe_lite.capture.frames import frames
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import attach_options
 from msprobe_lite.session.announcing import say, spare_the_traceback, speak_on_stderr
+from msprobe_lite.session.children import current_children, is_starting_a_loader
 from msprobe_lite.session.session import Session
 
 PathLike = str | os.PathLike[str]
 NumbersLike = int | str | Iterable[int]
 
 _current: Session | None = None
+# In a forked child, the parent's sessions. To free their pinned memory or events there would call the device's driver.
+_inherited: list[Session] = []
 
 
 def attach(
@@ -98,15 +100,23 @@ def _modules_in(model: Any) -> list[nn.Module]:
     return models
 
 
+def _before_fork() -> None:
+    if (children := current_children()) and not is_starting_a_loader():
+        children.prepare()
+
+
 def _after_fork() -> None:
     global _current
     inherited, _current = _current, None
-    if inherited is None:
+    if inherited is not None:
+        inherited._abandon()
+        _inherited.append(inherited)
+    if is_starting_a_loader():
         return
-    inherited._abandon()
-    loads_data = any(frame.f_globals.get("__name__") == "torch.utils.data.dataloader" for frame in frames())
-    if inherited._launched and not loads_data:
+    if children := current_children():
+        children.detect_work()
+    elif inherited is not None and inherited._launched:
         _current = Session([], inherited._options, launched=True)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -1,20 +1,22 @@
 """`msprobe-lite run`: checks a program that is not edited. The launcher itself needs no torch."""
 
-import contextlib
 import logging
 import os
 import signal
-import subprocess
 import sys
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from msprobe_lite.config.errors import MsprobeError, require_writable
+from msprobe_lite.config.errors import require_writable
 from msprobe_lite.config.options import AttachOptions, as_flag, attach_options, variable
-from msprobe_lite.records.summary import Tally
+from msprobe_lite.operators.patterns import any_match, operator_spellings
+from msprobe_lite.records.gaps import Unseen
+from msprobe_lite.records.result import api_name
+from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.report.terminal import print_summary
 from msprobe_lite.session.announcing import say
+from msprobe_lite.session.command import Ending, run_command
 from msprobe_lite.session.identity import JOB_VARIABLE, new_hello
 from msprobe_lite.session.outlets import LiveOutlet
 from msprobe_lite.transport.recording import SUFFIX
@@ -23,37 +25,66 @@ from msprobe_lite.util.text import counted
 log = logging.getLogger(__name__)
 
 _BOOTSTRAP = Path(__file__).parent / "bootstrap"
+_LISTED_PROCESSES = 3
 
 
 def launch(command: Sequence[str], arguments: Mapping[str, str | None]) -> int:
-    """Returns our exit status. The command's own is only printed, since its 1 would read as a wrong result."""
+    """Returns our exit status. The command's own is only reported, since its 1 would read as a wrong result."""
     options = attach_options(arguments, as_flag)
     say(options.notes)
     os.environ[JOB_VARIABLE] = uuid.uuid4().hex
     environment = _environment(arguments, options)
     if options.record:
-        return _record(command, environment, options.record)
+        return _record(command, environment, options)
     outlet = LiveOutlet(options, new_hello(options.run, 0, launcher=True), announces=False)
     environment[variable("server")] = str(outlet.address)
     if not options.server:
         environment.pop(variable("tls"), None)
+    tally = Tally()
     try:
-        succeeded = _run(command, environment)
+        ending = run_command(command, environment)
+        tally = _tally_of(ending, options)
     finally:
-        summary = outlet.finish(Tally())
+        summary = outlet.finish(tally)
     print_summary(summary, sys.stderr)
-    return summary.exit_status or (0 if succeeded else 2)
+    return _unless_interrupted(ending, summary.exit_status)
 
 
-def _record(command: Sequence[str], environment: dict[str, str], folder: Path) -> int:
+def _record(command: Sequence[str], environment: dict[str, str], options: AttachOptions) -> int:
+    folder = options.record
+    assert folder is not None
     require_writable(folder, "--record")
     before = set(folder.glob(f"*{SUFFIX}"))
-    succeeded = _run(command, environment)
+    ending = run_command(command, environment)
     if made := len(set(folder.glob(f"*{SUFFIX}")) - before):
         log.warning("made %s; judge with: msprobe-lite check %s", counted(made, "recording"), folder)
     else:
         log.warning("nothing was recorded: no Python process of the command computed with torch")
-    return 0 if succeeded and made else 2
+    gaps = Summary(checked=1, tally=_tally_of(ending, options)).open_gaps
+    for gap in gaps:
+        log.warning("%s", gap.description)
+    return _unless_interrupted(ending, 0 if made and not gaps else 2)
+
+
+def _tally_of(ending: Ending, options: AttachOptions) -> Tally:
+    """Returns what only the launcher knows of the run."""
+    how = f"status {ending.status}" if ending.status > 0 else f"signal {-ending.status}"
+    problems = (f"the command ended with {how}",) if ending.status else ()
+    if not ending.unchecked:
+        return Tally(problems=problems)
+    name = api_name(Unseen.PROCESS.op)
+    is_excluded = any_match(operator_spellings(Unseen.PROCESS.op), options.exclude)
+    notes = tuple(ending.unchecked[:_LISTED_PROCESSES])
+    return Tally(problems=problems, unseen=(Unseen.PROCESS.value,), excluded_gaps=(name,) * is_excluded, notes=notes)
+
+
+def _unless_interrupted(ending: Ending, status: int) -> int:
+    """After Ctrl-C, ends as the command did. A shell stops its loop only if its child dies of the signal."""
+    if ending.status == -signal.SIGINT:
+        sys.stdout.flush()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return ending.status if ending.was_interrupted and ending.status == 128 + signal.SIGINT else status
 
 
 def _environment(arguments: Mapping[str, str | None], options: AttachOptions) -> dict[str, str]:
@@ -65,30 +96,3 @@ def _environment(arguments: Mapping[str, str | None], options: AttachOptions) ->
             environment[variable(key)] = ",".join(value) if isinstance(value, tuple) else str(value)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOTSTRAP), environment.get("PYTHONPATH")]))
     return environment
-
-
-def _run(command: Sequence[str], environment: dict[str, str]) -> bool:
-    try:
-        process = subprocess.Popen(command, env=environment, close_fds=False)
-    except OSError as error:
-        raise MsprobeError(f"cannot run {command[0]}: {error.strerror}; write the command in full after --") from None
-
-    def pass_on(number: int, _frame: object) -> None:
-        # A terminal sends its Ctrl-C to the command itself.
-        if number != signal.SIGINT or not _in_foreground():
-            process.send_signal(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-    previous = {number: signal.signal(number, pass_on) for number in numbers}
-    status = process.wait()
-    for number, handler in previous.items():
-        signal.signal(number, handler)
-    if status:
-        log.warning("the command ended with %s", f"status {status}" if status > 0 else f"signal {-status}")
-    return status == 0
-
-
-def _in_foreground() -> bool:
-    with contextlib.suppress(OSError), open("/dev/tty") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False

@@ -17,6 +17,7 @@ from msprobe_lite.capture.modules import looking_away
 from msprobe_lite.capture.recorder import Recorder
 from msprobe_lite.capture.snapshots import Copier, snapshot_of, stored_bytes
 from msprobe_lite.capture.staging import Unrecordable
+from msprobe_lite.capture.unseen import OWN_THREAD_PREFIX
 from msprobe_lite.records.call import Call, Snapshot
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import OutputResult, Result, Status
@@ -136,7 +137,7 @@ class PortCall:
     def _send(self, call: Call, judged: Callable[[], Result]) -> None:
         # A fresh thread has none of the user's modes, autocast or saved-tensor hooks.
         began = time.perf_counter()
-        with ThreadPoolExecutor(1, initializer=_set_apart) as apart:
+        with ThreadPoolExecutor(1, f"{OWN_THREAD_PREFIX}-reference", initializer=_set_apart) as apart:
             verdict = apart.submit(judged).result()
         self._recorder.sampler.seconds += time.perf_counter() - began
         if verdict.status is Status.ERROR and self._binding.left_out_hooks:

@@ -16,6 +16,7 @@ from msprobe_lite.capture.watcher import Watcher
 from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.session.announcing import announce_end
+from msprobe_lite.session.children import follow_children
 from msprobe_lite.session.port_binding import Port
 from msprobe_lite.session.port_calls import PortCall
 from msprobe_lite.session.sink import OutletSink
@@ -36,6 +37,7 @@ class Session:
         self._watcher = Watcher(models, selection, self._sink, self._report_progress, self._sink.send_values)
         if not launched:
             self._sink.connect()
+        self._children = None if launched else follow_children()
         self._watcher.start(on_main_thread=launched)
 
     @property
@@ -65,13 +67,20 @@ class Session:
         if self._sink.defers_close():
             return
         self._closing = True
-        began = time.monotonic()
-        self._watcher.finish(timeout)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            for description in self._children.finish() if self._children else ():
+                self._watcher.report_process(description)
+            self._watcher.finish(timeout)
+        finally:  # a failure of the device is the user's to see, and the verdicts so far are still collected
+            self._collect_verdicts(deadline)
+
+    def _collect_verdicts(self, deadline: float | None) -> None:
         outlet, tally = self._sink.release(), self._watcher.tally()
         if outlet is None:
             self._final = Summary(tally=tally)
             return
-        self._final = outlet.finish(tally, None if timeout is None else began + timeout - time.monotonic())
+        self._final = outlet.finish(tally, None if deadline is None else deadline - time.monotonic())
         rank = outlet.hello.rank
         if not self._launched and (tally.sent or self._options.ranks is None or rank in self._options.ranks):
             title = f"msprobe_lite, rank {rank}" if rank or "RANK" in os.environ else "msprobe_lite"

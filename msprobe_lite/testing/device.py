@@ -1,10 +1,11 @@
-"""A dispatch mode that replaces some kernels with wrong ones. Enter it before `attach`, so that it lies beneath."""
+"""A dispatch mode that replaces some kernels with wrong ones. It lies beneath every other mode, as a device does."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 from msprobe_lite.testing.catalogue import FAULTS, WrongKernel, new_kernels
 from msprobe_lite.testing.npu.faults import NPU_FAULTS
@@ -12,9 +13,22 @@ from msprobe_lite.testing.npu.install import simulate_npu
 
 
 class _FaultyDevice(TorchDispatchMode):
+    # Tells the checker's own mode that it may join the stack above this one.
+    is_device = True
+
     def __init__(self, wrong_kernels: dict[str, WrongKernel]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._kernels = wrong_kernels
+
+    def __enter__(self) -> "_FaultyDevice":
+        with _lifted(_get_current_dispatch_mode_stack()):
+            _push_mode(self)
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        stack = _get_current_dispatch_mode_stack()
+        with _lifted(stack[stack.index(self) + 1 :]):
+            _pop_mode()
 
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -23,6 +37,16 @@ class _FaultyDevice(TorchDispatchMode):
         # A handler runs with autograd off, and this operator counts on the one inside it to record the graph.
         with _with_autograd() if func.name() == "npu::npu_format_cast" else contextlib.nullcontext():
             return wrong(func, *args, **kwargs or {}) if wrong else func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _lifted(modes: list[TorchDispatchMode]) -> Iterator[None]:
+    """Takes these modes off the top of the stack for a moment."""
+    for _ in modes:
+        _pop_mode()
+    yield
+    for mode in modes:
+        _push_mode(mode)
 
 
 def _with_autograd() -> Any:

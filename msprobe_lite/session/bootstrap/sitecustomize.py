@@ -5,11 +5,15 @@ It runs in interpreters that are not ours, so it imports nothing of ours until t
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
 from typing import Any
+
+# Set by `msprobe-lite run`, for all the processes that it spawns.
+LOG_VARIABLE = "MSPROBE_PROCESS_LOG"
 
 
 class AfterTorch:
@@ -47,6 +51,15 @@ def _attach() -> None:
         attach_launched()
     except Exception as error:
         print(f"msprobe_lite: process {os.getpid()} ({sys.executable}) goes unchecked: {error}", file=sys.stderr)
+        log_process("unchecked", f"({sys.executable}) is not checked: {error}")
+
+
+def log_process(event: str, description: str = "", path: str | None = None) -> None:
+    """Adds a line to a `ProcessLog`, by default the launcher's. Does nothing if that is gone, or on another host."""
+    line = " ".join([event, str(os.getpid()), *description.split()])
+    path = path or os.environ.get(LOG_VARIABLE, "")
+    with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+        file.write(f"{line}\n".encode(errors="backslashreplace"))
 
 
 def _run_the_shadowed_sitecustomize() -> None:
@@ -61,4 +74,6 @@ def _run_the_shadowed_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     if "MSPROBE_LAUNCHED_JOB" in os.environ:
         sys.meta_path.insert(0, AfterTorch(_attach))
+        log_process("started")
+        os.register_at_fork(after_in_child=lambda: log_process("started"))
     _run_the_shadowed_sitecustomize()
