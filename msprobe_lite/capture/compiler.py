@@ -31,8 +31,9 @@ def never_compiled(function: Function) -> Function:
         is_loaded = hasattr(sys.modules.get("torch._dynamo"), "disable")
         return (disabled if is_loaded else function)(*args, **kwargs)
 
-    _eval_frame.skip_code(wrapper.__code__)
-    return cast(Function, wrapper)
+    wrapped = cast(Function, wrapper)
+    _eval_frame.skip_code(wrapped.__code__)
+    return wrapped
 
 
 def graphs_compiled() -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from msprobe_lite.operators.schemas import Overload
+from msprobe_lite.operators.schemas import Overload, written_arguments
 
 _Key = torch._C.DispatchKey
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
@@ -24,7 +24,9 @@ _AUTOGRADS = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1", 
 
 
 def forward(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    wanted = _LAZY_VIEWS if op.namespace == "aten" else (*_LAZY_VIEWS, *_keys_of_foreign_kernel(op))
+    wanted = (*_LAZY_VIEWS, _Key.ADInplaceOrView) if bumps_versions_inside(op) else _LAZY_VIEWS
+    if op.namespace != "aten":
+        wanted = (*wanted, *_keys_of_foreign_kernel(op))
     keys = [key for key in wanted if _is_excluded(key)]
     for key in keys:
         _set_excluded(key, False)
@@ -33,6 +35,17 @@ def forward(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     finally:
         for key in keys:
             _set_excluded(key, True)
+
+
+@cache
+def bumps_versions_inside(op: Overload) -> bool:
+    """Returns whether the kernel's own in-place calls are what raises the `_version` of the tensors that it writes.
+
+    That is so for the `_foreach_` operators. Autograd needs the version to refuse a saved tensor that has changed.
+    """
+    if not torch._C._dispatch_has_kernel(op.name()) or (op.namespace == "aten" and not written_arguments(op)):
+        return False
+    return not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
 
 
 def _keys_of_foreign_kernel(op: Overload) -> list[Any]:

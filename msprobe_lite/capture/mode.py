@@ -10,6 +10,7 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from msprobe_lite.capture.compiler import is_compiling, never_compiled
+from msprobe_lite.capture.old_dynamo import GUARDS_FAIL_UNDER_MODES, suspend_under_dynamo
 
 __all__ = ["Mode", "in_backward", "is_compiling", "is_wrapper_subclass"]
 
@@ -29,7 +30,7 @@ def is_wrapper_subclass(kind: type) -> bool:
 
 
 def _pop_own_mode(*key: Any) -> Any:
-    """Replaces torch's `_pop_mode`, so that the end of a user's `with` block removes their mode and not ours above it."""
+    """Replaces torch's `_pop_mode`, so that a user's `with` block ends their mode and not ours above it."""
     caller, stack = sys._getframe(1), _get_current_dispatch_mode_stack()
     ending = caller.f_locals["self"] if caller.f_code is TorchDispatchMode.__exit__.__code__ else None
     if any(each is not None for each in key) or stack[-2:-1] != [ending] or not isinstance(ours := stack[-1], Mode):
@@ -46,6 +47,8 @@ class Mode(TorchDispatchMode):
 
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        if GUARDS_FAIL_UNDER_MODES:
+            suspend_under_dynamo(Mode)
         self._handler = handler
         self.thread: int | None = threading.get_ident()
         self._beneath = _get_current_dispatch_mode_stack()
@@ -56,6 +59,11 @@ class Mode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         # Otherwise a function first called under the mode would never be compiled.
         return True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        # Torch 2.5 to 2.8 do not know `ignore_compile_internals`, and ask this instead.
+        return GUARDS_FAIL_UNDER_MODES
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.forwarding import bumps_versions_inside
 from msprobe_lite.capture.sampling import Signature
 from msprobe_lite.operators.collectives import COLLECTIVES
 from msprobe_lite.operators.kinds import CASTS
@@ -79,7 +80,8 @@ class Traits:
         is_plain, unscreened = False, None
         if profile is not None and has_data and ordinary:
             real = not any(tensor.is_complex() for tensor in tensors)
-            is_plain = profile.is_stock and real and not any(word in profile.name for word in _SPECTRAL)
+            needs_keys = bumps_versions_inside(profile.op) or any(word in profile.name for word in _SPECTRAL)
+            is_plain = profile.is_stock and real and not needs_keys
             if not profile.communicates:
                 unscreened = unscreened_outputs(profile.name, with_defaults(profile.op, arguments))
         question = devices.capture_question(device) if has_data else None

@@ -259,9 +259,8 @@ class Recorder:
         # Where there is an accelerator, a process builds its model on the CPU first. That is not the run to check.
         if device.type != "cpu":
             return True
-        return not self.uses_accelerator and (
-            is_training or self._trains_on_cpu or not devices.accelerator_may_be_present()
-        )
+        is_training = is_training or self._trains_on_cpu
+        return not self.uses_accelerator and (is_training or not devices.accelerator_may_be_present())
 
     def _is_admitted(self, name: str, place: Place, phase: Phase) -> bool:
         admitted = self.filter.admits(name, place[0], place[3] if phase == "backward" else "")

@@ -7,6 +7,7 @@ from functools import cache
 
 from msprobe_lite.operators.names import bare_name
 from msprobe_lite.records.result import api_name
+from msprobe_lite.util.text import halfwidth
 
 
 def operator_spellings(op: str) -> list[str]:
@@ -28,9 +29,11 @@ def module_and_holders(module: str) -> list[str]:
 @cache
 def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
     """Compiles shell patterns, each of which may have alternatives that are separated by `|`."""
-    alternatives = (alternative for pattern in patterns for alternative in pattern.split("|"))
+    # A pattern typed in full-width characters works too, and so does a module that is really named in them.
+    forms = {*patterns, *map(halfwidth, patterns)}
+    alternatives = (alternative for pattern in forms for alternative in pattern.split("|"))
     return re.compile("|".join(map(fnmatch.translate, alternatives)) or "(?!)")
 
 
 def any_match(names: Iterable[str], patterns: Iterable[str]) -> bool:
-    return any(map(_any_of(tuple(patterns)).match, names))
+    return any(map(_any_of(tuple(patterns)).match, (form for name in names for form in (name, halfwidth(name)))))

@@ -50,6 +50,7 @@ _REPORT_IT = "report this fault to the authors of msprobe_lite"
 _SKIP_ACTIONS = {
     SkipCause.NO_REFERENCE: "register a reference for it with @msprobe.bench",
     SkipCause.REFERENCE_FAILED: "fix the reference, so that it does not raise",
+    SkipCause.DROPOUT: "set its dropout to 0 for the check",
     SkipCause.TOO_LARGE: 'raise step_bytes=, or use sample="all" with a smaller batch',
     SkipCause.INTERNAL_ERROR: _REPORT_IT,
     SkipCause.EXCLUDED: "take it off that list",

@@ -1,8 +1,10 @@
 """The bodies that are not calls."""
 
 import msgspec
+from msgspec.structs import replace
 
 from msprobe_lite.records.body import Bytes, FormatError, Kind, pack, read_header, read_prefix
+from msprobe_lite.records.escaping import to_msgpack, unescaped_path
 from msprobe_lite.records.summary import Summary, Tally
 
 
@@ -46,7 +48,7 @@ _KINDS = {message_type: kind for kind, message_type in _TYPES.items()}
 
 
 def encode_message(message: Message, sequence: int = 0) -> bytes:
-    return pack(_KINDS[type(message)], sequence, msgspec.msgpack.encode(message))
+    return pack(_KINDS[type(message)], sequence, to_msgpack(message))
 
 
 def decode_message(body: Bytes) -> Message:
@@ -54,4 +56,7 @@ def decode_message(body: Bytes) -> Message:
     if kind not in _TYPES:
         raise FormatError("a call arrived where a message was due")
     message: Message = read_header(body, _TYPES[kind])
+    if isinstance(message, News):  # its files must stay paths that can be opened
+        files = tuple(map(unescaped_path, message.summary.files))
+        return replace(message, summary=replace(message.summary, files=files))
     return message

@@ -31,6 +31,8 @@ class SkipCause(Enum):
     NO_REFERENCE = "no reference"
     # A user's reference raised an exception.
     REFERENCE_FAILED = "reference failed"
+    # The kernel draws a dropout mask and does not return it.
+    DROPOUT = "dropout"
     TOO_LARGE = "too large"
     # Our own code raised an exception.
     INTERNAL_ERROR = "internal error"

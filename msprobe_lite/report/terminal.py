@@ -156,9 +156,8 @@ def _short(source: str) -> str:
 def _notes(summary: Summary) -> list[str]:
     tally, notes = summary.tally, [*pattern_notes(summary), *summary.tally.notes]
     if tally.not_sampled and tally.coverage[1]:
-        notes.append(
-            "checked in the watched steps: {:,} of {:,} signatures, {:,} of {:,} call sites".format(*tally.coverage)
-        )
+        shares = "{:,} of {:,} signatures, {:,} of {:,} call sites".format(*tally.coverage)
+        notes.append(f"checked within the watched steps: {shares}")
     if tally.too_large:
         notes.append("too large, and cannot be cut: " + ", ".join(f"{n:,} {op}" for op, n in tally.too_large.items()))
     if tally.held_back:

@@ -79,12 +79,15 @@ def _tally_of(ending: Ending, options: AttachOptions) -> Tally:
 
 
 def _unless_interrupted(ending: Ending, status: int) -> int:
-    """After Ctrl-C, ends as the command did. A shell stops its loop only if its child dies of the signal."""
+    """After Ctrl-C, ends as the command did. A shell stops its loop only if its child dies of the signal.
+
+    If the command caught the signal and exited with 0, 1 or 2, the status is ours, since those name an outcome.
+    """
     if ending.status == -signal.SIGINT:
         sys.stdout.flush()
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
-    return ending.status if ending.was_interrupted and ending.status == 128 + signal.SIGINT else status
+    return ending.status if ending.was_interrupted and ending.status > 2 else status
 
 
 def _environment(arguments: Mapping[str, str | None], options: AttachOptions) -> dict[str, str]:

@@ -1,0 +1,182 @@
+"""Runs torch's OpInfo samples with and without watching, and lists every difference. Needs expecttest.
+
+python benchmarks/undisturbed.py --device cuda
+
+Each sample runs forward and backward, out of place and in place. The bits, strides, versions, exceptions, warnings and
+generator state must be the same. A sample that does not repeat itself without watching is compared without its bits.
+"""
+
+import argparse
+import contextlib
+import itertools
+import multiprocessing
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map
+
+from msprobe_lite.capture.selection import Selection
+from msprobe_lite.capture.watcher import Watcher
+
+# With so few bytes for a step, even these small calls are cut and screened.
+WAYS = {"all": Selection(everything=True), "auto": Selection(), "sliced": Selection(step_bytes=1 << 17)}
+# Their results are uninitialised memory, or they compile kernels of their own.
+NOT_OPERATORS = ("empty", "new_empty", "jiterator", "resize_")
+
+
+class Discarding:
+    suspects = {}  # noqa: RUF012
+
+    def has_room(self, nbytes):
+        return True
+
+    def send(self, call):
+        pass
+
+
+@cache
+def database():
+    from torch.testing._internal import common_methods_invocations as known
+
+    lists = [value for name, value in vars(known).items() if name.startswith("foreach_") and name.endswith("_db")]
+    return [info for info in itertools.chain(known.op_db, *lists) if not info.name.startswith(NOT_OPERATORS)]
+
+
+@contextlib.contextmanager
+def watching(selection, faults):
+    watcher = Watcher([], selection, Discarding(), lambda: None)
+    watcher._recorder._trains_on_cpu = True  # so that CPU samples are watched on a host with a GPU too
+    watcher.start()
+    try:
+        yield
+    finally:
+        watcher.stop(same_block_as_start=True)
+        watcher.finish()
+        faults.append(watcher.tally().capture_faults)
+
+
+def tensors_in(values):
+    return [value for value in tree_flatten(values)[0] if isinstance(value, torch.Tensor)]
+
+
+def copied(value):
+    """Returns a new leaf with the same values and, if it is dense, the same strides and storage."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided or value.is_conj() or value.is_neg():
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    layout = (value.storage_offset(), value.shape, value.stride())
+    copy = value.new_empty(0).set_(value.untyped_storage().clone(), *layout)
+    return copy.requires_grad_(value.requires_grad)
+
+
+def describe(label, value):
+    if not isinstance(value, torch.Tensor):
+        return {f"bits of {label}": repr(value)}
+    dense = value.detach().to_dense().resolve_conj().resolve_neg().cpu()
+    flat = torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.reshape(-1))
+    strides = (value.stride(), value.storage_offset()) if value.layout == torch.strided else value.layout
+    return {
+        f"bits of {label}": flat.view(torch.uint8).numpy().tobytes(),
+        f"layout of {label}": (value.dtype, value.shape, strides, value.is_conj(), value.is_neg()),
+        f"version of {label}": value._version,
+        f"requires_grad of {label}": value.requires_grad,
+    }
+
+
+def observe(function, sample, in_place, context):
+    """Returns all that a program could notice of one call and its backward pass."""
+    given = tree_map(copied, (sample.input, sample.args, sample.kwargs))
+    leaves = [tensor for tensor in tensors_in(given) if tensor.requires_grad]
+    first = tree_map(lambda value: value.clone(), given[0]) if in_place else given[0]
+    outputs, seen = [], {}
+    torch.manual_seed(1)
+    with warnings.catch_warnings(record=True) as caught, context:
+        warnings.simplefilter("always")
+        try:
+            outputs = tree_flatten(function(first, *given[1], **given[2]))[0]
+            if roots := [output for output in tensors_in(outputs) if output.requires_grad]:
+                torch.autograd.backward(roots, [torch.randn_like(root.detach()) for root in roots])
+        except Exception as error:
+            seen["exception"] = (type(error), str(error).partition("\n")[0])
+    seen["warnings"] = sorted({str(warning.message)[:60] for warning in caught})
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    seen["generator"] = [state.numpy().tobytes() for state in states]
+    groups = {"output": outputs, "input": tensors_in((first, given[1:])), "gradient": [leaf.grad for leaf in leaves]}
+    for name, values in groups.items():
+        for position, value in enumerate(values):
+            seen |= describe(f"{name} {position}", value)
+    return seen
+
+
+def differing(one, other):
+    return {key for key in one.keys() | other.keys() if one.get(key) != other.get(key)}
+
+
+def samples_of(info, device, dtype, count):
+    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
+    samples = list(itertools.islice(info.sample_inputs(device, dtype, requires_grad=differentiable), 200))
+    chosen = samples[:: -max(1, len(samples) // count)][:count]
+    if info.error_inputs_func is not None and dtype == torch.float32 and device == "cpu":
+        # On a GPU, some of these end in a failed assertion, after which the device is of no use.
+        chosen += [error.sample_input for error in itertools.islice(info.error_inputs(device), count)]
+    return chosen
+
+
+def differences(info, device="cpu", dtypes=(torch.float32,), count=1, ways=tuple(WAYS)):
+    """Returns the number of comparisons, and what differed in them."""
+    compared, found = 0, set()
+    for dtype in (dtype for dtype in dtypes if info.supports_dtype(dtype, device)):
+        torch.manual_seed(0)
+        for sample in samples_of(info, device, dtype, count):
+            in_place_too = info.inplace_variant is not None and not sample.broadcasts_input
+            for function, in_place in [(info.op, False), *[(info.inplace_variant, True)] * in_place_too]:
+                # The first run uses up the warnings that torch gives only once.
+                first, bare = (observe(function, sample, in_place, contextlib.nullcontext()) for _ in range(2))
+                repeats = not differing(first, bare) - {"warnings"}
+                for way in ways:
+                    faults = []
+                    keys = differing(bare, observe(function, sample, in_place, watching(WAYS[way], faults)))
+                    found |= {key.rstrip(" 0123456789") for key in keys if repeats or not key.startswith("bits")}
+                    found |= {"a fault of ours"} if any(faults) else set()
+                    compared += 1
+    return compared, found
+
+
+def trial(position, options):
+    torch.set_num_threads(1)
+    info, dtypes = database()[position], [getattr(torch, name) for name in options.dtypes]
+    if options.only and info.name not in options.only:
+        return "", 0, set()
+    try:
+        return info.name, *differences(info, options.device, dtypes, options.samples)
+    except Exception as error:
+        return info.name, 0, {f"not compared ({error!r:.80})"}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "int64", "complex64"])
+    parser.add_argument("--samples", type=int, default=3, help="for each operator and dtype, evenly spread")
+    parser.add_argument("--only", nargs="+", metavar="NAME")
+    parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
+    options = parser.parse_args()
+
+    counts = Counter()
+    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
+        for name, compared, found in pool.map(trial, range(len(database())), itertools.repeat(options)):
+            counts.update(operators=bool(compared), compared=compared, differ=bool(found))
+            if found:
+                print(f"{name}: {', '.join(sorted(found))}", flush=True)
+    print(f"torch {torch.__version__} on {options.device}: {counts['compared']:,} comparisons", end=" ")
+    print(f"of {counts['operators']:,} entries; {counts['differ']:,} entries differ")
+    sys.exit(bool(counts["differ"]))
+
+
+if __name__ == "__main__":
+    main()
