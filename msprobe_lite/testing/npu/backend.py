@@ -1,4 +1,4 @@
-"""`torch.npu`. Every kernel has ended when its call returns, so there is never anything to wait for."""
+"""`torch.npu`. Every kernel has ended when its call returns, so a wait only reports a failure of the task queue."""
 
 import contextlib
 import os
@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import backend_registration
+
+from msprobe_lite.testing.npu.amp import GradScaler
+from msprobe_lite.testing.npu.task_queue import QUEUE
 
 generator = torch.Generator()
 matmul = SimpleNamespace(allow_hf32=False, cube_math_type=None)
@@ -24,15 +27,18 @@ def saturates() -> bool:
 class Event:
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._recorded_at = 0.0
+        self._was_dropped = False
 
     def record(self, stream: "Stream | None" = None) -> None:
-        self._recorded_at = time.perf_counter()
+        QUEUE.check()
+        self._recorded_at, self._was_dropped = time.perf_counter(), QUEUE.is_dead
 
     def query(self) -> bool:
-        return True
+        QUEUE.check()
+        return not self._was_dropped
 
     def synchronize(self) -> None:
-        pass
+        QUEUE.check()
 
     def wait(self, stream: "Stream | None" = None) -> None:
         pass
@@ -43,7 +49,11 @@ class Event:
 
 class Stream:
     def __init__(self, device: Any = None, priority: int = 0) -> None:
-        self.device = torch.device("npu", 0)
+        self.device, self.stream_id = torch.device("npu", 0), id(self)
+
+    def __hash__(self) -> int:
+        self.synchronize()  # torch_npu drains the task queue to get the stream's handle
+        return self.stream_id
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -54,7 +64,7 @@ class Stream:
         return True
 
     def synchronize(self) -> None:
-        pass
+        QUEUE.check()
 
     def wait_event(self, event: Event) -> None:
         pass
@@ -65,6 +75,17 @@ class Stream:
 
 def _set_rng_state(state: Tensor, device: Any = None) -> None:
     generator.set_state(state)
+
+
+def _set_compile_mode(jit_compile: bool = False) -> None:
+    QUEUE.jit_compile = jit_compile
+
+
+def _memory_snapshot() -> list[dict[str, int]]:
+    """The allocator's segments cover every address but those of swapped memory."""
+    holes = sorted((storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in QUEUE.swapped)
+    starts, ends = [0, *(end for _, end in holes)], [*(start for start, _ in holes), 1 << 64]
+    return [{"address": start, "total_size": end - start} for start, end in zip(starts, ends, strict=True)]
 
 
 def register() -> None:
@@ -92,7 +113,12 @@ def register() -> None:
         current_stream=lambda device=None: stream,
         default_stream=lambda device=None: stream,
         is_current_stream_capturing=lambda: False,
-        synchronize=lambda device=None: None,
+        synchronize=lambda device=None: QUEUE.check(),
+        set_compile_mode=_set_compile_mode,
+        is_jit_compile_false=lambda: not QUEUE.jit_compile,
+        memory_snapshot=_memory_snapshot,
+        memory_reserved=lambda device=None: sum(segment["total_size"] for segment in _memory_snapshot()),
+        amp=SimpleNamespace(GradScaler=GradScaler),
         manual_seed=generator.manual_seed,
         manual_seed_all=generator.manual_seed,
         get_rng_state=lambda device=None: generator.get_state(),

@@ -13,7 +13,8 @@ from torch.library import Library
 
 from msprobe_lite.testing.calls import Overload, by_name
 from msprobe_lite.testing.npu import backend
-from msprobe_lite.testing.npu.memory import is_on_device, to_device, to_host, write_back
+from msprobe_lite.testing.npu.memory import is_on_device, tiling_of, to_device, to_host, write_back
+from msprobe_lite.testing.npu.task_queue import QUEUE
 
 Kernel = Callable[..., Any]
 Function = TypeVar("Function", bound=Kernel)
@@ -113,10 +114,8 @@ def on_host(op: Overload, function: Kernel) -> Kernel:
                 return [lowered(name, item) for item in value]
             if is_on_device(value):
                 if id(value) not in lent:
-                    lent[id(value)] = (
-                        value,
-                        to_host(value).requires_grad_(op.namespace == "npu" and value.requires_grad),
-                    )
+                    values = to_host(value) if runs else to_host(value).clone()
+                    lent[id(value)] = (value, values.requires_grad_(op.namespace == "npu" and value.requires_grad))
                 return lent[id(value)][1]
             if isinstance(value, Tensor) and value.dim() and name not in _MAY_BE_ON_HOST:
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {op} has `{name}` on cpu")
@@ -132,12 +131,16 @@ def on_host(op: Overload, function: Kernel) -> Kernel:
             if computes and value.is_floating_point() and backend.saturates():
                 value.nan_to_num_()
             tensor = next((tensor for tensor, values in lent.values() if values is value), None)
-            return to_device(value) if tensor is None else tensor
+            if tensor is not None:
+                return tensor
+            return to_device(value if runs else torch.zeros_like(value))
 
         with inside_kernel():
+            # A launch that is dropped writes nothing. It still runs here, on copies, to give its results their shapes.
+            runs = QUEUE.launches(op, args, any(is_on_device(value) and tiling_of(value) for value in args))
             args = tuple(lowered(argument.name, value) for argument, value in zip(schema.arguments, args, strict=False))
             result = raised(function(*args, **{name: lowered(name, value) for name, value in kwargs.items()}))
-            for tensor, values in lent.values():
+            for tensor, values in lent.values() if runs else ():
                 write_back(tensor, values)
         return result
 

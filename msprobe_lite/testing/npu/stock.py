@@ -19,6 +19,7 @@ from msprobe_lite.testing.npu.memory import (
     to_tiled,
     write_back,
 )
+from msprobe_lite.testing.npu.task_queue import QUEUE
 
 aten = torch.ops.aten
 
@@ -28,6 +29,7 @@ def register() -> None:
     implement(aten._to_copy.default, _to_copy)
     implement(aten._copy_from.default, _copy_from)
     implement(aten.clone.default, _clone)
+    implement(aten._pin_memory.default, lambda tensor, device=None: tensor.clone(), "CPU")
     implement(aten.record_stream.default, lambda tensor, stream: None)
     implement(aten.isfinite.default, on_host(aten.isfinite.default, torch.isfinite))
     implement(aten.isfinite.default, _without_derivative(aten.isfinite.default), "AutogradPrivateUse1")
@@ -94,11 +96,15 @@ def _to_copy(
     with inside_kernel():
         values = _cast(tensor, dtype or tensor.dtype)
         values = values.clone(memory_format=memory_format or torch.preserve_format)
+        if not QUEUE.launches(aten._to_copy.default, (tensor,)):
+            values.zero_()
         return to_device(values) if device.type == "npu" else values.to(device)
 
 
 def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
     with inside_kernel():
+        if not QUEUE.launches(aten._copy_from.default, (source, destination)):
+            return destination
         values = to_host(destination) if is_on_device(destination) else destination
         values.copy_(_cast(source, destination.dtype))
         if is_on_device(destination):
@@ -116,6 +122,8 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _clone(tensor: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
     with inside_kernel():
         values, tiling = to_host(tensor), tiling_of(tensor)
+        if not QUEUE.launches(aten.clone.default, (tensor,)):
+            values = torch.zeros_like(values)
         if tiling and tiling.shape == tensor.shape and tensor.is_contiguous():
             return to_tiled(values)
         return to_device(values.clone(memory_format=memory_format or torch.preserve_format))

@@ -1,0 +1,69 @@
+"""The refusals of an NPU's kernels, and the task queue through which a refusal can end the job."""
+
+import os
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.testing.calls import Overload
+
+_NOT_INDEXED = (torch.complex32, torch.complex64, torch.complex128, torch.uint16, torch.uint32, torch.uint64)
+_TAKE_SWAPPED = ("aten::fill_", "aten::zero_", "aten::mul_", "aten::mul", "npu::npu_apply_adam_w")
+
+
+class TaskQueue:
+    """A second thread launches the kernels. After a failure there, one call raises and later launches are dropped."""
+
+    def __init__(self) -> None:
+        self.jit_compile = False
+        # Storages that lie in the host's memory.
+        self.swapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._unreported = ""
+        self.is_dead = False
+
+    def fail(self, kernel: str) -> None:
+        """Makes a kernel fail after its call has returned."""
+        self._unreported, self.is_dead = kernel, True
+
+    def restart(self) -> None:
+        """For tests. A real queue stays dead until its process ends."""
+        self._unreported, self.is_dead = "", False
+
+    def check(self) -> None:
+        """Raises the failure if no call has yet done so."""
+        kernel, self._unreported = self._unreported, ""
+        if kernel:
+            raise RuntimeError(
+                f"The simulated task queue has stopped, because {kernel} failed. "
+                "That kernel ran asynchronously, so this call may not be the cause."
+            )
+
+    def launches(self, op: Overload, args: tuple[Any, ...], is_tiled: bool = False) -> bool:
+        """Returns whether the kernel runs. `is_tiled` says that an argument has a private format."""
+        self.check()
+        if self.is_dead:
+            return False
+        name, mode = op._schema.name, os.environ.get("TASK_QUEUE_ENABLE", "1")
+        # The queue's thread runs all of a legacy kernel, and under mode 2 also the checks of the others.
+        is_legacy = self.jit_compile or is_tiled
+        if reason := self._refusal(name, args, is_legacy):
+            if mode == "0" or (mode == "1" and not is_legacy):
+                raise RuntimeError(f"the simulated {name} refuses {reason}")
+            self.fail(name)
+        return not self.is_dead
+
+    def _refusal(self, name: str, args: tuple[Any, ...], is_legacy: bool) -> str:
+        if name == "aten::index" and args[0].dtype in _NOT_INDEXED:
+            return str(args[0].dtype)
+        if name in ("aten::amax", "aten::amin") and is_legacy and args[0].dim() and not any(map(len, args[1:2])):
+            return "an empty list of axes"
+        if self.swapped and name not in _TAKE_SWAPPED:
+            tensors = (each for value in args for each in (value if isinstance(value, list | tuple) else [value]))
+            if any(isinstance(each, Tensor) and each.untyped_storage() in self.swapped for each in tensors):
+                return "swapped memory"
+        return ""
+
+
+QUEUE = TaskQueue()
