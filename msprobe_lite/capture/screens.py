@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.operators.factors import Factors
+from msprobe_lite.operators.slicing.layouts import gathered, memory_order
 
 # By dimension of the output: distinct indices, the most suspect first.
 Suspects = dict[int, Tensor]
@@ -20,13 +21,19 @@ _WORST = 20
 
 def extreme_of(output: Tensor) -> Suspects:
     """A NaN, or else the largest magnitude."""
+    order = memory_order(output)
+    return {order[dim]: index for dim, index in _extreme_of(output.permute(order)).items()}
+
+
+def _extreme_of(output: Tensor) -> Suspects:
+    """The dimensions are in memory order, since an NPU first copies a tensor that is not contiguous."""
     longest = max(range(output.dim()), key=output.shape.__getitem__)
     others = [dim for dim in range(output.dim()) if dim != longest]
     if not others:
         ends = torch.stack([output.argmax(), output.argmin()]).clamp_(0, len(output) - 1)
-        return {0: ends[_ranked(output[ends].abs(), 1)]}
+        return {0: ends.index_select(0, _ranked(gathered(output, {0: ends}).abs(), 1))}
     found = {longest: _ranked(torch.maximum(output.amax(others), -output.amin(others)), 1)}
-    flat = _ranked(output.index_select(longest, found[longest]).abs().flatten(), 1)
+    flat = _ranked(gathered(output, {longest: found[longest]}).abs().flatten(), 1)
     for dim in reversed(others):
         found[dim], flat = flat % output.shape[dim], flat // output.shape[dim]
     return found
@@ -54,10 +61,10 @@ def worst_of_product(output: Tensor, factors: Factors) -> Suspects:
         )
     rows = _ranked(doubts, _WORST)
     # Transposed, so that a kernel's fault does not fall on the same elements again.
-    again = factors.alpha * (right.mT @ left.index_select(0, rows).mT).mT.to(sums.dtype)
+    again = factors.alpha * (right.mT @ gathered(left, {0: rows}).mT).mT.to(sums.dtype)
     if term is not None:
-        again += factors.beta * term.index_select(0, rows)
-    gaps = (output.index_select(0, rows) - again).abs_() / (again.abs().mean(1, keepdim=True) + 1e-30)
+        again += factors.beta * gathered(term, {0: rows})
+    gaps = (gathered(output, {0: rows}) - again).abs_() / (again.abs().mean(1, keepdim=True) + 1e-30)
     return found | {len(shape) - 2: rows, len(shape) - 1: _ranked(gaps.amax(0), _WORST)}
 
 
@@ -68,7 +75,7 @@ def _wide(tensor: Tensor) -> torch.dtype:
 def _member(batch: Any, index: Tensor, rank: int) -> Any:
     if batch is None or batch.dim() < rank:
         return batch
-    return (batch if len(batch) == 1 else batch.index_select(0, index))[0]
+    return (batch if len(batch) == 1 else gathered(batch, {0: index}))[0]
 
 
 def _row_sums(matrix: Tensor) -> Tensor:

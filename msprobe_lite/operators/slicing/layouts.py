@@ -2,15 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from msprobe_lite.records.call import Relation
+from msprobe_lite.records.call import Relation, span_of
 
 Arguments = dict[str, Any]
 Indices = dict[str, Tensor]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Every device gathers these. Any other dtype is gathered as integers of its size: a refusal can end an NPU's job.
+_GATHERED_AS_THEY_ARE = frozenset(
+    {*_INTEGERS.values(), torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128}
+)
 
 
 class Misfit(Exception):
@@ -75,7 +82,7 @@ class Piece:
     def take(self, tensor: Tensor, layout: Layout) -> Tensor:
         """A new tensor, unless the layout cuts nothing off."""
         chosen = {dim: cut for dim, entry in enumerate(layout) if (cut := along(entry)) and cut.axis in self.indices}
-        shape, picks = list(tensor.shape), {}
+        shape, picks = tensor.shape, {}
         for dim, (axis, block) in chosen.items():
             length = self.axes[axis] * block
             if dim < len(shape) and shape[dim] == 1 != length:
@@ -83,13 +90,10 @@ class Piece:
             # An index out of range would stop the device.
             if dim >= len(shape) or shape[dim] != length:
                 raise Misfit(f"a tensor of shape {tuple(tensor.shape)} does not have the expected axis `{axis}`")
-            shape[dim] = self.indices[axis].shape[0] * block
-            if tensor.stride(dim) or tensor.shape[dim] == 1:
-                picks[dim] = spread(self.indices[axis].to(tensor.device), block)
-        if not picks and tuple(shape) == tensor.shape:
+            picks[dim] = (self.indices[axis].to(tensor.device), block)
+        if not picks:
             return tensor
-        values = _gathered(_unexpanded(tensor), picks)
-        values = values if values.shape == tuple(shape) else values.expand(shape)
+        values = _gathered_blocks(tensor, picks)
         return values.detach().requires_grad_() if tensor.requires_grad else values
 
 
@@ -97,25 +101,75 @@ def spread(index: Tensor, block: int) -> Tensor:
     return index if block == 1 else (index[:, None] * block + torch.arange(block, device=index.device)).flatten()
 
 
-def _unexpanded(tensor: Tensor) -> Tensor:
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Returns a view in which each broadcast dimension has length 1."""
     strides = tensor.stride()
     return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
 
 
-def _gathered(tensor: Tensor, picks: dict[int, Tensor]) -> Tensor:
+def memory_order(tensor: Tensor) -> list[int]:
+    """Returns the dimensions, outermost first. Permuted so, a dense tensor is contiguous."""
+    strides = tensor.stride()
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def gathered(tensor: Tensor, picks: dict[int, Tensor]) -> Tensor:
+    """Returns a copy that has only the picked indices of some dimensions. Its dimensions keep their order in memory.
+
+    It reads through one `index_select` on a contiguous view. An NPU copies the whole of any other source first, and
+    its `index` refuses some dtypes and is slow with several indices.
+    """
+    shape = [len(picks[dim]) if dim in picks else size for dim, size in enumerate(tensor.shape)]
+    if 0 in shape:
+        return tensor.new_empty(shape)
+    source = unexpanded(tensor)
+    picks = {dim: index for dim, index in picks.items() if source.shape[dim] > 1 or tensor.shape[dim] == 1}
     if not picks:
-        return tensor.clone()
-    if tensor.element_size() == 1 and tensor.is_floating_point():  # not every device indexes fp8
-        return _gathered(tensor.view(torch.uint8), picks).view(tensor.dtype)
-    dims = list(picks)
-    key: list[Any] = [slice(None)] * (dims[-1] + 1)
-    for later, dim in enumerate(reversed(dims)):
-        key[dim] = picks[dim].reshape(-1, *[1] * later) if later else picks[dim]
-    values = tensor[tuple(key)]
-    # Indexed dimensions that are not neighbours come out in front.
-    if dims[-1] - dims[0] >= len(dims):
-        values = values.movedim(tuple(range(len(dims))), tuple(dims))
-    return values.contiguous() if tensor.is_contiguous() else values  # some kernels insist on it
+        return source.clone().expand(shape)
+    if source.dtype not in _GATHERED_AS_THEY_ARE:
+        source = source.view(_INTEGERS[source.element_size()])
+    order = memory_order(source)
+    values = _selected(source.permute(order), {order.index(dim): index for dim, index in picks.items()})
+    values = values.permute([order.index(dim) for dim in range(len(order))])
+    values = values if values.dtype == tensor.dtype else values.view(tensor.dtype)
+    values = values.contiguous() if tensor.is_contiguous() else values  # some kernels insist on it
+    return values if values.shape == tuple(shape) else values.expand(shape)
+
+
+def _gathered_blocks(tensor: Tensor, picks: dict[int, tuple[Tensor, int]]) -> Tensor:
+    """Each index picks a block of neighbours. A block gets a dimension of its own, so that it is copied as one row."""
+    split = [dim for dim, (_, block) in picks.items() if block > 1]
+    for dim in reversed(split):
+        tensor = torch.unflatten(tensor, dim, (-1, picks[dim][1]))
+    values = gathered(tensor, {dim + sum(other < dim for other in split): index for dim, (index, _) in picks.items()})
+    for dim in split:
+        values = values.flatten(dim, dim + 1)
+    return values
+
+
+def _selected(source: Tensor, picks: dict[int, Tensor]) -> Tensor:
+    """Gathers from a tensor whose dimensions are in memory order."""
+    if len(picks) == 1 and source.is_contiguous():
+        return source.index_select(*next(iter(picks.items())))
+    sizes, strides = source.shape, source.stride()
+    # The last dimensions that are whole and contiguous are copied as rows, if each row starts at a multiple of a row.
+    outer, width = len(sizes), 1
+    while outer - 1 not in picks and (sizes[outer - 1] == 1 or strides[outer - 1] == width):
+        outer, width = outer - 1, width * sizes[outer - 1]
+    if any(stride % width for size, stride in zip(sizes[:outer], strides, strict=False) if size > 1):
+        outer, width = len(sizes), 1
+    count, terms = span_of(sizes, strides) // width, []
+    # With one offset for each element, the offsets would outweigh the values in 64 bits.
+    dtype = torch.int32 if width == 1 and count < 1 << 31 else torch.int64
+    for dim in range(outer):
+        step = strides[dim] // width if sizes[dim] > 1 else 1
+        if dim in picks:
+            terms.append(picks[dim].to(dtype) if step == 1 else picks[dim].to(dtype) * step)
+        elif sizes[dim] > 1:
+            terms.append(torch.arange(0, sizes[dim] * step, step, dtype=dtype, device=source.device))
+    rows = reduce(lambda earlier, term: earlier.unsqueeze(-1) + term, terms).flatten()
+    memory = source.as_strided((count, width), (width, 1)) if width > 1 else source.as_strided((count,), (1,))
+    return memory.index_select(0, rows).view([len(picks[dim]) if dim in picks else n for dim, n in enumerate(sizes)])
 
 
 @dataclass(frozen=True, eq=False)
