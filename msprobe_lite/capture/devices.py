@@ -11,10 +11,18 @@ from typing import Any
 
 import torch
 
+from msprobe_lite.capture import interrupts
 from msprobe_lite.records.call import short_name
 from msprobe_lite.records.origin import Device
 
 _VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+# What CUDA and torch_npu say of a kernel that failed after its launch, of a failed wait, and of a broken chip or link.
+_EARLIER_FAILURE = re.compile(
+    r"asynchronously|ACL stream synchronize failed|[Aa]clrtSynchronize|UCE ERROR|MULTI BIT ECC ERROR|FORCE STOP"
+    r"|SUSPECT (MEM|REMOTE) ERROR|HCCS LINK ERROR|HCCL OP RETRY FAILED"
+)
+# NCHW, NHWC, ND and NCDHW. An NPU's other formats are padded and tiled.
+_PLAIN_FORMATS = (0, 1, 2, 30)
 
 
 def _reduced(backend: str, operation: str, older: Callable[[], bool]) -> Callable[[], bool]:
@@ -43,6 +51,10 @@ def _has_only_tanh_gelu() -> bool:
     return "950" not in _chip(torch.device("npu")) and not _ask(lambda: _npu().are_compatible_impl_enabled())
 
 
+def _is_saturating() -> bool:
+    return not _npu().utils.is_support_inf_nan()
+
+
 # By device type: the mode, the switch that a user would change, and whether it is on.
 _MODES: dict[str, list[tuple[str, str, Callable[[], bool]]]] = {
     "cuda": [
@@ -67,11 +79,7 @@ _MODES: dict[str, list[tuple[str, str, Callable[[], bool]]]] = {
             "the NPU's gelu, which is always the tanh form unless TORCH_NPU_USE_COMPATIBLE_IMPL=1",
             _has_only_tanh_gelu,
         ),
-        (
-            "saturation",
-            "saturation (INF_NAN_MODE_FORCE_DISABLE=1, or a first-generation chip)",
-            lambda: not _npu().utils.is_support_inf_nan(),
-        ),
+        ("saturation", "saturation (INF_NAN_MODE_FORCE_DISABLE=1, or a first-generation chip)", _is_saturating),
     ],
 }
 
@@ -79,6 +87,28 @@ _MODES: dict[str, list[tuple[str, str, Callable[[], bool]]]] = {
 def describe(device: torch.device) -> Device:
     modes = {mode: switch for mode, switch, is_on in _MODES.get(device.type, []) if _ask(is_on)}
     return Device(device.type, _chip(device), _versions(), short_name(torch.get_default_dtype()), modes)
+
+
+def saturates(device: torch.device) -> bool:
+    """Returns whether the device clamps an overflow. It then makes no NaN, and sets a flag for the loss scaler."""
+    return device.type == "npu" and bool(_ask(_is_saturating))
+
+
+def compiles_each_shape(device: torch.device) -> bool:
+    """Returns whether the device compiles a kernel for each new shape, as an NPU does under `jit_compile`."""
+    return device.type == "npu" and _ask(lambda: _npu().is_jit_compile_false()) is False
+
+
+def has_private_format(tensor: torch.Tensor) -> bool:
+    """Operators on such a tensor are compiled for each shape, or refused. The caller hides this call from modes."""
+    if tensor.device.type != "npu":
+        return False
+    return _ask(lambda: torch.ops.npu.get_npu_format(tensor)) not in (None, *_PLAIN_FORMATS)
+
+
+def may_screen(tensor: torch.Tensor) -> bool:
+    """Returns whether a pass of ours over the whole tensor is cheap and leaves the loss scaler alone."""
+    return not (saturates(tensor.device) or compiles_each_shape(tensor.device) or has_private_format(tensor))
 
 
 def accelerator_may_be_present() -> bool:
@@ -120,9 +150,9 @@ def has_events(device: torch.device) -> bool:
     return device.type != "cpu" and hasattr(backend, "Event") and hasattr(backend, "current_stream")
 
 
-def stream_on(device: torch.device) -> Any:
-    """This thread's. None for a device that has no streams."""
-    return getattr(torch, device.type).current_stream(device) if has_events(device) else None
+def stream_id(device: torch.device) -> int | None:
+    """Identifies this thread's stream. Hashing the stream itself would wait for an NPU's task queue."""
+    return getattr(torch, device.type).current_stream(device).stream_id if has_events(device) else None
 
 
 def event_on(device: torch.device) -> Any:
@@ -133,9 +163,17 @@ def event_on(device: torch.device) -> Any:
     return event
 
 
-def is_earlier_failure(error: Exception) -> bool:
-    """A kernel's failure surfaces in whichever call comes next, which may be ours. CUDA and torch_npu both say so."""
-    return isinstance(error, RuntimeError) and "asynchronously" in str(error)
+def is_earlier_failure(error: BaseException) -> bool:
+    """Returns whether the error reports a failure of the device, or of a kernel that was launched before this call.
+
+    It must reach the user: torch_npu raises it only once, and then drops every launch in silence.
+    """
+    return isinstance(error, RuntimeError) and _EARLIER_FAILURE.search(str(error)) is not None
+
+
+def must_reach_user(error: BaseException) -> bool:
+    """Returns whether code that caught this error has to raise it again."""
+    return is_earlier_failure(error) or interrupts.is_users(error)
 
 
 def wait_for(device: torch.device) -> None:
@@ -149,7 +187,9 @@ def _ask(question: Callable[[], Any]) -> Any:
     """Backends and their releases differ in what they can answer."""
     try:
         return question()
-    except (AssertionError, AttributeError, RuntimeError, TypeError):
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+        if must_reach_user(error):
+            raise
         return None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from msprobe_lite.capture.devices import must_reach_user
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.snapshots import snapshot_of, stored_bytes, unobserved
 from msprobe_lite.operators.kinds import may_draw
@@ -30,7 +31,9 @@ def rerun(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], label: st
     """Compares the output with that label. None if the device has no room for the copies, or refuses them."""
     try:
         first, second = (_outcome(op, args, kwargs, label) for _ in range(2))
-    except (RuntimeError, KeyError):
+    except (RuntimeError, KeyError) as error:
+        if must_reach_user(error):
+            raise
         return None
     with unobserved():
         if first.shape != second.shape:

@@ -27,7 +27,9 @@ _NO_ARITHMETIC = families("""
     c10d::check_for_nan
 """)
 _BOOKKEEPING_NAMESPACES = families("prim profiler streams debug_mode_ops")
-_COLLECTIVE_NAMESPACES = families("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor symm_mem")
+_COLLECTIVE_NAMESPACES = families("""
+    c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor symm_mem npu_custom_dist
+""")
 _DTYPE_CODES = dict(
     enumerate(
         [

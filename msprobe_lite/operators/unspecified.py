@@ -37,6 +37,7 @@ _POSITIONS: dict[str, tuple[int, ...] | Callable[[Arguments], tuple[int, ...]]] 
     "multilabel_margin_loss_forward": (1,),
     "_ctc_loss": (1,),
     "npu::npu_rotary_mul_backward": _tables_without_gradient,
+    "npu::npu_moe_gating_top_k": lambda arguments: () if arguments.get("out_flag") else (2,),
     "_linalg_solve_ex": (1, 2),
     "_linalg_det": (1, 2),
     "_linalg_slogdet": (2, 3),

@@ -55,7 +55,7 @@ class Prober:
             tensor = torch.view_as_real(tensor)
             dtype, shape = tensor.dtype, tuple(tensor.shape)
         # By stream too: another one could read the offsets before they have arrived.
-        key = (shape, tensor.stride(), device, devices.stream_on(device))
+        key = (shape, tensor.stride(), device, devices.stream_id(device))
         span, offsets, _ = self._offsets.get(key) or self._offsets.setdefault(key, _offsets_of(tensor))
         is_freed = tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.element_size()
         if is_freed or dtype not in _SAMPLED:
@@ -79,6 +79,8 @@ def _offsets_of(tensor: Tensor) -> _Offsets:
         rest, offsets = offsets, torch.zeros_like(offsets)
         for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
             offsets, rest = offsets + rest % size * stride, rest // size
+    if devices.has_events(tensor.device):
+        offsets = offsets.pin_memory()  # a copy from pageable memory waits for an NPU's stream
     return _Offsets(span_of(tensor.shape, tensor.stride()), offsets.to(tensor.device, non_blocking=True), offsets)
 
 
