@@ -1,12 +1,13 @@
 """What one step's modules held, took, gave and passed back, in the order in which it happened."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,8 @@ _MOST_REMARKS = 8192
 
 @dataclass(slots=True)
 class _Open:
-    module: nn.Module
+    # The module's identity. A forward that Ctrl-C has ended stays on the stack, and must keep nothing alive.
+    module: int
     frame: FrameKey
     # The visit that its code belongs to, which is its caller's if it has none of its own.
     visit: int
@@ -40,6 +42,19 @@ class _Open:
     # None if nothing more is to be taken from it.
     inlets: list[Inlet] | None = None
     first_node: int = 0
+
+
+class _Weight(NamedTuple):
+    """Found again through its module: `torch.utils.swap_tensors` refuses a parameter that has a weak reference."""
+
+    visit: int
+    label: str
+    module: weakref.ref[nn.Module]
+    name: str
+
+    def tensor(self) -> Tensor | None:
+        module = self.module()
+        return None if module is None else module._parameters.get(self.name, module._buffers.get(self.name))
 
 
 @dataclass(slots=True)
@@ -68,7 +83,7 @@ class Timeline:
         self._stack: list[_Open] = []
         self._natures: dict[tuple[int, torch.dtype | None], Nature] = {}
         self._passes: Counter[str] = Counter()
-        self._weights: dict[int, tuple[int, str, Tensor]] = {}
+        self._weights: dict[int, _Weight] = {}
         self._trees: set[int] = set()
         # By module, its calls without a graph. A reentrant checkpoint makes theirs later.
         self._graphless: dict[int, list[int]] = {}
@@ -83,9 +98,9 @@ class Timeline:
         ):
             self._stack.pop()
         outer = self._stack[-1] if self._stack else None
-        entry = _Open(module, key, outer.visit if outer else OUTSIDE, outer.is_whole if outer else is_watched)
+        entry = _Open(id(module), key, outer.visit if outer else OUTSIDE, outer.is_whole if outer else is_watched)
         self._stack.append(entry)
-        if path is None or (outer and (outer.module is module or not outer.is_whole)):
+        if path is None or (outer and (outer.module == id(module) or not outer.is_whole)):
             return
         arguments = by_name(module, *call)
         inputs = labelled_tensors(arguments)
@@ -108,7 +123,7 @@ class Timeline:
             self._follow(entry, inputs)
 
     def leave(self, module: nn.Module, output: Any) -> None:
-        depth = next((at for at in reversed(range(len(self._stack))) if self._stack[at].module is module), None)
+        depth = next((at for at in reversed(range(len(self._stack))) if self._stack[at].module == id(module)), None)
         if depth is None:
             return
         entry = self._stack[depth]
@@ -122,7 +137,7 @@ class Timeline:
         if torch.is_grad_enabled():
             self._taps.install(entry.visit, entry.first_node, entry.inlets, outputs)
         elif self._stack and not in_backward():
-            self._graphless.setdefault(id(entry.module), []).append(entry.visit)
+            self._graphless.setdefault(entry.module, []).append(entry.visit)
 
     def see(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For every operator, so it is written for speed."""
@@ -139,10 +154,11 @@ class Timeline:
     def take_gradients(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Of those weights or of all, each once."""
         for key in list(self._weights) if parameters is None else map(id, parameters):
-            if key in self._weights and (weight := self._weights[key][2]).is_leaf and weight.grad is not None:
-                visit, path, _ = self._weights[key]
-                if (visit, "weight gradient", path) not in self.taken:
-                    self._take_all(visit, "weight gradient", [(path, weight.grad)])
+            known = self._weights.get(key)
+            if known is None or (known.visit, "weight gradient", known.label) in self.taken:
+                continue
+            if (weight := known.tensor()) is not None and weight.is_leaf and weight.grad is not None:
+                self._take_all(known.visit, "weight gradient", [(known.label, weight.grad)])
 
     def close(self) -> None:
         """A graph that outlives the step still holds this object."""
@@ -163,11 +179,11 @@ class Timeline:
                 label = f"{bare_path(path)}.{name}".removeprefix(".")
                 if nn.parameter.is_lazy(weight):  # it has no shape until its module has run
                     self.left_out += 1
-                elif known := self._weights.get(id(weight)):
-                    if known[1] != label and len(self.ties) < MOST_WEIGHTS:
-                        self.ties[label] = known[1]
+                elif (known := self._weights.get(id(weight))) and known.tensor() is weight:
+                    if known.label != label and len(self.ties) < MOST_WEIGHTS:
+                        self.ties[label] = known.label
                 elif weight is not None and len(self._weights) < MOST_WEIGHTS:
-                    self._weights[id(weight)] = (visit, label, weight)
+                    self._weights[id(weight)] = _Weight(visit, label, weakref.ref(module), name)
                     self._take_all(visit, "weight", [(label, weight)])
                 else:
                     self.left_out += weight is not None
