@@ -68,7 +68,7 @@ def first_step(training, link, options):
     with msprobe.attach(training.model, **link) as session:
         outlet, began = session._sink.outlet, time.perf_counter()
         deliver = outlet._deliver
-        outlet._deliver = lambda label, body: (sent.append(sum(map(len, body))), deliver(label, body))
+        outlet._deliver = lambda label, body, *rest: sent.append(sum(map(len, body))) or deliver(label, body, *rest)
         (seconds,) = timed(training, 1)
     checked, seen = session.summary.tally.coverage[:2]
     unjudged = {(row["Operator"], row["Message"]) for row in rows_of(session) if row["status"] == "SKIP"}

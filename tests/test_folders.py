@@ -14,10 +14,10 @@ import msprobe_lite
 from msprobe_lite.cli.commands import app
 from msprobe_lite.dispatch.owners import Owner
 from msprobe_lite.dispatch.spool import Appender, Spool
-from msprobe_lite.records.messages import Goodbye, Hello
+from msprobe_lite.records.messages import Goodbye, Hello, News, encode_message
 from msprobe_lite.records.origin import Origin
 from msprobe_lite.records.result import OutputResult, Result, Status
-from msprobe_lite.records.summary import Tally
+from msprobe_lite.records.summary import Summary, Tally
 from msprobe_lite.report.digest import digest_of
 from msprobe_lite.report.parts import parts_of
 from msprobe_lite.report.run_report import RunReport
@@ -225,6 +225,16 @@ def test_the_spool_goes_on_and_stays_its_owners(tmp_path, harm):
     appender = appender if harm == "folder deleted" else Appender(spool, b"head")
     assert spooled(b"after").read() == b"after"
     assert not list(Spool(out, Owner("server")).inherit())
+
+
+@pytest.mark.parametrize(("files", "is_lost"), [((), True), (("moved/result.csv",), False)])
+def test_a_launcher_notices_that_a_new_server_lacks_the_earlier_verdicts(server, files, is_lost):
+    outlet = Rank(server, job=uuid.uuid4().hex, launcher=True).outlet
+    for summary in (Summary(checked=5, files=("out/result.csv",)), Summary(checked=3, files=files)):
+        outlet._on_note(encode_message(News(summary)))
+    if not is_lost:
+        outlet.summary = Summary()  # this server has no such file
+    assert any("lost earlier verdicts" in problem for problem in outlet.finish(Tally()).tally.problems) == is_lost
 
 
 def test_a_server_whose_folder_is_deleted_counts_the_loss_and_one_that_cannot_write_stops(tmp_path):

@@ -56,7 +56,7 @@ class Server:
 
         self._reactor: Any = reactor
         self._stopping = threading.Event()
-        self.port: int = listener.getsockname()[1]
+        self.port: int = 0 if listener.family == socket.AF_UNIX else listener.getsockname()[1]
         self.desk = Desk(out, devices, policy, owner=Owner(kind, self.port), evidence_bytes=evidence_bytes)
         reception = Reception(lambda send_note: Intake(self.desk, send_note))
         self._frames = FrameServer(reactor, self.desk.submit, reception, connection_limit())

@@ -7,6 +7,7 @@ from types import TracebackType
 
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.records.summary import Summary
+from msprobe_lite.util.text import counted, printable
 
 
 class _UnlessConfigured(logging.Handler):
@@ -14,7 +15,8 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.root.handlers:
-            print(f"msprobe_lite: {self.format(record)}", file=sys.stderr, flush=True)
+            lines = map(printable, self.format(record).split("\n"))  # a traceback keeps its lines
+            print("msprobe_lite: " + "\n".join(lines), file=sys.stderr, flush=True)
 
 
 _HANDLER = _UnlessConfigured()
@@ -35,7 +37,7 @@ def spare_the_traceback() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         if isinstance(error, MsprobeError):
-            print(f"msprobe_lite: {error}", file=sys.stderr)
+            print(f"msprobe_lite: {printable(str(error))}", file=sys.stderr)
         else:
             previous(kind, error, traceback)
 
@@ -45,12 +47,11 @@ def spare_the_traceback() -> None:
 
 def announce_end(summary: Summary, title: str, recorded: bool) -> None:
     from msprobe_lite.report.terminal import print_summary  # rich can wait until the end
-    from msprobe_lite.util.text import counted
 
     if not recorded:
         print_summary(summary, sys.stderr, title)
         return
-    folder = summary.files[0].rpartition("/")[0]
+    folder = printable(summary.files[0].rpartition("/")[0])
     dropped = f" ({summary.dropped:,} dropped)" if summary.dropped else ""
     calls = counted(summary.tally.sent, "call")
     print(f"{title}: recorded {calls}{dropped}; judge them with: msprobe-lite check {folder}", file=sys.stderr)

@@ -1,24 +1,32 @@
 """Starts or joins this host's own server for one output folder.
 
 Its users hold a shared lock on `users`. The server ends when it can take that lock alone, so it outlives none of them
-by long, however they end. It holds a lock on `port` for as long as it lives.
+by long, however they end. It holds a lock on `server`, which names its Unix socket, for as long as it lives.
+All of these are in a folder that only this user can enter.
 """
 
 import contextlib
 import fcntl
 import hashlib
 import os
+import socket
+import stat
 import subprocess
 import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import IO
 
 from msprobe_lite.config.errors import MsprobeError, require_writable
 from msprobe_lite.config.options import AttachOptions
+from msprobe_lite.transport.client import wait_for
 from msprobe_lite.transport.dialing import Address
+from msprobe_lite.util.affinity import widen_affinity
 
 _THREADS = 4
+_END_SECONDS = 5.0
+_OTHER_TMPDIR = "delete it, or set TMPDIR to another folder"
 
 
 class EmbeddedServer:
@@ -33,39 +41,41 @@ class EmbeddedServer:
             self._users = (self._folder / "users").open("a")
             try:
                 fcntl.flock(self._users, fcntl.LOCK_SH)
-                self.address = Address("127.0.0.1", self._running_port() or self._start(settings))
+                self.address = Address(str(self._folder / (self._running_socket() or self._start(settings))))
             except BaseException:
                 self._users.close()
                 raise
 
-    def release(self) -> None:
-        """The last user waits for the server to go, so that nothing is left running in its output folder."""
-        with self._users, contextlib.suppress(OSError), (self._folder / "port").open() as port:
+    def release(self, timeout: float = _END_SECONDS) -> None:
+        """The last user waits for the server to end, so that nothing is left running in its output folder."""
+        path = self._folder / "server"
+        with self._users, contextlib.suppress(BlockingIOError, FileNotFoundError), path.open() as announcement:
             try:
                 fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
             finally:
                 fcntl.flock(self._users, fcntl.LOCK_UN)  # a forked child may still have the file open
-            ended = threading.Thread(target=fcntl.flock, args=(port.fileno(), fcntl.LOCK_SH), daemon=True)
-            with contextlib.suppress(RuntimeError):  # no thread can start while Python shuts down
-                ended.start()
-                ended.join(5)
+            wait_for(lambda: not _is_locked(announcement), min(timeout, _END_SECONDS))
+
+    def last_words(self) -> str:
+        """Returns the last line of the server's log, which says why it has ended."""
+        with contextlib.suppress(FileNotFoundError):
+            return (self._folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+        return ""
 
     def abandon(self) -> None:
         self._users.close()
 
-    def _running_port(self) -> int | None:
-        with contextlib.suppress(FileNotFoundError), (self._folder / "port").open() as port:
-            try:
-                fcntl.flock(port, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return int(port.read())
-        return None
+    def _running_socket(self) -> str:
+        with contextlib.suppress(FileNotFoundError), (self._folder / "server").open() as announcement:
+            # A server that has stopped taking calls has deleted its socket.
+            if _is_locked(announcement) and (self._folder / (name := announcement.read().strip())).is_socket():
+                return name
+        return ""
 
-    def _start(self, settings: list[str]) -> int:
+    def _start(self, settings: list[str]) -> str:
         # A subprocess, because multiprocessing would run the user's script again.
         command = [sys.executable, "-m", "msprobe_lite.service.embedded", *settings]
-        log = self._folder / "log"
-        with log.open("w") as errors:
+        with (self._folder / "log").open("w") as errors:
             server = subprocess.Popen(
                 command,
                 cwd=self._folder,
@@ -75,16 +85,24 @@ class EmbeddedServer:
                 stderr=errors,
                 start_new_session=True,  # Ctrl-C is for the training job, which then collects its verdicts
             )
+        widen_affinity(server.pid)
+        threading.Thread(target=server.wait, name="msprobe-reaper", daemon=True).start()
         assert server.stdout is not None
         with server.stdout:
-            port = next((line for line in server.stdout if line.strip().isdigit()), None)
-        threading.Thread(target=server.wait, daemon=True).start()
-        if port is None:
-            cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            name = next((line.strip() for line in server.stdout if line.endswith(b".sock\n")), None)
+        if name is None:
             raise MsprobeError(
-                f"cannot start a server on this machine ({cause}); name one with server=, or use record="
+                f"cannot start a server on this machine ({self.last_words()}); name one with server=, or use record="
             )
-        return int(port)
+        return name.decode()
+
+
+def _is_locked(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def _own_references() -> tuple[str, ...]:
@@ -96,13 +114,32 @@ def _own_references() -> tuple[str, ...]:
 
 
 def _meeting_place(settings: list[str]) -> Path:
-    key = hashlib.sha256(os.fsencode("\0".join(settings))).hexdigest()[:16]
-    home = Path(tempfile.gettempdir()) / f"msprobe-lite-{os.getuid()}"
-    home.mkdir(mode=0o700, exist_ok=True)
-    if home.lstat().st_uid != os.getuid():
-        raise MsprobeError(f"{home} belongs to another user; set TMPDIR to a folder of your own")
-    (home / key).mkdir(exist_ok=True)
+    # Hosts may share TMPDIR, but not a socket.
+    key = hashlib.sha256(os.fsencode("\0".join([socket.gethostname(), *settings]))).hexdigest()[:16]
+    home = Path(tempfile.gettempdir()).absolute() / f"msprobe-lite-{os.geteuid()}"
+    for folder in (home, home / key):
+        _make_private(folder)
+    for entry in (home / key).iterdir():  # others may have put them there while the folder was open
+        with contextlib.suppress(FileNotFoundError):
+            _require_own(entry)
     return home / key
+
+
+def _make_private(folder: Path) -> None:
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    _require_own(folder)
+    folder.chmod(0o700)
+    if (mode := folder.stat().st_mode) & 0o077 or not stat.S_ISDIR(mode):
+        raise MsprobeError(f"{folder} cannot be made a private folder; {_OTHER_TMPDIR}")
+
+
+def _require_own(path: Path) -> None:
+    found = path.lstat()
+    if found.st_uid != os.geteuid():
+        raise MsprobeError(f"{path} belongs to another user; set TMPDIR to a folder of your own")
+    if stat.S_ISLNK(found.st_mode):
+        raise MsprobeError(f"{path} is a symbolic link, which may lead to a shared folder; {_OTHER_TMPDIR}")
 
 
 def _server_environment() -> dict[str, str]:

@@ -1,23 +1,24 @@
 """Joins the capture layer to an outlet."""
 
-import atexit
-import contextlib
 import logging
-import multiprocessing.util
-import os
-import signal
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from traceback import walk_stack
 
+from msprobe_lite.capture import interrupts
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.call_codec import encode_call
+from msprobe_lite.records.messages import Hello
 from msprobe_lite.records.summary import Tally
 from msprobe_lite.records.values import Values
+from msprobe_lite.session.exiting import CloseAtExit
 from msprobe_lite.session.identity import new_hello
 from msprobe_lite.session.outlets import Outlet, open_outlet
+from msprobe_lite.util.affinity import remember_allowed_cpus
 
 log = logging.getLogger(__name__)
 
@@ -26,87 +27,88 @@ class OutletSink:
     """Connects when asked to, or else when it is first needed. From then on `close` is called at exit."""
 
     def __init__(self, options: AttachOptions, close: Callable[[], None]) -> None:
-        self._options, self._close = options, close
-        self._lock = threading.Lock()
-        self._users: set[int] = set()
+        remember_allowed_cpus()
+        self._options, self._at_exit = options, CloseAtExit(close)
+        self._connecting = threading.RLock()
         self._may_connect = True
+        self._hello: Hello | None = None
+        self._released: Outlet | None = None
         self.outlet: Outlet | None = None
 
     @property
     def suspects(self) -> Mapping[int, str]:
-        return self.outlet.suspects if self.outlet else {}
+        return outlet.suspects if (outlet := self.outlet) else {}
+
+    @property
+    def sent(self) -> int:
+        """The exact number of calls that `send` has taken, including any that it then left with an exception."""
+        return outlet.sent if (outlet := self.outlet or self._released) else 0
 
     def connect(self) -> None:
-        self._may_connect = False
-        self.outlet = open_outlet(self._options, new_hello(self._options.run, current_rank(), role=self._options.role))
-        atexit.register(self._close)
-        self._finalizer = _close_when_a_child_ends(self._close)
+        # After an interruption the same client tries again, so the server does not wait for the first.
+        self._hello = self._hello or new_hello(self._options.run, current_rank(), role=self._options.role)
+        try:
+            outlet = open_outlet(self._options, self._hello)
+        except MsprobeError as error:
+            cause: BaseException | None = error
+            while cause and not interrupts.is_users(cause):  # a handler's TimeoutError passes for a file's OSError
+                cause = cause.__context__
+            if cause:
+                raise cause from None
+            raise
+        if self._may_connect:
+            self._at_exit.register()
+            self.outlet = outlet
+        else:  # another thread has closed the session meanwhile
+            outlet.finish(Tally(), 0)
 
     def has_room(self, nbytes: int) -> bool:
-        with self._in_use() as outlet:
-            return outlet is not None and outlet.has_room(nbytes)
+        return (outlet := self._connected()) is not None and outlet.has_room(nbytes)
 
     def send(self, call: Call) -> None:
-        with self._in_use() as outlet:
-            if outlet:
-                outlet.send(lambda sequence: encode_call(call, sequence), call.origin.rank, call.origin.step)
+        if outlet := self._connected(call.device.type):
+            outlet.send(lambda sequence: encode_call(call, sequence), call.origin.rank, call.origin.step)
 
     def send_values(self, values: Values, numbers: bytes) -> None:
-        with self._in_use() as outlet:
-            if outlet:
-                outlet.send_values(values, numbers)
+        if outlet := self._connected():
+            outlet.send_values(values, numbers)
 
     def end_step(self, tally: Callable[[], Tally]) -> None:
-        with self._in_use() as outlet:
-            if outlet:
-                outlet.end_step(tally)
+        if outlet := self._connected():
+            outlet.end_step(tally)
+
+    def limit_waits(self, timeout: float | None) -> None:
+        """Call this first in `close`. The timeout also holds for a close that is deferred to the exit."""
+        if timeout is not None and (outlet := self.outlet):
+            outlet.limit_waits(timeout)
 
     def defers_close(self) -> bool:
-        """A signal handler that has interrupted us cannot use the outlet. The close at exit then does the rest."""
-        return threading.get_ident() in self._users
+        """Whether a signal handler has interrupted a method of this sink. The close at exit then does the rest."""
+        return any(frame.f_code in _SENDING for frame, _ in walk_stack(sys._getframe()))
 
     def release(self) -> Outlet | None:
-        outlet, self.outlet, self._may_connect = self.outlet, None, False
-        if outlet:
-            atexit.unregister(self._close)
-            self._finalizer.cancel()
+        self._may_connect, self._released = False, self.outlet or self._released
+        outlet, self.outlet = self.outlet, None
+        self._at_exit.cancel()
         return outlet
 
-    @contextlib.contextmanager
-    def _in_use(self) -> Iterator[Outlet | None]:
-        self._users.add(threading.get_ident())
-        try:
-            with self._lock:
-                if self._may_connect:
+    def _connected(self, device_type: str = "cpu") -> Outlet | None:
+        if self._may_connect and self.outlet is None:
+            with self._connecting:
+                if self._may_connect and self.outlet is None:
                     self._connect_or_warn()
-            yield self.outlet
-        finally:
-            self._users.discard(threading.get_ident())
+        if outlet := self.outlet:
+            self._at_exit.stay_ahead(device_type)
+        return outlet
 
     def _connect_or_warn(self) -> None:
         try:
             self.connect()
         except MsprobeError as error:
+            self._may_connect = False
             log.warning("%s; this process goes unchecked", error)
 
 
-def _close_when_a_child_ends(close: Callable[[], None]) -> multiprocessing.util.Finalize:
-    """A child of multiprocessing ends without running atexit, and a pool ends its idle workers with SIGTERM."""
-
-    def close_and_end(number: int, _frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)
-        close()
-        os.kill(os.getpid(), number)
-
-    def close_on_the_way_out() -> None:
-        # The pool's signal follows its request to leave, and must not cut this close short.
-        if signal.getsignal(signal.SIGTERM) is close_and_end:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        close()
-
-    # Outside a pool, a handler could keep a stuck process alive.
-    in_pool = "PoolWorker" in multiprocessing.current_process().name
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if in_pool and on_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, close_and_end)
-    return multiprocessing.util.Finalize(None, close_on_the_way_out, exitpriority=100)
+_SENDING = {
+    each.__code__ for each in (OutletSink.has_room, OutletSink.send, OutletSink.send_values, OutletSink.end_step)
+}

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from OpenSSL import SSL
-from twisted.internet.interfaces import IHandshakeListener
+from twisted.internet.interfaces import IHandshakeListener, IUNIXTransport
 from twisted.internet.protocol import Protocol
 from zope.interface import implementer  # type: ignore[import-untyped]
 
@@ -55,8 +55,9 @@ class Connection(Protocol):
 
     def connectionMade(self) -> None:
         self._tcp = getattr(self.transport, "transport", self.transport)  # beneath TLS, if there is any
-        self._tcp.setTcpNoDelay(True)
-        self._tcp.setTcpKeepAlive(True)
+        if not IUNIXTransport.providedBy(self._tcp):
+            self._tcp.setTcpNoDelay(True)
+            self._tcp.setTcpKeepAlive(True)
         self._tcp.bufferSize = _LEAST_READ_BYTES
         self._tcp.registerProducer(self, True)
         self._is_ready = self._tcp is self.transport

@@ -1,27 +1,39 @@
 """Opens one connection to the server, and explains a failure in one line."""
 
+import os
 import socket
 import ssl
 import time
 from collections.abc import Callable
 from typing import NamedTuple
+from urllib.parse import quote, unquote_to_bytes
 
-from msprobe_lite.transport.errors import Damaged, LinkError, Refused, Revoked, Unreachable
+from msprobe_lite.transport.errors import Damaged, Gone, LinkError, Refused, Revoked, Unreachable
 from msprobe_lite.transport.frames import Label, Note, Reply, ReplyDecoder, Word, frame_header
 from msprobe_lite.transport.tls import COPY_ADVICE
 
 CONNECT_SECONDS = 6.0
 DEFAULT_PORT = 8000
 _NAME_MISMATCH = (62, 64)  # X509_V_ERR_HOSTNAME_MISMATCH, X509_V_ERR_IP_ADDRESS_MISMATCH
+_LOCAL = "unix:"
+_MOST_SOCKET_PATH_BYTES = 103
 _CHECK_ADDRESS = "check the host and port against the server's 'listening' line"
 
 
 class Address(NamedTuple):
+    """A host and a TCP port, or the absolute path of a Unix socket and 0."""
+
     host: str
-    port: int
+    port: int = 0
+
+    @property
+    def is_local(self) -> bool:
+        return self.host.startswith("/")
 
     @classmethod
     def parse(cls, text: str) -> "Address":
+        if text.startswith(f"{_LOCAL}/"):
+            return cls(os.fsdecode(unquote_to_bytes(os.fsencode(text.removeprefix(_LOCAL)))))
         host, colon, port = text.rpartition(":")
         if not colon or text.endswith("]"):
             host, port = text, str(DEFAULT_PORT)
@@ -31,6 +43,8 @@ class Address(NamedTuple):
         return cls(host.strip("[]"), int(port))
 
     def __str__(self) -> str:
+        if self.is_local:
+            return _LOCAL + quote(os.fsencode(self.host))
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
@@ -43,20 +57,39 @@ def dial(address: Address, tls: ssl.SSLContext | None, hello: bytes, on_note: Ca
     """Returns once the server has accepted `hello`, which is frame 0 of every connection."""
     stream = None
     try:
-        stream = socket.create_connection(address, timeout=CONNECT_SECONDS)
-        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if tls is not None:
+        if address.is_local:
+            stream = socket.socket(socket.AF_UNIX)
+            _connect_locally(stream, address.host)
+        else:
+            stream = socket.create_connection(address, timeout=CONNECT_SECONDS)
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if tls is not None and not address.is_local:
             stream = tls.wrap_socket(stream, server_hostname=address.host)
         connection = Connection(stream, ReplyDecoder())
         _greet(connection, hello, on_note)
     except (OSError, UnicodeError, LinkError) as error:
         if stream is not None:
             stream.close()
+        if address.is_local and isinstance(error, ConnectionRefusedError | FileNotFoundError):
+            raise Gone(f"cannot connect to {address}: that local server has ended, or is on another host") from None
         is_silent = isinstance(error, TimeoutError) or (stream is None and isinstance(error, OSError))
         raise (Unreachable if is_silent else LinkError)(
             f"cannot connect to {address}: {_explain(error, address, tls is not None)}"
         ) from None
     return connection
+
+
+def _connect_locally(stream: socket.socket, path: str) -> None:
+    stream.settimeout(CONNECT_SECONDS)
+    if len(os.fsencode(path)) <= _MOST_SOCKET_PATH_BYTES:
+        stream.connect(path)
+        return
+    # The kernel takes no longer address, so the folder is named by a descriptor.
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        stream.connect(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+    finally:
+        os.close(folder)
 
 
 def _greet(connection: Connection, hello: bytes, on_note: Callable[[bytes], None]) -> None:
@@ -82,6 +115,10 @@ def _greet(connection: Connection, hello: bytes, on_note: Callable[[bytes], None
 
 def _explain(error: Exception, address: Address, with_tls: bool) -> str:
     match error:
+        case PermissionError() if address.is_local:
+            return "a local server admits only the user who started it"
+        case OSError() if address.is_local:
+            return f"the local server does not answer ({error.strerror or type(error).__name__})"
         case socket.gaierror() | UnicodeError():
             return "the host name is unknown; check its spelling, or use the server's IP address"
         case ConnectionRefusedError():

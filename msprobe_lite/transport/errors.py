@@ -19,3 +19,7 @@ class Damaged(LinkError):
 
 class Unreachable(LinkError):
     """Nothing answers there, which may pass."""
+
+
+class Gone(LinkError):
+    """A local server has ended. No other server will have its address."""

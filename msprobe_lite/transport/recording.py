@@ -4,31 +4,45 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from msprobe_lite.transport.frames import Bytes, Label, frame_header
+from msprobe_lite.transport.frames import Bytes, Label
+from msprobe_lite.transport.outbox import Frame, Outbox
 
 SUFFIX = ".msprobe"
 
 
-class Recording:
+class Recording(Outbox):
+    """Each frame has a fixed place in the file, so a write that was interrupted or failed can simply be repeated."""
+
     def __init__(self, path: Path, hello: bytes) -> None:
         self.path = path
         # Unbuffered, so that a killed process loses no whole frame and a forked one has nothing to flush.
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o640)
-        self._size = 0
-        self.send(Label(0), [hello])
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o640)
+        self._written = Frame(Label(-1), None)
+        super().__init__(self._written)
+        super().send(Label(0), [hello], is_call=False)
+        self.flush()
 
-    def send(self, label: Label, body: Sequence[Bytes]) -> None:
-        """Writes the whole frame or none of it."""
-        parts = [frame_header(label, body), *body]
+    def send(self, label: Label, body: Sequence[Bytes], is_call: bool = True) -> bool:
+        """Raises `OSError`, and takes nothing, while an earlier frame still cannot be written."""
+        self.flush()
+        is_taken = super().send(label, body, is_call)
         try:
-            for part in parts:
+            self.flush()
+        except OSError as error:
+            if error.errno is None:  # from a signal handler, such as a TimeoutError
+                raise
+        return is_taken
+
+    def flush(self) -> None:
+        while (frame := self._written.next) is not None:
+            position = frame.total_size - frame.size
+            for part in frame.parts():
                 rest = memoryview(part)
                 while rest:
-                    rest = rest[os.write(self._descriptor, rest) :]
-        except BaseException:
-            os.ftruncate(self._descriptor, self._size)
-            raise
-        self._size += sum(map(len, parts))
+                    count = os.pwrite(self._descriptor, rest, position)
+                    rest, position = rest[count:], position + count
+            frame.body, self._written = None, frame
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        descriptor, self._descriptor = self._descriptor, -1
+        os.close(descriptor)

@@ -46,6 +46,14 @@ def bind(host: str, port: int, host_flag: str = "--host", flag: str = "--port") 
         raise LinkError(advice.get(error.errno or 0, fallback)) from None
 
 
+def bind_locally(name: str) -> socket.socket:
+    """A listening Unix socket in the working directory, which decides who can reach it."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(name)
+    listener.listen(1024)
+    return listener
+
+
 def connection_limit() -> int:
     """Takes the open files that it needs, as far as this process may."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -86,7 +94,7 @@ class FrameServer(Factory):
         listener.close()
 
     def buildProtocol(self, addr: Any) -> Protocol:
-        return Connection(self, str(addr.host).removeprefix("::ffff:"))
+        return Connection(self, str(getattr(addr, "host", "this host")).removeprefix("::ffff:"))
 
     def admit(self, connection: Connection) -> None:
         """Peers that never say hello displace each other, and no client."""
