@@ -5,6 +5,7 @@ import io
 import json
 import re
 
+import pandas
 import pytest
 import torch
 from support import SAMPLES, call_of, read_csv, run, tampered
@@ -154,6 +155,39 @@ def test_rows_in_another_order_and_names_that_repeat(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("reading", "writing"),
+    [({}, {}), ({"skipinitialspace": True}, {"index": False}), ({"na_values": " "}, {"sep": ";", "decimal": ","})],
+)
+def test_a_file_that_went_through_pandas(tmp_path, reading, writing):
+    for path in (NPU, GPU):
+        pandas.read_csv(path, **reading).to_csv(tmp_path / path.name, **writing)
+    clean = join(tmp_path).verdicts
+    assert join(tmp_path, tmp_path / NPU.name).verdicts == clean
+    assert join(tmp_path, tmp_path / NPU.name, tmp_path / GPU.name).verdicts == clean
+
+
+def test_sorted_rows_whose_names_repeat_are_paired_by_step_or_not_at_all(tmp_path):
+    header, *npu = table(NPU)
+    # In the second step the GPU is as bad as the NPU.
+    steps = {"npu": [npu, npu], "gpu": [table(GPU)[1:], npu]}
+
+    def verdicts(has_step):
+        paths = []
+        for side, parts in steps.items():
+            rows = [[*row, step] for step, part in enumerate(parts) for row in part]
+            rows = sorted(rows, key=lambda row: (row[0], -row[-1])) if side == "gpu" else rows
+            paths.append(saved(tmp_path / side, [[*header, "Step" if has_step else "note"], *rows]))
+        return {
+            name: [(row[1], "were sorted" in row[3]) for row in table(join(tmp_path, *paths).result) if row[0] == name]
+            for name in ("Torch.sum.0", "Torch.exp.0")
+        }
+
+    unaffected = {"Torch.exp.0": [("pass", False)] * 2}
+    assert verdicts(True) == {"Torch.sum.0": [("error", False), ("pass", False)]} | unaffected
+    assert verdicts(False) == {"Torch.sum.0": [("SKIP", True)] * 2} | unaffected
+
+
+@pytest.mark.parametrize(
     ("make", "words"),
     [
         (lambda path: THEIRS / "npu_result.csv", "is a summary"),
@@ -165,6 +199,7 @@ def test_rows_in_another_order_and_names_that_repeat(tmp_path):
         (lambda path: saved(path, table(NPU), "utf-16-le"), "UTF-16 with a BOM"),
         (lambda path: saved(path, [], above="PK\x03\x04\x14\x00"), "save a workbook as CSV"),
         (lambda path: saved(path, table(NPU)[:1]), "no rows"),
+        (lambda path: saved(path, table(NPU)[::-1]), "line 1: a row is above the header"),
         (lambda path: saved(path, [row[:11] + row[12:] for row in table(NPU)]), "lacks the column 均方根误差 (RMSE)"),
         (lambda path: saved(path, [row + row[11:12] for row in table(NPU)]), "均方根误差` twice"),
         (lambda path: saved(path, [*table(NPU)[:2], table(NPU)[2][:9]]), "line 5: it ends after 9 cells"),

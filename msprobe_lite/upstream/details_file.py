@@ -1,11 +1,13 @@
-"""Reads a two-way details file: upstream's or ours, as it was written or as a spreadsheet saved it."""
+"""Reads a two-way details file: upstream's or ours, as it was written or as a spreadsheet or pandas saved it."""
 
+import contextlib
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.result import Status
@@ -13,7 +15,6 @@ from msprobe_lite.report import headers
 from msprobe_lite.util.text import UnreadableFile, read_text
 
 MAX_BYTES = 512 << 20
-_MOST_TITLE_LINES = 50
 _ADVICE = "give an accuracy_checking_details_*.csv"
 _STATUSES = {status.word.lower(): status for status in Status}
 _NAME = re.compile(r"(?P<call>\w+\.(?P<api>\S+)\.\d+)\.(?P<direction>forward|backward)\.output\.\d+", re.IGNORECASE)
@@ -22,15 +23,21 @@ _DTYPE = re.compile(r"torch\.\w+|<class '\w+'>|")
 
 
 def _plain(header: str) -> str:
-    return re.sub(r"[\s_]+", "", header).lower()
+    return re.sub(r"[\s_\ufeff]+", "", header).lower()
 
 
 # What we call each column, by the names that it may have.
 _COLUMNS = {
-    **{_plain(name): name for name in ("API Name", "DEVICE Dtype", "Shape", "Status", "Message", "Ladder")},
+    **{_plain(name): name for name in ("API Name", "DEVICE Dtype", "Shape", "Status", "Message", "Ladder", "Step")},
     **{_plain(name): figure for figure, header in headers.TWO_WAY.items() for name in header},
 }
 _REQUIRED = ("API Name", "DEVICE Dtype", "Shape", *headers.TWO_WAY, "Status")
+# Figures that are measured together: a row has all of a group, or none.
+_GROUPS = (
+    ("ulp_mean", "ulp_share"),
+    ("small_fail_rate", "rmse", "max_rel", "mean_rel"),
+    ("rel_fail_rate", "abs_fail_rate"),
+)
 
 
 class Row(NamedTuple):
@@ -47,19 +54,21 @@ class Row(NamedTuple):
     message: str
     # Otherwise its figures have upstream's bugs in them.
     is_ours: bool
+    # Only our files have it.
+    step: int | None
 
 
 def read_details(path: Path) -> list[Row]:
     """Raises `FormatError` with the cause, and the line if it has one."""
     lines = io.StringIO(_text_of(path), newline="")
-    header, delimiter, above = _find_header(path, lines)
+    header, dialect, above = _find_header(path, lines)
     columns = [_COLUMNS.get(_plain(name), "") for name in header]
     _require_columns(path, header, columns)
-    reader, rows, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), [], above + 1
+    reader, rows, line = csv.reader(lines, **dialect, strict=True), [], above + 1
     try:
         for cells in reader:
             # A header comes again where files were put end to end.
-            if any(map(str.strip, cells)) and [cell.lstrip("\ufeff") for cell in cells] != header:
+            if any(map(str.strip, cells)) and [cell.replace("\ufeff", "") for cell in cells] != header:
                 rows.append(_row(columns, cells))
             line = above + reader.line_num + 1
     except (ValueError, csv.Error) as error:
@@ -77,13 +86,24 @@ def _text_of(path: Path) -> str:
         raise FormatError(f"{error}; {_ADVICE}, and save a workbook as CSV UTF-8 first") from None
 
 
-def _find_header(path: Path, lines: Iterator[str]) -> tuple[list[str], str, int]:
-    """With its delimiter and the number of its line."""
-    for number, line in zip(range(1, _MOST_TITLE_LINES + 2), lines, strict=False):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            if len(cells) > 1 and "apiname" in map(_plain, cells):
-                return cells, delimiter, number
+def _find_header(path: Path, lines: Iterator[str]) -> tuple[list[str], dict[str, Any], int]:
+    """Return the header's cells, the options for `csv.reader`, and the number of its line. Titles may be above it."""
+    first_row = 0
+    for number, whole in enumerate(lines, 1):
+        line = whole[:10_000].replace("\ufeff", "")
+        if "apiname" not in _plain(line):
+            first_row = first_row or number * (".output." in line and ("forward" in line or "backward" in line))
+            continue
+        with contextlib.suppress(csv.Error):
+            found = csv.Sniffer().sniff(line, delimiters=",;\t|")
+            dialect: dict[str, Any] = {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
+            if "apiname" in map(_plain, cells := next(csv.reader([line], **dialect))):
+                if first_row:
+                    raise FormatError(
+                        f"{path}, line {first_row}: a row is above the header, which was sorted to line {number}; "
+                        "move the header to the top"
+                    )
+                return cells, dialect, number
     raise FormatError(f"{path} has no header with the column `API Name`; {_ADVICE}")
 
 
@@ -118,7 +138,25 @@ def _row(columns: list[str], cells: list[str]) -> Row:
     shape = tuple(map(int, re.findall(r"\d{1,19}", given["Shape"])))
     figures = {figure: _number(given[figure]) for figure in headers.TWO_WAY if given[figure]}
     message, place = " ".join(given.get("Message", "").split()), (name["api"].lower(), name["direction"].lower())
-    return Row(name[0], name["call"], *place, dtype, shape, figures, status, message, "Ladder" in given)
+    step = re.fullmatch(r"(\d{1,19})([.,]0*)?", given.get("Step", ""))
+    row = Row(
+        name[0], name["call"], *place, dtype, shape, figures, status, message, "Ladder" in given, step and int(step[1])
+    )
+    as_written = {column: cell for column, cell in zip(columns, cells, strict=False) if column in headers.TWO_WAY}
+    return row._replace(figures=figures | dict.fromkeys(_blanked_nans(row, as_written), math.nan))
+
+
+def _blanked_nans(row: Row, cells: dict[str, str]) -> list[str]:
+    """Return the figures that were NaN before pandas, which saves NaN as an empty cell."""
+    empty = [figure for figure, cell in cells.items() if not cell]
+    if any(map(str.isspace, cells.values())):  # an unused cell still has its space
+        return empty
+    # The spaces were trimmed too, so the rest of the row must tell which figures were measured.
+    measured = {figure for group in _GROUPS if row.figures.keys() & group for figure in group}
+    failed_on_values = row.status is Status.ERROR and row.figures and "float" in row.dtype
+    if failed_on_values and row.figures.get("cosine", 1) > 0.99 and "zero" not in row.message.lower():
+        measured.add("max_abs")
+    return [figure for figure in empty if figure in measured]
 
 
 def _number(cell: str) -> float:

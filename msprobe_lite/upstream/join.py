@@ -1,7 +1,7 @@
 """Upstream's `api_precision_compare`: the three-way verdict, from the two-way details of an NPU and of a GPU."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,6 +21,12 @@ _TOO_STRICT = {
     ("benchmark", torch.bfloat16): "small_fail_rate",
     ("benchmark", torch.float16): "small_fail_rate",
 }
+# In a sorted file, each row is tried with all the GPU's rows of its name, up to this many.
+_MOST_PARTNERS = 64
+_SORTED = (
+    "its name repeats and the rows were sorted, so its row in the GPU's file is not known; "
+    "join the files as they were written"
+)
 
 
 class Verdict(NamedTuple):
@@ -46,10 +52,46 @@ def _with_turns(rows: Iterable[Row]) -> Iterator[tuple[tuple[str, int], Row]]:
 
 
 def join_rows(npu: Sequence[Row], gpu: Sequence[Row]) -> tuple[list[Joined], list[Row]]:
-    """Also returns the GPU's rows that the NPU lacks."""
+    """Pair the rows by name, and judge each. Also returns the GPU's rows that the NPU lacks."""
+    npu, gpu = _by_step(npu), _by_step(gpu)
     partners = dict(_with_turns(gpu))
-    joined = [Joined(row, key[1], _verdict(row, partners.pop(key, None))) for key, row in _with_turns(npu)]
+    namesakes = defaultdict(list)
+    if _was_sorted(npu) or _was_sorted(gpu):
+        for (name, _), row in partners.items():
+            namesakes[name].append(row)
+    repeats = Counter(row.name.lower() for row in npu)
+    joined = []
+    for (name, turn), row in _with_turns(npu):
+        verdict, others = _verdict(row, partners.pop((name, turn), None)), namesakes.get(name, [])
+        # With fewer rows on the GPU, this one may have had no partner.
+        if others and _depends_on_partner(row, [*others, None] if repeats[name] > len(others) else others):
+            verdict = Verdict(Status.SKIP, _SORTED, lacks_partner=True)
+        joined.append(Joined(row, turn, verdict))
     return joined, list(partners.values())
+
+
+def _was_sorted(rows: Sequence[Row]) -> bool:
+    """As written, a file is one step after another, and no name comes twice in a step. Returns whether it is not."""
+    names = [row.name.lower() for row in rows]
+    steps, seen = 1, set[str]()
+    for name in names:
+        if name in seen:
+            steps, seen = steps + 1, set()
+        seen.add(name)
+    return steps > max(Counter(names).values())
+
+
+def _by_step(rows: Sequence[Row]) -> Sequence[Row]:
+    """Undo a sort, if the file has our `Step` column and that tells the rows of one name apart."""
+    keys = [(row.name.lower(), row.step) for row in rows]
+    is_needed = len({name for name, _ in keys}) < len(keys) == len(set(keys))
+    return sorted(rows, key=lambda row: row.step or 0) if is_needed else rows
+
+
+def _depends_on_partner(row: Row, partners: Sequence[Row | None]) -> bool:
+    if len(partners) > _MOST_PARTNERS:
+        return True
+    return len(partners) > 1 and len({_verdict(row, partner).status for partner in partners}) > 1
 
 
 def _verdict(npu: Row, gpu: Row | None) -> Verdict:
