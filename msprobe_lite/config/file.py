@@ -11,6 +11,7 @@ from typing import Any
 from msprobe_lite.config import values
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.records.policy import KnownIssue, Scope, Tolerance
+from msprobe_lite.upstream.api_lists import doubts_about
 from msprobe_lite.upstream.config_json import Reading, Side
 from msprobe_lite.util.text import UnreadableFile, read_text
 
@@ -125,12 +126,18 @@ def load(path: Path, side: Side = "attach") -> Config:
         if not are_tables or name not in SECTIONS:
             raise MsprobeError(f"{path}: there is no section [{name}]; {_suggestion(name, SECTIONS)}")
         sections[name] = [_section(path, name, table) for table in tables]
+    doubts = (
+        f"{path}: in [[{name}]], {doubt}"
+        for name in _REQUIRED
+        for entry in sections[name]
+        for doubt in doubts_about(entry["operator"])
+    )
     return Config(
         attach=next(iter(sections["attach"]), {}),
         server=next(iter(sections["server"]), {}),
         tolerances=tuple(Tolerance(**entry) for entry in sections["tolerance"]),
         known_issues=tuple(KnownIssue(**entry) for entry in sections["known_issue"]),
-        notes=() if any(map(any, sections.values())) else (f"{path} sets nothing",),
+        notes=tuple(doubts) if any(map(any, sections.values())) else (f"{path} sets nothing",),
     )
 
 

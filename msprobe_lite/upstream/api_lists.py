@@ -1,9 +1,10 @@
 """Upstream's lists name Python functions, and a dispatch mode sees the operators beneath them."""
 
 import difflib
+import fnmatch
 import importlib.util
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -93,6 +94,8 @@ _BENEATH = {
     for functions, _, operators in (row.partition(":") for row in _ROWS.strip().splitlines())
     for function in functions.split()
 }
+# Parts of the names of torch_npu's operators, of collectives, and of Python's operator methods.
+_NOT_IN_ATEN = "npu|all_?(reduce|gather|to_?all)|reduce_scatter|^(broadcast|reduce)_?$|^__"
 _FORMS = ("", "_forward", "_backward", "_backward_data", "_grad")
 _SYMBOLS = "add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|matmul|eq|ne|lt|le|gt|ge|getitem|setitem"
 # As in `Functional.linear.0.forward`. All but the function may be left out.
@@ -137,6 +140,29 @@ def _doubt_about(function: str, operators: list[str], is_part: bool) -> str:
     return f"{function} has no operator of its own to pick" + (f" (did you mean {close[0]}?)" if close else "")
 
 
+def doubts_about(patterns: Sequence[str]) -> list[str]:
+    """Return a sentence for each operator pattern that, as far as torch's own list shows, will match no call.
+
+    Nothing is known here of operators outside aten, so a pattern that names another namespace gets none.
+    """
+    stock, doubts = _stock_operators(), []
+    names = {}
+    for pattern in (alternative for each in patterns for alternative in each.split("|")):
+        match = re.fullmatch(r"(?:aten(?:::|\.)([^.:]+)(?:\..*)?|([^.:]+))", pattern.lower())
+        if stock and match and not re.search(_NOT_IN_ATEN, pattern.lower()):
+            names[pattern] = match[1] or match[2]
+    for pattern, name in names.items():
+        beneath = _BENEATH.get(name, [name])
+        if name not in beneath and not stock.get(name):
+            if not any(fnmatch.filter(beneath, other) for other in names.values()):
+                doubts.append(f"`{pattern}` matches no call under attach, where it runs as {', '.join(beneath)}")
+        elif not fnmatch.filter([*stock, *_BENEATH], name):
+            close = difflib.get_close_matches(name.strip("*"), [*filter(stock.get, stock)], 3, 0.7)
+            advice = f"did you mean `{'` or `'.join(close)}`?" if close else "write one of your own with its namespace"
+            doubts.append(f"`{pattern}` matches none of torch's operators; {advice}")
+    return doubts
+
+
 def _operators_of(function: str) -> list[str]:
     if dunder := re.fullmatch(rf"__([ri]?)({_SYMBOLS})__", function):
         function = "rsub" if function == "__rsub__" else dunder[2] + "_" * (dunder[1] == "i")
@@ -167,8 +193,10 @@ def translate(entries: Iterable[str], *, as_parts: bool = False, sparing: Iterab
         beneath = dict.fromkeys(name for known in (function, *alike) for name in _operators_of(known))
         operators = [name for name in beneath if name not in spared]
         # Upstream's own clients and dumps do name the function.
-        patterns += [f"*::{function.replace('.', '_')}"] * (function not in spared) + _patterns(operators)
-        patterns += [f"*::{'*' * (not call['kind'])}{function}*"] * is_part
+        spellings = [f"*::{function.replace('.', '_')}"] * (function not in spared) + _patterns(operators)
+        spellings += [f"*::{'*' * (not call['kind'])}{function}*"] * is_part
+        # One pattern for each entry, so that it counts as matched if any of its spellings is.
+        patterns += ["|".join(dict.fromkeys(spellings))] if spellings else []
         if call["which"]:
             remarks.append(f"{entry} is taken as every call of {function}")
         if doubt := _doubt_about(function, list(beneath), is_part):

@@ -36,7 +36,7 @@ class Reading:
         self._unread = _flat(content)
         if not self._unread.keys() & {"task", "rank", "step"} and not content.keys() & _SWITCHES.keys():
             raise ValueError("it has none of the keys of mindstudio-probe's config.json, such as `task` or `run_ut`")
-        task = self._unread["task"] = str(content.get("task", "tensor")).strip().lower()
+        task = self._unread["task"] = halfwidth(str(content.get("task", "tensor"))).strip().lower()
         if side == "attach":
             self._for_attach("statistics" if task == "statistics" else "tensor")
         else:
