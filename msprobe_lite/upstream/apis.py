@@ -15,6 +15,7 @@ from msprobe_lite.bench_functions import Reference, reference_for
 from msprobe_lite.compare.replay import CannotJudge
 from msprobe_lite.operators import kinds, schemas
 from msprobe_lite.operators.names import bare_name, families, namespace
+from msprobe_lite.records.result import SkipCause
 
 Function = Callable[..., Any]
 
@@ -111,10 +112,14 @@ def functions_named(op: str) -> list[Function]:
     if found := _table().get((kind, name)):
         return found
     if reason := _NOT_REPLAYED.get(kind) or _REASONS.get(name):
-        raise CannotJudge(reason)
+        raise CannotJudge(reason, SkipCause.NO_REFERENCE if kind in _NOT_REPLAYED else SkipCause.NO_VALUES)
     if kind == "npu" or name.startswith(("npu_", "_npu_")):
-        raise CannotJudge("there is no reference for this operator; @msprobe.bench registers one")
-    raise CannotJudge(f"torch {torch.__version__} has no function of that name that only computes")
+        raise CannotJudge(
+            "there is no reference for this operator; @msprobe.bench registers one", SkipCause.NO_REFERENCE
+        )
+    raise CannotJudge(
+        f"torch {torch.__version__} has no function of that name that only computes", SkipCause.NO_REFERENCE
+    )
 
 
 def fused_operator(op: str) -> tuple[str, Reference] | None:
@@ -140,5 +145,5 @@ def by_name(op: str, reference: Reference, args: list[Any], kwargs: dict[str, An
     names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "reading"]
     names += _FURTHER_POSITIONS.get(bare_name(op), ())
     if any(value is not None for value in args[len(names) :]):
-        raise CannotJudge(f"the reference models only its first {len(names)} arguments")
+        raise CannotJudge(f"the reference models only its first {len(names)} arguments", SkipCause.NO_REFERENCE)
     return dict(zip(names, args, strict=False)) | kwargs

@@ -11,6 +11,7 @@ from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.call import Call, Snapshot, leaves
 from msprobe_lite.records.call_codec import memory_of
 from msprobe_lite.records.origin import Device
+from msprobe_lite.records.result import SkipCause
 from msprobe_lite.upstream.apis import NO_CAST
 from msprobe_lite.upstream.names import op_of
 from msprobe_lite.upstream.pickles import ApiData, read_pickle
@@ -99,7 +100,8 @@ def _flat(result: Any) -> list[Any]:
 
 def _dumped(call: Call) -> ApiCall:
     given = call.arguments
-    api = ApiCall(replace(call, arguments={}, result=None), [], {}, _flat(call.result), gradients=given.get(GRADIENTS))
+    bare = replace(call, arguments={}, result=None, verdict=None)
+    api = ApiCall(bare, [], {}, _flat(call.result), gradients=given.get(GRADIENTS))
 
     def revived(value: Any) -> Any:
         if isinstance(value, list):
@@ -121,5 +123,5 @@ def _as_cast(api: ApiCall) -> ApiCall:
     named = (value.dtype if isinstance(value, Snapshot) else value for value in others)
     dtype = next((value for value in named if isinstance(value, torch.dtype)), source.dtype)
     if dtype == source.dtype:
-        raise CannotJudge(NO_CAST)
+        raise CannotJudge(NO_CAST, SkipCause.NO_VALUES)
     return replace(api, args=[source, dtype], kwargs={})

@@ -1,6 +1,5 @@
 """Makes a `Call` of each record in a dump."""
 
-import logging
 import math
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,17 +14,18 @@ from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.call import DTYPES, Call, Snapshot
 from msprobe_lite.records.call_codec import MAX_NESTING
 from msprobe_lite.records.origin import Origin
+from msprobe_lite.records.result import Result, SkipCause
 from msprobe_lite.upstream import calls
 from msprobe_lite.upstream.drawing import Bench, drawn, with_fitting_inputs
 from msprobe_lite.upstream.dump_files import DumpFile, file_name_of, read_dump, tensor_records
 from msprobe_lite.upstream.names import CALL_NAME, op_of
 from msprobe_lite.upstream.pickles import Stored, read_pickle
+from msprobe_lite.upstream.recorded_nans import verdict_on_statistics
 from msprobe_lite.upstream.values import CONSTANTS, DEVICE_TYPE, Thaw, snapshot
-
-log = logging.getLogger(__name__)
 
 # With its results, a call must fit a body.
 MAX_CALL_BYTES = 3 << 30
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 
 class Damaged(CannotJudge):
@@ -37,7 +37,22 @@ class Dumps:
 
     def __init__(self, open_bench: Callable[[], Bench]) -> None:
         self._open_bench = open_bench
-        self.intact = True
+        # Sentences on the files and records that could not be read.
+        self.damage: list[str] = []
+
+    @property
+    def intact(self) -> bool:
+        return not self.damage
+
+    @property
+    def scope(self) -> str:
+        """Say where the calls of a statistics dump were made again. It is empty if there were none."""
+        if "_bench" not in vars(self):
+            return ""
+        device = self._bench.device
+        return f"inputs drawn from statistics and run on this host's {device}" + ", not on an NPU" * (
+            device.type != "npu"
+        )
 
     @cached_property
     def _bench(self) -> Bench:
@@ -57,17 +72,16 @@ class Dumps:
             try:
                 forward = dump["data"].get(f"{name}.forward")
                 yield self._filled(call, file, forward, record if phase == "backward" else None, is_late)
-            except (Damaged, FormatError, LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            except (Damaged, FormatError, *_MALFORMED) as error:
                 reason = (
                     str(error) if isinstance(error, Damaged | FormatError) else f"its record is malformed ({error!r})"
                 )
                 damage.append(f"{key}: {reason}")
                 yield replace(call, unrecorded=reason)
             except CannotJudge as reason:
-                yield replace(call, unrecorded=str(reason))
+                yield _skipped(call, reason)
         if damage:
-            self.intact = False
-            log.warning("%s is damaged in %d of its records, first in %s", file.path, len(damage), damage[0])
+            self.damage.append(f"{file.path} is damaged in {len(damage)} of its records, first in {damage[0]}")
 
     def _filled(self, call: Call, file: DumpFile, forward: Any, backward: Any, is_late: bool) -> Call:
         if forward is None:
@@ -84,7 +98,9 @@ class Dumps:
                 raise CannotJudge("the dump lacks its gradients; dump with `data_mode` all")
         tensors = list(tensor_records([given, outputs]))
         if sum(math.prod(each["shape"]) * _dtype_of(each).itemsize for each in tensors) > MAX_CALL_BYTES:
-            raise CannotJudge(f"its tensors exceed the limit of {MAX_CALL_BYTES >> 30} GiB for one call")
+            raise CannotJudge(
+                f"its tensors exceed the limit of {MAX_CALL_BYTES >> 30} GiB for one call", SkipCause.TOO_LARGE
+            )
         is_recorded = all(map(file_name_of, tensors))
         # Seeded by the name, so that backward meets the inputs of its forward, and a second check the same again.
         generator = torch.Generator().manual_seed(zlib.crc32(f"{call.origin.source} {file.step}".encode()))
@@ -97,8 +113,19 @@ class Dumps:
         arguments[calls.KWARGS] = {name: _value(value, tensor) for name, value in given[calls.KWARGS].items()}
         if is_recorded:
             return replace(call, arguments=arguments | {calls.IS_LATE: is_late}, result=_value(outputs, tensor))
-        call = replace(call, arguments=with_fitting_inputs(call.op, arguments))
-        return self._bench.run(replace(call, result=_value(forward["output"], _hollow)))
+        call = replace(call, arguments=arguments, result=_value(forward["output"], _hollow))
+        # A backward call may read the forward's outputs too.
+        verdict = verdict_on_statistics(call, [given, None if backward is None else forward["output"]], outputs)
+        try:
+            call = self._bench.run(replace(call, arguments=with_fitting_inputs(call.op, arguments)))
+        except CannotJudge as reason:
+            call = _skipped(call, reason)
+        return replace(call, verdict=verdict or call.verdict)
+
+
+def _skipped(call: Call, reason: CannotJudge) -> Call:
+    verdict = Result.skipped(call.op, call.origin, str(reason), reason.cause)
+    return Call(call.op, call.origin, call.device, unrecorded=str(reason), verdict=verdict)
 
 
 def _value(record: Any, tensor: Callable[[dict[str, Any]], Snapshot], depth: int = 0) -> Any:

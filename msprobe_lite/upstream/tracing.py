@@ -14,6 +14,7 @@ from msprobe_lite.compare.replay import CannotJudge, first_line
 from msprobe_lite.operators import kinds, schemas
 from msprobe_lite.operators.names import family
 from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves, tensors_in
+from msprobe_lite.records.result import SkipCause
 from msprobe_lite.upstream.apis import Function
 from msprobe_lite.upstream.calls import ApiCall
 from msprobe_lite.upstream.values import mapped, snapshot
@@ -88,14 +89,14 @@ class Trace(TorchDispatchMode):
 
     def _admit(self, op: schemas.Overload, arguments: dict[str, Any]) -> None:
         if op.namespace != "aten" or not kinds.only_computes(op):
-            raise CannotJudge("only operators that compute are replayed")
+            raise CannotJudge("only operators that compute are replayed", SkipCause.NO_REFERENCE)
         if kinds.may_draw(op, schemas.with_defaults(op, arguments)):
-            raise CannotJudge("it draws random numbers, which cannot be drawn again")
+            raise CannotJudge("it draws random numbers, which cannot be drawn again", SkipCause.NO_REFERENCE)
         if len(self.ops) >= MAX_OPERATORS:
-            raise CannotJudge(f"it runs over {MAX_OPERATORS:,} operators, which is the limit")
+            raise CannotJudge(f"it runs over {MAX_OPERATORS:,} operators, which is the limit", SkipCause.TOO_LARGE)
         hollow = map_leaves(lambda v: Snapshot(v, tuple(v.shape), ()) if isinstance(v, Tensor) else v, arguments)
         if excess := excess_in(Call(str(op), arguments=hollow), self._stored):
-            raise CannotJudge(excess)
+            raise CannotJudge(excess, SkipCause.TOO_LARGE)
 
     @property
     def is_exact(self) -> bool:
