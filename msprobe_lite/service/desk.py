@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -245,7 +245,8 @@ class Desk:
     def _queue_joined(self, parts: list[Part]) -> None:
         def enter(answer: Result | str) -> None:
             self.spool.release(held)
-            answers = [answer] * len(parts) if isinstance(answer, str) else list(answers_of(parts, answer))
+            answers: Iterable[Result | str]
+            answers = [answer] * len(parts) if isinstance(answer, str) else answers_of(parts, answer)
             for part, own in zip(parts, answers, strict=True):
                 self._worker_answered(part.client, part.arrival, own)
 

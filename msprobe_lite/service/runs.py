@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from msprobe_lite.dispatch.segments import Ticket
 from msprobe_lite.dispatch.spool import Spool
+from msprobe_lite.records.body import FormatError
 from msprobe_lite.records.messages import Goodbye, Hello, News, encode_message
 from msprobe_lite.records.result import Result
 from msprobe_lite.records.summary import Summary, Tally
@@ -170,9 +171,12 @@ class Run:
         self.report.close()
         incomplete = f"rank {', '.join(map(str, ranks))} {why_unfinished}" if ranks else ""
         summary = self.report.summary(incomplete=incomplete)
-        self.stores = parts_of(self.report.path) if self.report.path else []
-        if len(self.stores) > 1:  # other servers have judged a part of it
-            summary = replace(digest_of(self.stores[0]).summary, files=summary.files)
+        self.stores = [self.report.path] if self.report.path else []
+        try:
+            if self.stores and len(parts := parts_of(self.stores[0])) > 1:  # other servers have judged some of it
+                self.stores, summary = parts, replace(digest_of(parts[0]).summary, files=summary.files)
+        except (FormatError, OSError) as error:
+            summary = replace(summary, incomplete=incomplete or f"other parts of the run cannot be read: {error}")
         for launcher in self.launchers:
             if launcher.goodbye_at:
                 launcher.conclude(summary)

@@ -18,6 +18,7 @@ from msprobe_lite.records.values import Values
 from msprobe_lite.session.exiting import CloseAtExit
 from msprobe_lite.session.identity import new_hello
 from msprobe_lite.session.outlets import Outlet, open_outlet
+from msprobe_lite.session.process_log import note_unchecked
 from msprobe_lite.util.affinity import remember_allowed_cpus
 
 log = logging.getLogger(__name__)
@@ -107,6 +108,7 @@ class OutletSink:
         except MsprobeError as error:
             self._may_connect = False
             log.warning("%s; this process goes unchecked", error)
+            note_unchecked(str(error))
 
 
 _SENDING = {
