@@ -4,6 +4,7 @@ Each kind is sent as a SKIP row, so that it has a place in the store and a `[[kn
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -37,16 +38,21 @@ class UnseenWork:
     ) -> None:
         self._selection, self._steps, self._ledger, self._would_watch = selection, steps, ledger, would_watch
         self._graphs_before = compiler.graphs_compiled()
-        self._wrappers: dict[tuple[type, str], tuple[Any, Any]] = {}
-        self._is_stopped = False
+        self._wrappers: dict[tuple[object, str], tuple[Any, Any]] = {}
+        self._is_stopped = self._has_run_compiled_code = False
         self.kinds: set[Unseen] = set()
         # False where every thread is watched.
         self.reports_threads = True
 
     def start(self) -> None:
-        if not self._selection.excludes(Unseen.THREAD.op):
-            self._wrap(threading.Thread, "_bootstrap_inner", self._run_thread)
+        self._wrap(threading.Thread, "_bootstrap_inner", self._run_thread)
         self.look_for_graph_classes()
+        # Code that was compiled earlier is a gap only if it runs, which an older torch cannot tell us.
+        eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+        if compiler.has_compiled_code() and hasattr(eval_frame, "_callback_from_stance"):
+            self._wrap(eval_frame, "_callback_from_stance", self._choose_callback)
+        else:
+            self._has_run_compiled_code = compiler.has_compiled_code()
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -78,16 +84,16 @@ class UnseenWork:
         return counts
 
     def look_for_compiled_code(self) -> None:
-        if compiler.has_compiled_code() or compiler.graphs_compiled() > self._graphs_before:
-            self.report(Unseen.COMPILED_CODE, "this process has code from torch.compile, which is not checked")
+        if self._has_run_compiled_code or compiler.graphs_compiled() > self._graphs_before:
+            self.report(Unseen.COMPILED_CODE, "code from torch.compile ran, and its kernels are not checked")
 
     def look_for_graph_classes(self) -> None:
         """A graph may have been captured while nothing was watched, so its replay is what is noticed."""
         for backend, name in () if self._is_stopped else _GRAPH_CLASSES.items():
             if hasattr(graph := getattr(vars(torch).get(backend), name, None), "replay"):
-                self._wrap(graph, "replay", self._replay)  # type: ignore[arg-type]
+                self._wrap(graph, "replay", self._replay)
 
-    def _wrap(self, owner: type, name: str, around: Callable[..., Any]) -> None:
+    def _wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         if (owner, name) in self._wrappers:
             return
         original = getattr(owner, name)
@@ -98,6 +104,12 @@ class UnseenWork:
 
         self._wrappers[owner, name] = original, wrapper
         setattr(owner, name, wrapper)
+
+    def _choose_callback(self, choose: Callable[[Any], Any], callback: Any) -> Any:
+        """Dynamo calls this at the start of every compiled function, and with None where it is switched off."""
+        chosen = choose(callback)
+        self._has_run_compiled_code |= chosen is not None
+        return chosen
 
     def _replay(self, replay: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.report(Unseen.GRAPH_REPLAY, "a captured graph was replayed, and its kernels are not checked")

@@ -28,6 +28,7 @@ from msprobe_lite.capture.steps import Steps
 from msprobe_lite.capture.teardown import pause_before_freeing
 from msprobe_lite.capture.values.keeper import Keeper, SendValues
 from msprobe_lite.records.gaps import GRADIENT_CHECK, Unseen
+from msprobe_lite.records.result import api_name
 from msprobe_lite.records.summary import Tally
 
 log = logging.getLogger(__name__)
@@ -161,6 +162,8 @@ class Watcher:
 
     def tally(self) -> Tally:
         tally = self._recorder.tally()
+        if not self._checks_gradients:
+            tally = replace(tally, excluded_gaps=(*tally.excluded_gaps, api_name(GRADIENT_CHECK)))
         if any(self._recorder.schedule.was_never_checked(kind) for kind in self._kinds_held_back.copy()):
             return replace(tally, lost=(*tally.lost, "the calls of a new kind of step"))
         return tally

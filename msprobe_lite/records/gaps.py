@@ -137,6 +137,8 @@ def _left_out(summary: "Summary") -> Iterator[Gap]:
     tally = summary.tally
     for pattern, calls in tally.excluded.items():
         yield Gap("", f"the exclude pattern {pattern!r} left out {counted(calls, 'call')}", "remove it", True)
+    if (name := api_name(GRADIENT_CHECK)) in tally.excluded_gaps:
+        yield Gap(name, "exclude= turns off the check that the loss and gradients are finite", "remove it", True)
     if tally.not_included:
         yield Gap("", f"include= left out {counted(tally.not_included, 'call')}", "remove it", True)
 

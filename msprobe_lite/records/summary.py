@@ -51,7 +51,7 @@ class Tally(msgspec.Struct, frozen=True):
     # The calls that each `exclude` pattern left out, and those that no `include` pattern matched.
     excluded: dict[str, int] = {}
     not_included: int = 0
-    # The names of the `Unseen` work that `exclude` accepts.
+    # The names of the gaps that `exclude` accepts, as in `Unseen.thread`.
     excluded_gaps: tuple[str, ...] = ()
 
     @classmethod

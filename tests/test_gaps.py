@@ -1,0 +1,330 @@
+"""A run with something that computes and has no verdict is incomplete, and every view says so."""
+
+import json
+import math
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from support import PROGRAMS, Captured, ServerProcess, run, watched_into
+from torch import nn
+
+import msprobe_lite as msprobe
+from msprobe_lite.capture.selection import Selection
+from msprobe_lite.records.origin import Origin
+from msprobe_lite.records.result import Result, SkipCause, Status
+from msprobe_lite.records.summary import Summary, Tally
+from msprobe_lite.report.digest import digest_of
+from msprobe_lite.report.exports import as_json, as_junit, as_markdown
+from msprobe_lite.report.page import render_page
+from msprobe_lite.report.scoreboard import Scoreboard
+from msprobe_lite.report.terminal import headline, print_summary
+from msprobe_lite.testing import inject
+
+LIBRARY = torch.library.Library("gaps", "DEF")
+LIBRARY.define("mystery(Tensor x) -> Tensor")
+LIBRARY.impl("mystery", lambda x: x * 2, "CPU")
+
+
+def small_model():
+    return nn.Sequential(nn.Linear(8, 16), nn.Hardswish(), nn.Linear(16, 8), nn.ReLU(inplace=True), nn.Linear(8, 2))
+
+
+def train(model, steps=2, batch_of=lambda step: torch.randn(4, 8)):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(steps):
+        optimizer.zero_grad()
+        model(batch_of(step)).square().mean().backward()
+        optimizer.step()
+
+
+def summary_of(server, work, **options):
+    model = small_model()
+    with msprobe.attach(model, **server.options, **options) as session:
+        train(model)
+        work(model)
+    return session.summary
+
+
+def on_a_thread(function, *args):
+    thread = threading.Thread(target=function, args=args, name="worker")
+    thread.start()
+    thread.join()
+
+
+def in_a_pool(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(function, *args).result()
+
+
+def compiled(model):
+    try:
+        torch.compile(torch.sin, backend=lambda graph, inputs: graph)(torch.ones(2))
+    finally:
+        torch._dynamo.reset()
+
+
+def nan_in_step_7(model):
+    train(model, 9, lambda step: torch.full((4, 8), math.nan if step == 5 else 1.0))
+
+
+GAPS = {
+    "training on a thread": ("Unseen.thread", lambda model: on_a_thread(train, model)),
+    "a function in a pool": ("Unseen.thread", lambda model: in_a_pool(nn.functional.silu, torch.ones(2))),
+    "compiled code": ("Unseen.compiled_code", compiled),
+    "NaN in an unwatched step": ("Step.gradients", nan_in_step_7),
+}
+
+
+def open_names(summary):
+    return [gap.name for gap in summary.open_gaps]
+
+
+@pytest.mark.parametrize("case", GAPS)
+def test_each_gap_makes_the_run_incomplete(server, case, capsys):
+    name, work = GAPS[case]
+    summary = summary_of(server, work)
+    assert (summary.outcome, summary.exit_status, summary.ok, open_names(summary)) == ("incomplete", 2, False, [name])
+    table = capsys.readouterr().err
+    assert "msprobe_lite: incomplete: " in table
+    assert summary.open_gaps[0].action in table
+    assert "diff --values" not in table
+
+
+@pytest.mark.parametrize("case", GAPS)
+def test_exclude_accepts_a_gap_and_the_report_lists_it(server, case, capsys):
+    name, work = GAPS[case]
+    summary = summary_of(server, work, exclude=name)
+    assert summary.ok
+    assert [gap.accepted for gap in summary.gaps] == [True]
+    assert "accepted gap: " in capsys.readouterr().err
+
+
+def test_a_known_issue_accepts_a_gap_in_every_view(tmp_path):
+    config = tmp_path / "server.toml"
+    config.write_text(
+        '[[known_issue]]\noperator = ["mystery", "Unseen.thread", "Step.gradients"]\nreason = "tracked"\n'
+    )
+
+    def work(model):
+        torch.ops.gaps.mystery(torch.ones(2))
+        on_a_thread(torch.exp, torch.ones(2))
+        nan_in_step_7(model)
+
+    with ServerProcess(tmp_path, "--config", config) as server:
+        summary = summary_of(server, work, steps="0,2")
+    (store,) = server.out.glob("*.sqlite")
+    for each in (summary, digest_of(store).summary):
+        assert each.ok
+        assert {gap.name for gap in each.gaps} == {"Gaps.mystery", "Unseen.thread", "Step.gradients"}
+
+
+def test_all_views_agree_on_an_incomplete_run(server):
+    summary = summary_of(server, lambda model: torch.ops.gaps.mystery(torch.ones(2)), sample="all")
+    (gap,) = summary.gaps
+    assert (gap.name, summary.never_judged) == ("Gaps.mystery", ("Gaps.mystery",))
+    assert "@msprobe.bench" in gap.action
+    stamp = Path(summary.files[0]).name.removeprefix("api_precision_compare_result_").removesuffix("_rank0.csv")
+    page, digest = render_page(server.out / f"msprobe_{stamp}.sqlite")
+    document = json.loads(as_json(digest))
+    assert (document["outcome"], document["exit_status"], document["headline"]) == ("incomplete", 2, headline(summary))
+    assert [each["action"] for each in document["gaps"]] == [gap.action]
+    assert ElementTree.fromstring(as_junit(digest)).find("testsuite").get("errors") == "1"
+    for view in (page, as_markdown(digest)):
+        assert "incomplete: the check has 1 gap" in view
+        assert gap.action in view
+
+
+def test_a_thread_that_was_started_before_attach_is_a_gap(server):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        summary = summary_of(server, lambda model: pool.submit(model, torch.ones(8)).result())
+    assert open_names(summary) == ["Unseen.thread"]
+
+
+def test_a_thread_that_only_prepares_batches_is_no_gap(server):
+    def prepare():
+        rows = torch.randn(8, 8)[torch.randperm(8)]
+        torch.stack([rows[0], rows[1]]).to(torch.float64).contiguous().clone()
+
+    assert summary_of(server, lambda model: on_a_thread(prepare)).gaps == ()
+
+
+def test_code_compiled_before_attach_is_a_gap_only_if_it_runs(server):
+    function = torch.compile(torch.cos, backend=lambda graph, inputs: graph)
+    try:
+        function(torch.ones(2))
+        assert open_names(summary_of(server, lambda model: function(torch.ones(2)))) == ["Unseen.compiled_code"]
+        can_tell = hasattr(torch._dynamo.eval_frame, "_callback_from_stance")
+        assert summary_of(server, lambda model: None).ok == can_tell
+    finally:
+        torch._dynamo.reset()
+
+
+def test_a_replay_in_an_unwatched_step_is_a_gap(server, monkeypatch):
+    class Graph:
+        def replay(self):
+            return "replayed"
+
+    original, results = Graph.replay, []
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    assert open_names(summary_of(server, lambda model: results.append(Graph().replay()))) == ["Unseen.graph_replay"]
+    assert (results, Graph.replay) == (["replayed"], original)
+
+
+def test_child_processes_are_gaps_unless_they_attach_or_load_data(server):
+    done = run("python", PROGRAMS / "children.py", server.address, server.certs)
+    outcomes = dict(line.split(": ") for line in done.stdout.splitlines())
+    gap = "['Unseen.process']"
+    assert outcomes == {"fork": gap, "spawn": gap, "idle": "[]", "attaches": "[]", "loader": "[]"}, done.stderr
+
+
+@pytest.mark.parametrize("exclude", [(), ("--exclude", "Unseen.process")])
+def test_a_process_that_ignores_the_launcher_is_a_gap(server, exclude):
+    code = "import time, torch; torch.ones(2).exp(); time.sleep(1)"
+    script = f'python -c "import torch; torch.ones(2).exp()" & python -E -c "{code}"; wait'
+    done = run(
+        "msprobe-lite", "run", "--server", server.address, "--tls", server.certs, *exclude, "--", "sh", "-c", script
+    )
+    assert done.returncode == (0 if exclude else 2), done.stderr
+    assert "gap: not seen: another process" in done.stderr
+    assert "ignored our PYTHONPATH" in done.stderr
+
+
+def test_a_command_that_fails_is_incomplete_in_the_store_too(server):
+    link = ("--server", server.address, "--tls", server.certs, "--run", "failing-command")
+    done = run("msprobe-lite", "run", *link, "--", "python", "-c", "import torch; torch.ones(2).exp(); exit(3)")
+    assert done.returncode == 2
+    assert "gap: the command ended with status 3" in done.stderr
+    assert run("msprobe-lite", "report", server.out, "--run", "failing-command", "--format", "json").returncode == 2
+
+
+def test_a_fault_of_our_own_is_a_gap(server, monkeypatch):
+    monkeypatch.setattr("msprobe_lite.capture.recorder.Take", lambda *arguments: 1 / 0)
+    summary = summary_of(server, lambda model: None)
+    assert summary.exit_status == 2
+    assert any("fault" in gap.description for gap in summary.open_gaps)
+
+
+@pytest.mark.parametrize(
+    ("include", "nearest"),
+    [("addmm,hardswish_backwrd", "hardswish_backward"), ("addmm，Aten.rleu_", "Aten.relu_"), ("addmm,2,77", "")],  # noqa: RUF001
+)
+def test_an_include_pattern_that_matches_nothing_is_a_gap(server, include, nearest):
+    summary = summary_of(server, lambda model: None, include=include)
+    assert list(summary.tally.unmatched_includes.values()) == [nearest]
+    assert [nearest in gap.action for gap in summary.open_gaps] == [True]
+
+
+def test_an_exclude_pattern_that_matches_nothing_is_only_noted(server, capsys):
+    assert summary_of(server, lambda model: None, exclude="hardswsh").ok
+    assert "'hardswsh' matches nothing; the nearest name is 'hardswish'" in capsys.readouterr().err
+
+
+def test_a_pattern_is_unmatched_only_if_no_process_matches_it():
+    stages = [Tally(watched_steps=1, unmatched_includes={f"layers.{n}": "", "typo": "type"}) for n in range(2)]
+    assert Tally.total([*stages, Tally()]).unmatched_includes == {"typo": "type"}
+
+
+@pytest.mark.parametrize(
+    ("selection", "expected"),
+    [
+        ({"include": ("hardswish",)}, {"hardswish", "hardswish_backward"}),
+        ({"include": ("relu",)}, {"relu_", "threshold_backward"}),
+        ({"include": ("addmm",)}, {"addmm", "mm", "sum"}),
+        ({"include": ("1", "3"), "exclude": ("relu_",)}, {"hardswish", "hardswish_backward"}),
+        ({"include": ("2",), "exclude": ("addmm",)}, {"mm", "sum"}),
+    ],
+)
+def test_an_operators_pattern_takes_its_backward_too(selection, expected):
+    model = small_model()
+    with watched_into(Captured(), [model], Selection(True, **selection)) as calls:
+        model(torch.randn(4, 8)).sum().backward()
+    assert {call.op.split(".")[1] for call in calls} == expected
+
+
+def test_a_wrong_run_is_wrong_whatever_its_gaps(server):
+    def work(model):
+        x = torch.full((4,), 3.0, requires_grad=True)
+        nn.functional.hardswish(x).sum().backward()
+        on_a_thread(torch.exp, torch.ones(2))
+
+    with inject("F01"):
+        summary = summary_of(server, work, sample="all")
+    assert (summary.outcome, summary.exit_status, open_names(summary)) == ("wrong", 1, ["Unseen.thread"])
+
+
+class Intermittent(Captured):
+    is_away = False
+
+    def has_room(self, nbytes):
+        return not self.is_away
+
+
+@pytest.mark.parametrize(("steps", "lost"), [(1, True), (3, False)])
+def test_what_the_server_missed_is_taken_in_a_further_step_or_is_a_gap(steps, lost):
+    model, calls = small_model(), Intermittent()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with watched_into(calls, [model], Selection()):
+        for step in range(steps):
+            loss = model(torch.randn(4, 8)).sum()
+            calls.is_away = step == 0
+            loss.backward()
+            calls.is_away = False
+            optimizer.step()
+    assert ("Aten.hardswish_backward" in calls.tally.lost, not calls.named("hardswish_backward")) == (lost, lost)
+    assert Summary(checked=calls.tally.sent, tally=calls.tally).ok != lost
+
+
+def test_signatures_beyond_the_bytes_of_a_step_are_a_gap():
+    with watched_into(Captured(), [], Selection(step_bytes=1 << 14)) as calls:
+        for rank in range(1, 30):
+            torch.ones([1] * rank).exp()
+    assert "Aten.exp" in calls.tally.over_budget
+    assert [gap.action for gap in Summary(checked=calls.tally.sent, tally=calls.tally).gaps] == ["raise step_bytes="]
+
+
+@pytest.mark.parametrize(
+    ("cause", "signature", "outcome"),
+    [
+        (SkipCause.OTHER, 1, "clean"),
+        (SkipCause.OTHER, 2, "incomplete"),
+        (SkipCause.TOO_LARGE, 2, "incomplete"),
+        (SkipCause.DROPOUT, 1, "incomplete"),
+        (SkipCause.REFERENCE_FAILED, 1, "incomplete"),
+        (SkipCause.INTERNAL_ERROR, 1, "incomplete"),
+        (SkipCause.NO_VALUES, 2, "clean"),
+        (SkipCause.EXCLUDED, 2, "clean"),
+    ],
+)
+def test_a_skip_beside_a_pass_of_the_same_operator(cause, signature, outcome):
+    board = Scoreboard()
+    board.add("Aten.mm.0", Result("aten.mm.default", Origin(), Status.SKIP, skip_cause=cause, signature=signature))
+    board.add("Aten.mm.1", Result("aten.mm.default", Origin(), Status.PASS, signature=1))
+    assert board.summary(Tally(sent=2), (), "", {}).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("tally", "words"),
+    [
+        (Tally(steps=2000, watched_steps=4, not_sampled=900), "100 calls in 4 of 2,000 steps, about 0.02% of the run"),
+        (Tally(steps=2, watched_steps=2), "100 calls in 2 of 2 steps, all of the run's calls"),
+        (Tally(steps=1000, watched_steps=999), "100 calls in 999 of 1,000 steps, about 99% of the run"),
+    ],
+)
+def test_the_first_line_gives_the_coverage_of_the_whole_run(tally, words):
+    assert headline(Summary(checked=100, tally=tally)) == f"clean: no wrong operator; checked {words}"
+
+
+def test_a_suspicious_argument_comes_before_all_other_warnings(capsys):
+    board = Scoreboard()
+    for number in range(9):
+        board.add("", Result(f"aten.op{min(number, 7)}.default", Origin(), Status.WARNING, misuse="odd" * (number > 7)))
+    print_summary(board.summary(Tally(), (), "", {}), sys.stdout)
+    first, second, *_ = capsys.readouterr().out.splitlines()
+    assert "1 suspicious argument" in first
+    assert second == "  suspicious argument of Aten.op7: odd"
