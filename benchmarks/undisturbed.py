@@ -4,6 +4,9 @@ python benchmarks/undisturbed.py --device cuda
 
 Each sample runs forward and backward, out of place and in place. The bits, strides, versions, exceptions, warnings and
 generator state must be the same. A sample that does not repeat itself without watching is compared without its bits.
+
+Under any dispatch mode, torch takes other formulas for some gradients. A gradient that differs exactly as it does under
+a mode that does nothing is listed as torch's own doing, and does not fail the run.
 """
 
 import argparse
@@ -17,8 +20,10 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
+from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.watcher import Watcher
 
@@ -26,6 +31,12 @@ from msprobe_lite.capture.watcher import Watcher
 WAYS = {"all": Selection(everything=True), "auto": Selection(), "sliced": Selection(step_bytes=1 << 17)}
 # Their results are uninitialised memory, or they compile kernels of their own.
 NOT_OPERATORS = ("empty", "new_empty", "jiterator", "resize_")
+TORCHS_OWN = {f"{what} of gradient, as under any mode" for what in ("bits", "layout", "version")}
+
+
+class Idle(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return forward(func, args, kwargs or {})
 
 
 class Discarding:
@@ -92,7 +103,9 @@ def observe(function, sample, in_place, context):
     """Returns all that a program could notice of one call and its backward pass."""
     given = tree_map(copied, (sample.input, sample.args, sample.kwargs))
     leaves = [tensor for tensor in tensors_in(given) if tensor.requires_grad]
-    first = tree_map(lambda value: value.clone(), given[0]) if in_place else given[0]
+    first = (
+        tree_map(lambda value: value.clone() if torch.is_tensor(value) else value, given[0]) if in_place else given[0]
+    )
     outputs, seen = [], {}
     torch.manual_seed(1)
     with warnings.catch_warnings(record=True) as caught, context:
@@ -138,10 +151,13 @@ def differences(info, device="cpu", dtypes=(torch.float32,), count=1, ways=tuple
                 # The first run uses up the warnings that torch gives only once.
                 first, bare = (observe(function, sample, in_place, contextlib.nullcontext()) for _ in range(2))
                 repeats = not differing(first, bare) - {"warnings"}
+                idle = observe(function, sample, in_place, Idle())
                 for way in ways:
                     faults = []
-                    keys = differing(bare, observe(function, sample, in_place, watching(WAYS[way], faults)))
-                    found |= {key.rstrip(" 0123456789") for key in keys if repeats or not key.startswith("bits")}
+                    watched = observe(function, sample, in_place, watching(WAYS[way], faults))
+                    for key in (key for key in differing(bare, watched) if repeats or not key.startswith("bits")):
+                        is_torchs = "gradient" in key and idle.get(key) == watched.get(key)
+                        found.add(key.rstrip(" 0123456789") + ", as under any mode" * is_torchs)
                     found |= {"a fault of ours"} if any(faults) else set()
                     compared += 1
     return compared, found
@@ -170,11 +186,13 @@ def main():
     counts = Counter()
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
         for name, compared, found in pool.map(trial, range(len(database())), itertools.repeat(options)):
-            counts.update(operators=bool(compared), compared=compared, differ=bool(found))
-            if found:
+            counts.update(operators=bool(compared), compared=compared, differ=bool(found - TORCHS_OWN))
+            counts.update(found & TORCHS_OWN)
+            if found - {"version of gradient, as under any mode"}:
                 print(f"{name}: {', '.join(sorted(found))}", flush=True)
     print(f"torch {torch.__version__} on {options.device}: {counts['compared']:,} comparisons", end=" ")
     print(f"of {counts['operators']:,} entries; {counts['differ']:,} entries differ")
+    print(*(f"{kind}: {counts[kind]:,} entries" for kind in sorted(TORCHS_OWN)), sep="\n")
     sys.exit(bool(counts["differ"]))
 
 

@@ -106,9 +106,7 @@ def test_exclude_accepts_a_gap_and_the_report_lists_it(server, case, capsys):
 
 def test_a_known_issue_accepts_a_gap_in_every_view(tmp_path):
     config = tmp_path / "server.toml"
-    config.write_text(
-        '[[known_issue]]\noperator = ["mystery", "Unseen.thread", "Step.gradients"]\nreason = "tracked"\n'
-    )
+    config.write_text('[[known_issue]]\noperator = ["mystery", "Unseen.thread", "Step.gradients"]\nreason = "known"\n')
 
     def work(model):
         torch.ops.gaps.mystery(torch.ones(2))
@@ -250,7 +248,7 @@ def test_an_operators_pattern_takes_its_backward_too(selection, expected):
 def test_a_wrong_run_is_wrong_whatever_its_gaps(server):
     def work(model):
         x = torch.full((4,), 3.0, requires_grad=True)
-        nn.functional.hardswish(x).sum().backward()
+        nn.functional.hardswish(x).mul(0.25).sum().backward()
         on_a_thread(torch.exp, torch.ones(2))
 
     with inject("F01"):

@@ -37,7 +37,7 @@ def test_opinfo_samples_are_the_same_with_and_without_watching(monkeypatch, part
         count, found[info.name] = benchmark.differences(info, ways=("sliced",))
         compared += count
     assert compared > 40
-    assert {name: kinds for name, kinds in found.items() if kinds - benchmark.allowed(name)} == {}
+    assert {name: kinds for name, kinds in found.items() if kinds - benchmark.TORCHS_OWN} == {}
 
 
 WRITES = {
@@ -193,7 +193,7 @@ def test_a_fault_that_is_injected_after_attach_is_found_in_later_steps_too():
     model = nn.Sequential(nn.PReLU(), nn.Hardswish())
     with capturing(model, steps={0, 2}) as calls, inject("F01"):
         for _ in range(3):
-            model(torch.full((2,), 3.0)).sum().backward()
+            model(torch.full((2,), 3.0)).mul(0.25).sum().backward()
     assert [result[:2] for result in calls.not_passing()] == [("aten.hardswish_backward.default", "error")] * 2
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from msprobe_lite.operators.schemas import Overload, written_arguments
+from msprobe_lite.operators.schemas import Overload
 
 _Key = torch._C.DispatchKey
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
@@ -43,7 +43,7 @@ def bumps_versions_inside(op: Overload) -> bool:
 
     That is so for the `_foreach_` operators. Autograd needs the version to refuse a saved tensor that has changed.
     """
-    if not torch._C._dispatch_has_kernel(op.name()) or (op.namespace == "aten" and not written_arguments(op)):
+    if not torch._C._dispatch_has_kernel(op.name()) or (op.namespace == "aten" and op._schema.returns):
         return False
     return not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
 
