@@ -1,6 +1,5 @@
 """Listens to the gradients that enter and leave one call of a user's function. It adds nothing to the graph."""
 
-import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from msprobe_lite.capture import interrupts
 from msprobe_lite.capture.snapshots import snapshot_of, unobserved
 from msprobe_lite.records.call import Snapshot
 
@@ -137,6 +137,6 @@ def _is_leaf(node: Node) -> bool:
 
 def _is_wanted(node: Node) -> bool:
     """`autograd.grad` computes only the gradients that it was asked for."""
-    with contextlib.suppress(RuntimeError):
+    with interrupts.suppress(RuntimeError):
         return bool(torch._C._will_engine_execute_node(node))
     return False

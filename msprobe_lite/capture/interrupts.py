@@ -1,6 +1,8 @@
 """Recognises an exception that a user's signal handler raised while our code was running."""
 
+import contextlib
 import signal
+from collections.abc import Iterator
 from itertools import pairwise
 from traceback import walk_tb
 from types import CodeType, FrameType
@@ -11,6 +13,16 @@ def is_users(error: BaseException) -> bool:
     handlers = _handler_codes()
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     return any(frame.f_code in handlers or _was_given(frame, caller) for caller, frame in pairwise(frames))
+
+
+@contextlib.contextmanager
+def suppress(*kinds: type[Exception]) -> Iterator[None]:
+    """Works like `contextlib.suppress`, but lets a signal handler's exception through."""
+    try:
+        yield
+    except kinds as error:
+        if is_users(error):
+            raise
 
 
 def _was_given(frame: FrameType, caller: FrameType) -> bool:

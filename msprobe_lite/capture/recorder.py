@@ -41,7 +41,7 @@ from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing import Misfit
 from msprobe_lite.records.call import Call, tensors_in
 from msprobe_lite.records.origin import Origin, Phase
-from msprobe_lite.records.result import api_name
+from msprobe_lite.records.result import Result, SkipCause, api_name
 from msprobe_lite.records.summary import Tally
 
 _FIRST_PID = os.getpid()
@@ -353,11 +353,13 @@ class Recorder:
             # Unless it was only this step's last bytes that were too few.
             if not self._selection.everything and self.sampler.room() >= self._selection.call_bytes:
                 known.too_large, known.rotates = True, False
-            return replace(call, unrecorded=f"{error}, and it cannot be cut into smaller ones")
-        if isinstance(error, Unrecordable | Misfit):
-            return replace(call, unrecorded=str(error))
-        self.ledger.fault(call.op, error)
-        return replace(call, unrecorded=f"its tensors could not be copied: {error!r}"[:300])
+            reason, cause = f"{error}, and it cannot be cut into smaller ones", SkipCause.TOO_LARGE
+        elif isinstance(error, Unrecordable | Misfit):
+            reason, cause = str(error), SkipCause.OTHER
+        else:
+            self.ledger.fault(call.op, error)
+            reason, cause = f"its tensors could not be copied: {error!r}"[:300], SkipCause.INTERNAL_ERROR
+        return replace(call, unrecorded=reason, verdict=Result.skipped(call.op, call.origin, reason, cause))
 
 
 def _bytes_in(values: Any) -> int:

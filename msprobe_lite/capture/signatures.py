@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from msprobe_lite.capture import interrupts
+
 _PLAIN = frozenset({bool, str, type(None), torch.dtype, torch.memory_format, torch.device})
 # Up to here a number is an axis or a mode, and above it a length or a position.
 _SMALL = 8
@@ -25,7 +27,9 @@ def signature(op: str, phase: str, values: Iterable[Any]) -> int:
         elif isinstance(value, Tensor):
             try:
                 parts += (kind, value.dtype, value.device, value.shape, value.stride())
-            except RuntimeError:  # sparse or nested
+            except RuntimeError as error:  # sparse or nested
+                if interrupts.is_users(error):
+                    raise
                 parts += (kind, value.dtype, value.device, value.layout)
         elif kind is list or kind is tuple:
             parts += (len(value), signature("", "", value if len(value) <= _SMALL else (value[0], value[-1])))

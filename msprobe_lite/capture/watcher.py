@@ -136,12 +136,16 @@ class Watcher:
             self._shielded(recorder.births.flush)
             self._shielded(recorder.gradients.flush)
             self._shielded(self._values.flush)
+            recorder.ledger.counts["dropped"] += recorder.courier.finish(timeout)
         except RuntimeError as error:
+            if interrupts.is_users(error):
+                raise
+            recorder.ledger.problems.add("the device failed before the last calls were read from it")
             # CUDA raises its failure again at the user's next call. An NPU's task queue raises it only once.
-            if interrupts.is_users(error) or "CUDA" not in str(error):
+            if "CUDA" not in str(error):
                 raise
         finally:
-            recorder.ledger.counts["dropped"] += recorder.courier.finish(timeout)
+            recorder.ledger.counts["dropped"] += recorder.courier.abandon()
 
     def ask_for_a_step(self) -> None:
         self._recorder.schedule.ask(self._steps.completed)

@@ -37,8 +37,8 @@ def check_path(path: Path, device: str | None, options: ServerOptions) -> int:
     from msprobe_lite.cli.check_dumps import open_dumps, streams_of  # it loads torch
 
     dumps = open_dumps(device)
-    status = _judge(itertools.chain(map(stream_of, recordings), streams_of(dumps, files)), options)
-    return status or (0 if dumps.intact else COULD_NOT_DO_THE_JOB)
+    streams = streams_of(dumps, files, options.policy)
+    return _judge(itertools.chain(map(stream_of, recordings), streams), options)
 
 
 def _judge(streams: Iterable[Stream], options: ServerOptions) -> int:

@@ -52,11 +52,12 @@ _SKIP_ACTIONS = {
     SkipCause.REFERENCE_FAILED: "fix the reference, so that it does not raise",
     SkipCause.DROPOUT: "set its dropout to 0 for the check",
     SkipCause.TOO_LARGE: 'raise step_bytes=, or use sample="all" with a smaller batch',
+    SkipCause.NOT_SAMPLED_BY_ALL: "give every rank the same steps=",
     SkipCause.INTERNAL_ERROR: _REPORT_IT,
     SkipCause.EXCLUDED: "take it off that list",
     SkipCause.OTHER: "remove that cause, or check the function that calls it with msprobe.watch",
 }
-_COLLECTIVE_ACTION = "attach on every rank, with the same steps="
+_COLLECTIVE_ACTION = "attach on every rank"
 
 
 def gaps_in(summary: "Summary") -> tuple[Gap, ...]:

@@ -34,6 +34,8 @@ class SkipCause(Enum):
     # The kernel draws a dropout mask and does not return it.
     DROPOUT = "dropout"
     TOO_LARGE = "too large"
+    # Another member of a collective is part of the run, but did not sample this call.
+    NOT_SAMPLED_BY_ALL = "not sampled by all"
     # Our own code raised an exception.
     INTERNAL_ERROR = "internal error"
 

@@ -15,7 +15,7 @@ _WORST_FIRST = ("error", "accepted", "Warning", "SKIP")
 _TELLING_ERRORS = 3
 _MOST_MISUSES = 100
 # Another call of the same signature can make up for these. The other causes depend on the call's own arguments.
-_REPLACEABLE = (SkipCause.OTHER, SkipCause.TOO_LARGE)
+_REPLACEABLE = (SkipCause.OTHER, SkipCause.TOO_LARGE, SkipCause.NOT_SAMPLED_BY_ALL)
 _UNSEEN = {api_name(kind.op) for kind in Unseen}
 
 # A client, an operator and that client's number for a signature.
@@ -46,6 +46,7 @@ class Scoreboard:
         self._findings: dict[tuple[str, str], Finding] = {}
         self._judged: set[_Signature] = set()
         self._skipped: dict[tuple[_Signature, SkipCause, bool], Unjudged] = {}
+        self._clients_with_collectives: set[str] = set()
         self._misuses: dict[tuple[str, str], Misuse] = {}
         self.seats: set[Seat] = set()
         # By operator, then by client and seat.
@@ -83,6 +84,8 @@ class Scoreboard:
     def _note_coverage(self, signature: _Signature, result: Result) -> None:
         if result.status is not Status.SKIP:
             self._judged.add(signature)
+            if result.outputs and result.outputs[0].rule == "collective":
+                self._clients_with_collectives.add(signature[0])
         elif result.skip_cause is not SkipCause.NO_VALUES:
             cause, accepted = result.skip_cause, result.accepted or result.skip_cause is SkipCause.EXCLUDED
             first = self._skipped.get(key := (signature, cause, accepted))
@@ -92,7 +95,9 @@ class Scoreboard:
     def _unjudged(self) -> tuple[Unjudged, ...]:
         groups: dict[tuple[str, SkipCause, bool], Unjudged] = {}
         for (signature, cause, accepted), row in self._skipped.items():
-            if cause not in _REPLACEABLE or signature not in self._judged:
+            # Ranks choose their steps apart, so such a collective waits for its turn like any unsampled call.
+            waits = cause is SkipCause.NOT_SAMPLED_BY_ALL and signature[0] in self._clients_with_collectives
+            if not waits and (cause not in _REPLACEABLE or signature not in self._judged):
                 first = groups.get(key := (row.operator, cause, accepted))
                 groups[key] = replace(first, calls=first.calls + row.calls) if first else row
         return tuple(groups.values())

@@ -40,14 +40,16 @@ def launch(command: Sequence[str], arguments: Mapping[str, str | None]) -> int:
     environment[variable("server")] = str(outlet.address)
     if not options.server:
         environment.pop(variable("tls"), None)
-    tally = Tally()
     try:
         ending = run_command(command, environment)
-        tally = _tally_of(ending, options)
-    finally:
-        summary = outlet.finish(tally)
-    print_summary(summary, sys.stderr)
-    return _unless_interrupted(ending, summary.exit_status)
+    except BaseException:
+        outlet.finish(Tally())
+        raise
+    try:
+        outlet.finish(_tally_of(ending, options))
+    finally:  # after Ctrl-C too, the table shows the verdicts so far
+        print_summary(outlet.summary, sys.stderr)
+    return _unless_interrupted(ending, outlet.summary.exit_status)
 
 
 def _record(command: Sequence[str], environment: dict[str, str], options: AttachOptions) -> int:

@@ -1,6 +1,5 @@
 """One attachment, from `attach` to its last verdict."""
 
-import contextlib
 import operator
 import os
 import time
@@ -10,6 +9,7 @@ from typing import Any
 import msgspec
 from torch import nn
 
+from msprobe_lite.capture import interrupts
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.watcher import Watcher
@@ -47,7 +47,7 @@ class Session:
             return self._final
         self._watcher.poll()
         so_far = self._sink.outlet.summary if self._sink.outlet else Summary()
-        return msgspec.structs.replace(so_far, tally=self._watcher.tally())
+        return msgspec.structs.replace(so_far, tally=self._tally())
 
     def step(self, n: int | None = None) -> None:
         """Ends the current step, and turns step detection off. `n` numbers the step that begins."""
@@ -63,6 +63,7 @@ class Session:
         """
         if self._closing or os.getpid() != self._pid:
             return
+        self._sink.limit_waits(timeout)
         self._watcher.stop()
         if self._sink.defers_close():
             return
@@ -76,16 +77,26 @@ class Session:
             self._collect_verdicts(deadline)
 
     def _collect_verdicts(self, deadline: float | None) -> None:
-        outlet, tally = self._sink.release(), self._watcher.tally()
+        outlet, tally = self._sink.release(), self._tally()
         if outlet is None:
             self._final = Summary(tally=tally)
             return
-        self._final = outlet.finish(tally, None if deadline is None else deadline - time.monotonic())
-        rank = outlet.hello.rank
-        if not self._launched and (tally.sent or self._options.ranks is None or rank in self._options.ranks):
-            title = f"msprobe_lite, rank {rank}" if rank or "RANK" in os.environ else "msprobe_lite"
-            with contextlib.suppress(OSError, ValueError):  # stderr may be closed by now
-                announce_end(self._final, title, recorded=self._options.record is not None)
+        try:
+            outlet.finish(tally, None if deadline is None else deadline - time.monotonic())
+        finally:  # after Ctrl-C too, the table shows the verdicts so far
+            self._final = outlet.summary
+            self._announce(outlet.summary, outlet.hello.rank)
+
+    def _announce(self, summary: Summary, rank: int) -> None:
+        if self._launched or not (summary.tally.sent or self._options.ranks is None or rank in self._options.ranks):
+            return
+        title = f"msprobe_lite, rank {rank}" if rank or "RANK" in os.environ else "msprobe_lite"
+        with interrupts.suppress(OSError, ValueError):  # stderr may be closed by now
+            announce_end(summary, title, recorded=self._options.record is not None)
+
+    def _tally(self) -> Tally:
+        # The sink's count is exact even if a signal handler has interrupted a send.
+        return msgspec.structs.replace(self._watcher.tally(), sent=self._sink.sent)
 
     def __enter__(self) -> "Session":
         return self
@@ -107,7 +118,7 @@ class Session:
 
     def _report_progress(self) -> None:
         if self._sink.outlet or self._options.ranks is None or current_rank() in self._options.ranks:
-            self._sink.end_step(self._watcher.tally)
+            self._sink.end_step(self._tally)
         if (outlet := self._sink.outlet) and outlet.is_asked:
             outlet.is_asked = False
             self._watcher.ask_for_a_step()
