@@ -13,6 +13,7 @@ import os
 import selectors
 import socket
 import ssl
+import struct
 import threading
 import time
 from collections import deque
@@ -42,6 +43,8 @@ _BATCH_BYTES = 512 << 10
 _JOIN_BYTES = 64 << 10
 # Stands for a frame's Python objects, so that tiny frames fill the buffer too.
 _FRAME_OVERHEAD = 4096
+# A Unix socket's buffer is small, and each return from `send` has to wait for the GIL. So it blocks, for up to 50 ms.
+_LOCAL_SEND_TIMEOUT = struct.pack("ll", 0, 50_000)
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -177,7 +180,7 @@ class Link(Outbox):
             if not self.was_up and self.down_since is None:
                 self._first_error = error
             elif isinstance(error, Gone):
-                log.warning("the local server has ended; training goes on unchecked")
+                log.warning("the local server has ended, so no further call is checked")
             else:
                 log.exception("a fault in msprobe_lite has ended the link; training goes on unchecked")
         finally:
@@ -243,7 +246,9 @@ class Link(Outbox):
 
     def _exchange(self) -> None:
         stream = self._connection.socket
-        stream.setblocking(False)
+        stream.setblocking(self._address.is_local)
+        if self._address.is_local:
+            stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _LOCAL_SEND_TIMEOUT)
         with selectors.DefaultSelector() as selector:
             selector.register(self._wake_reader, selectors.EVENT_READ)
             selector.register(stream, selectors.EVENT_READ)
@@ -305,10 +310,10 @@ class Link(Outbox):
         return frames
 
     def _read(self) -> bool:
-        heard = False
+        heard, flags = False, socket.MSG_DONTWAIT if self._address.is_local else 0
         while True:
             try:
-                data = self._connection.socket.recv(1 << 16)
+                data = self._connection.socket.recv(1 << 16, flags)
             except _WOULD_BLOCK:
                 return heard
             if not data:
