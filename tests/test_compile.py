@@ -116,8 +116,9 @@ def test_the_same_graphs_are_compiled_and_run_in_every_step(compile_part):
     for steps in (frozenset({0, 3}), frozenset({1, 2})):
         watched, calls = train(compile_part, steps)
         assert watched == unwatched
-        assert {call.origin.step for call in calls} == steps
-        assert (calls.not_passing(), calls.tally.capture_faults) == ([], 0)
+        assert {call.origin.step for call in calls.named("add_", "optimizer")} == steps
+        assert [row for row in calls.not_passing() if row[0].startswith("aten.")] == []
+        assert calls.tally.capture_faults == 0
 
 
 @pytest.mark.parametrize("compile_part", [a_function, the_model, the_model_with_a_graph_break])

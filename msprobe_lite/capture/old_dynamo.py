@@ -5,7 +5,7 @@ call until it reached the recompile limit, and would then run eagerly. So our mo
 intercepts Python frames. It returns wherever Dynamo is switched off, which includes the run of each compiled graph.
 """
 
-import importlib
+import sys
 import threading
 from functools import cache
 from typing import Any
@@ -24,15 +24,14 @@ class _Suspended(threading.local):
 
 @cache
 def suspend_under_dynamo(mode_class: type) -> None:
-    """Wraps the function that switches Dynamo on and off, for the rest of the process."""
-    eval_frame, config = (importlib.import_module(f"torch._dynamo.{name}") for name in ("eval_frame", "config"))
-    name = "set_eval_frame" if hasattr(eval_frame, "set_eval_frame") else "_maybe_set_eval_frame"
-    set_callback, suspended = getattr(eval_frame, name), _Suspended()
+    """Wraps the function that switches Dynamo on and off, for the rest of the process. Does not import Dynamo."""
+    native: Any = torch._C._dynamo.eval_frame
+    set_callback, suspended = native.set_eval_frame, _Suspended()
 
     def set_eval_frame(callback: Any) -> Any:
         prior = set_callback(None)  # so that Dynamo does not compile the calls below
         if prior is None and callback is not None:
-            leaves = isinstance(_get_current_dispatch_mode(), mode_class) and not config.disable
+            leaves = isinstance(_get_current_dispatch_mode(), mode_class) and not torch._dynamo.config.disable
             suspended.modes.append(_pop_mode() if leaves else None)
         elif prior is not None and callback is None and suspended.modes and (mode := suspended.modes.pop()):
             _push_mode(mode)
@@ -40,5 +39,12 @@ def suspend_under_dynamo(mode_class: type) -> None:
             set_callback(callback)
         return prior
 
-    eval_frame.skip_code(set_eval_frame.__code__)
-    setattr(eval_frame, name, set_eval_frame)
+    if hasattr(native, "skip_code"):
+        native.skip_code(set_eval_frame.__code__)
+    else:
+        skip = native._FrameExecStrategy(native._FrameAction.SKIP, native._FrameAction.DEFAULT)
+        native.set_code_exec_strategy(set_eval_frame.__code__, skip)
+    # Dynamo copies the function from the native module when it is imported.
+    for module in (native, sys.modules.get("torch._dynamo.eval_frame")):
+        if hasattr(module, "set_eval_frame"):
+            vars(module)["set_eval_frame"] = set_eval_frame
