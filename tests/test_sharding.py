@@ -7,8 +7,13 @@ import torch
 import torch.distributed.fsdp
 from support import PROGRAMS, call_of, read_csv, run, tampered
 
+from msprobe_lite.capture.snapshots import snapshot_of
 from msprobe_lite.compare import check
+from msprobe_lite.records.call import Call
 from msprobe_lite.records.result import Status
+
+if not hasattr(torch.distributed.fsdp, "fully_shard"):
+    pytest.skip("FSDP2 is public from torch 2.6 on", allow_module_level=True)
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +55,18 @@ def test_a_fault_is_blamed(trials):
     assert trials["faulty"]["wrong"] == ["Aten.mm"]
 
 
+def copy_in(ops, x):
+    """Up to torch 2.8 it allocates the buffer itself."""
+    given = {"all_gather_inputs": [x[0], x[1, :2]], "inp_split_sizes": [6, 2], "all_gather_input_numel": 8, "rank": 1}
+    given |= {"all_gather_output": torch.zeros(16), "world_size": 2, "dtype": x.dtype, "device": x.device}
+    given |= {"group_name": "", "allocate_memory_from_process_group": False}
+    ops.all_gather_copy_in(*(given[each.name] for each in ops.all_gather_copy_in.default._schema.arguments))
+
+
 @pytest.mark.parametrize(
     ("copy", "written"),
     [
-        (lambda ops, x: ops.all_gather_copy_in([x[0], x[1, :2]], torch.zeros(16), [6, 2], 8, 1), "all_gather_output"),
+        (copy_in, "all_gather_output" if torch.__version__ >= "2.9" else 0),
         (lambda ops, x: ops.split_with_sizes_copy(x, [4, 2], 1, out=[torch.zeros(3, 4), torch.zeros(3, 2)]), "out[1]"),
         (lambda ops, x: ops.chunk_cat([x.bfloat16(), x[0].bfloat16()], 0, 2, out=torch.ones(2, 15)), "out"),
     ],
@@ -62,3 +75,14 @@ def test_fsdps_own_copies_are_judged_exactly(copy, written):
     call = call_of(copy, torch.ops.fsdp, torch.randn(3, 6))
     assert check(call).status is Status.PASS
     assert check(tampered(call, lambda values: values.nextafter(values + 1), written)).status is Status.ERROR
+
+
+@pytest.mark.parametrize(("place", "status"), [(0, Status.PASS), (9, Status.ERROR)])
+def test_only_this_ranks_part_of_an_older_torchs_buffer_is_judged(place, status):
+    shards, buffer = [torch.randn(6), torch.randn(2)], torch.full((16,), torch.nan)
+    buffer[8:] = torch.cat(shards)
+    own, buffer[place] = buffer[8:].clone(), 7
+    arguments = {"all_gather_inputs": list(map(snapshot_of, shards)), "inp_split_sizes": [6, 2], "rank": 1}
+    arguments |= {"all_gather_input_numel": 8, "world_size": 2, "dtype": torch.float32, "device": torch.device("cpu")}
+    call = Call("fsdp.all_gather_copy_in.default", arguments=arguments, result=[snapshot_of(own), snapshot_of(buffer)])
+    assert check(call).status is status

@@ -4,22 +4,34 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from msprobe_lite.bench_functions.registry import bench, only_defaults
+from msprobe_lite.bench_functions.registry import Partly, bench, only_defaults
 
 
 @bench("fsdp::all_gather_copy_in", writes="all_gather_output")
 def all_gather_copy_in(
     all_gather_inputs: list[Tensor],
-    all_gather_output: Tensor,
     inp_split_sizes: list[int],
     all_gather_input_numel: int,
     rank: int,
-) -> tuple[Tensor, Tensor]:
+    all_gather_output: Tensor | None = None,
+    world_size: int = 1,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    group_name: str = "",
+    allocate_memory_from_process_group: bool = False,
+) -> tuple[Tensor, Tensor | Partly]:
     """This rank's shards, end to end, into its part of the buffer."""
-    own = all_gather_output.narrow(0, rank * all_gather_input_numel, all_gather_input_numel)
+    buffer, start = all_gather_output, rank * all_gather_input_numel
+    if buffer is None:  # torch 2.8 and older allocate it here, and leave the other ranks' parts uninitialised
+        buffer = all_gather_inputs[0].new_zeros(world_size * all_gather_input_numel, dtype=dtype)
+    own = buffer.narrow(0, start, all_gather_input_numel)
     for place, shard in zip(own.split(inp_split_sizes), all_gather_inputs, strict=True):
         place.copy_(shard)
-    return own, all_gather_output
+    if all_gather_output is not None:
+        return own, buffer
+    free = torch.ones_like(buffer, dtype=torch.bool)
+    free[start : start + all_gather_input_numel] = False
+    return own, Partly(buffer, free=free)
 
 
 @bench("fsdp::split_with_sizes_copy", writes="out")

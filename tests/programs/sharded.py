@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import msprobe_lite
@@ -16,8 +16,10 @@ from msprobe_lite.testing import inject
 
 
 def fully_sharded(model, mesh):
+    # An older gloo sums when it is asked for the average. In fp16, FSDP2 asks for the sum.
+    policy = MixedPrecisionPolicy(reduce_dtype=torch.float16 if torch.__version__ < "2.10" else None)
     for part in (model[0], model[2], model):
-        fully_shard(part, mesh=mesh)
+        fully_shard(part, mesh=mesh, mp_policy=policy)
 
 
 def tensor_parallel(model, mesh):
