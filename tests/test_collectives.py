@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import PROGRAMS, run
+from support import PROGRAMS, read_csv, run, status_of
 
 from msprobe_lite.capture.snapshots import snapshot_of
 from msprobe_lite.compare.checking import check_joined
@@ -12,15 +12,37 @@ from msprobe_lite.records.call import Call
 from msprobe_lite.records.origin import Share
 from msprobe_lite.records.result import Status
 
+GLOO_HAS_FLAT_FORMS = torch.__version__ >= "2.3"
+# Torch 2.1 cannot tell whether an asynchronous collective on a CPU is done, so it is skipped there.
+ASYNCHRONOUS_IS_JUDGED = hasattr(torch.distributed.Work, "unbox")
+needs_flat_forms = pytest.mark.skipif(not GLOO_HAS_FLAT_FORMS, reason="this gloo has no reduce-scatter")
+# The torch from which each runs on a CPU.
+PARALLELISMS = {
+    "ddp": "2.1",
+    "ddp_with_views_and_unused_parameters": "2.1",
+    "ddp_with_a_static_graph": "2.1",
+    "fsdp1": "2.5",
+    "fsdp2": "2.6",
+}
+RUNNABLE = [name for name, release in PARALLELISMS.items() if torch.__version__ >= release]
+
+
+def launched(server, folder, size, program, *arguments):
+    environment = {"MSPROBE_SERVER": server.address, "MSPROBE_TLS": str(server.certs)}
+    launch = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", size)
+    done = run(*launch, PROGRAMS / program, folder, *arguments, env=environment)
+    assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
+
 
 @pytest.fixture(scope="module")
 def ranks(server, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("exchanges")
-    environment = {"MSPROBE_SERVER": server.address, "MSPROBE_TLS": str(server.certs)}
-    launch = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "3")
-    done = run(*launch, PROGRAMS / "exchanges.py", folder, env=environment)
-    assert done.returncode == 0, done.stderr
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
+    return launched(server, tmp_path_factory.mktemp("exchanges"), 3, "exchanges.py")
+
+
+@pytest.fixture(scope="module")
+def trainers(server, tmp_path_factory):
+    return launched(server, tmp_path_factory.mktemp("trainers"), 2, "data_parallel.py", *RUNNABLE)
 
 
 def column(ranks, trial, key):
@@ -30,12 +52,56 @@ def column(ranks, trial, key):
 @pytest.mark.parametrize("trial", ["every kind", "every kind, whole"])
 def test_every_kind_passes_on_every_member(ranks, trial):
     assert column(ranks, trial, "findings") == [[]] * 3
-    assert column(ranks, trial, "checked") == [31, 32, 32]
+    assert column(ranks, trial, "checked") == ([31, 32, 32] if GLOO_HAS_FLAT_FORMS else [25, 26, 26])
     assert column(ranks, trial, "faults") == [0] * 3
 
 
+def test_each_reduction_is_recognised(ranks):
+    assert column(ranks, "reductions", "errors") == [0] * 3
+    assert column(ranks, "reductions", "checked") == [4 + ASYNCHRONOUS_IS_JUDGED] * 3
+
+
+@pytest.mark.parametrize(("trial", "wrong"), [("reductions, averaged", 4), ("ddp, averaged", 1)])
+def test_another_reduction_than_the_one_asked_for_is_an_error(ranks, trial, wrong):
+    assert min(column(ranks, trial, "errors")) >= wrong
+    name, status, message = ranks[0][trial]["findings"][0]
+    assert (name, status) == ("C10d.allreduce_", "error")
+    assert message.endswith("it computed `avg`, and was asked for `sum`")
+
+
+@needs_flat_forms
+def test_a_reduce_scatter_is_an_error_exactly_where_the_backend_ignores_its_reduction(ranks):
+    assert column(ranks, "scattered maximum", "checked") == [1] * 3
+    expected = [int(not is_right) for is_right in column(ranks, "scattered maximum", "outcome")]
+    assert column(ranks, "scattered maximum", "errors") == expected
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_data_parallel_training_is_clean_under_the_default_sampling(trainers, name):
+    assert [(each["ok"], each["findings"], each["faults"]) for each in (rank[name] for rank in trainers)] == [
+        (True, [], 0)
+    ] * 2
+    rows = read_csv(trainers[0][name]["files"][0])
+    in_backward = {
+        row["Step"] for row in rows if "reduce" in row["Operator"] and row["Backward Test Success"] == "pass"
+    }
+    assert "10" in in_backward
+    assert {status_of(row) for row in rows} == {"pass"}
+
+
+def test_ddp_beside_a_subgroup_is_judged_or_skipped_with_a_reason(ranks):
+    assert column(ranks, "ddp beside a subgroup", "faults") == [0] * 3
+    messages = {message for findings in column(ranks, "ddp beside a subgroup", "findings") for *_, message in findings}
+    reason = f"torch {torch.__version__} does not tell which process group it uses; torch 2.3 does"
+    assert messages == (set() if hasattr(torch.distributed.ProcessGroup, "unbox") else {reason})
+
+
+def test_a_backends_refusal_reaches_the_caller_and_is_no_fault_of_ours(ranks):
+    assert (column(ranks, "refused", "outcome"), column(ranks, "refused", "faults")) == ([True] * 3, [0] * 3)
+
+
 def test_we_do_not_wait_for_a_collective_that_the_user_overlaps(ranks):
-    assert column(ranks, "overlapped", "checked") == [1] * 3
+    assert column(ranks, "overlapped", "checked") == [int(ASYNCHRONOUS_IS_JUDGED)] * 3
     assert {status for findings in column(ranks, "overlapped", "findings") for _, status, _ in findings} == {"SKIP"}
 
 
@@ -51,6 +117,7 @@ def test_a_tail_that_stays_zero_is_blamed_on_its_rank_alone(ranks):
     assert "3 of 146 checked elements are off, first at [143]" in message
 
 
+@needs_flat_forms
 def test_memory_order_taken_for_logical_order_is_blamed(ranks):
     wrong = [
         [name for name, status, _ in findings if status == "error"] for findings in column(ranks, "F21", "findings")
@@ -74,3 +141,27 @@ def test_records_that_may_be_of_different_collectives_are_no_error(sequences, st
         for number, sent in zip(sequences, map(snapshot_of, torch.randn(2, 8)), strict=True)
     ]
     assert [result.status for result in check_joined(calls)] == [status] * 2
+
+
+@pytest.mark.parametrize(
+    ("reductions", "results", "statuses"),
+    [
+        (("unknown", "unknown"), ("amax", "amax"), [Status.PASS] * 2),
+        (("unknown", "unknown"), ("amax", "amin"), [Status.PASS, Status.ERROR]),
+        (("unknown", "unknown"), ("std", "std"), [Status.ERROR] * 2),
+        (("unknown", "sum"), ("amax", "amax"), [Status.ERROR] * 2),
+        (("max", "sum"), ("amax", "amax"), [Status.SKIP] * 2),
+    ],
+)
+def test_an_unknown_reduction_must_be_one_that_fits_every_member(reductions, results, statuses):
+    inputs, lengths = torch.randn(2, 8), {"sent_lengths": [8], "heard_lengths": [8], "sequence": 1}
+    calls = [
+        Call(
+            "c10d.allreduce_.default",
+            arguments={"sent": snapshot_of(sent)} | lengths,
+            result=snapshot_of(getattr(inputs, result)(0)),
+            share=Share("key", (0, 1), "all_reduce", reduction, count=8),
+        )
+        for sent, reduction, result in zip(inputs, reductions, results, strict=True)
+    ]
+    assert [result.status for result in check_joined(calls)] == statuses

@@ -4,12 +4,13 @@ We never wait for a collective that the user does not wait for, since that could
 another operator is about to use it.
 """
 
-import contextlib
 import os
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -17,9 +18,12 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from msprobe_lite.capture import devices
+from msprobe_lite.capture.collective_context import Context, context_of
 from msprobe_lite.capture.courier import Courier
 from msprobe_lite.capture.cutting import rotating_indices
 from msprobe_lite.capture.ledger import Ledger
+from msprobe_lite.capture.mode import in_backward
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.snapshots import is_freed, unobserved
 from msprobe_lite.capture.staging import Staged, Unrecordable
@@ -32,7 +36,6 @@ from msprobe_lite.records.origin import Share
 _ELEMENTS = {False: 1 << 14, True: 1 << 22}
 _ELEMENTS_OF_ALL = 1 << 24
 _LEAST_OF_A_SEGMENT = 16
-_REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
 
 
@@ -43,6 +46,7 @@ class Exchange:
     call: Call
     share: Share
     collective: Collective
+    context: Context
     arguments: dict[str, Any]
     sent: Staged
     sent_lengths: list[int]
@@ -59,8 +63,8 @@ class Collectives:
 
     def begin(self, call: Call, collective: Collective, arguments: dict[str, Any]) -> Exchange | None:
         """None if it is not sampled. Every member comes to the same choice, by counting."""
-        group = _group_of(arguments)
-        members, origin = tuple(distributed.get_process_group_ranks(group)), call.origin
+        context = context_of(arguments)
+        members, origin = context.members, call.origin
         first = tensors_in(arguments[collective.input])[0]
         if first.layout != torch.strided:
             raise Unrecordable("a record cannot carry its sparse tensor")
@@ -68,7 +72,7 @@ class Collectives:
             self._step, self._seen = origin.step, Counter()
         # Members may have other lengths where each has its own segments.
         is_even = collective.pattern != "all_to_all" and collective.input != "input_tensors"
-        kind = (group.group_name, origin.phase, collective.pattern, str(first.dtype), first.numel() * is_even)
+        kind = (context.name, origin.phase, collective.pattern, str(first.dtype), first.numel() * is_even)
         number = self._seen[kind]
         self._seen[kind] += 1
         ranks = self._selection.ranks
@@ -82,29 +86,29 @@ class Collectives:
         job = [os.environ.get(name, "") for name in _JOB_VARIABLES]
         key = repr((*job, *kind, origin.step, number, count))
         root = arguments.get("root_rank", arguments.get("src", 0))
-        share = Share(key, members, collective.pattern, _reduction(arguments), root, count, zlib.crc32(key.encode()))
+        share = Share(key, members, collective.pattern, context.reduction, root, count, zlib.crc32(key.encode()))
         source = _chosen(arguments[collective.input], collective, share)
         parts = len(members) if collective.pattern in SENDS_TO_EACH else 1
         sent, lengths = _sampled(source, parts, arguments.get("input_split_sizes"), share)
-        call = replace(call, arguments={"sequence": _sequence_number(group, first.device)})
-        return Exchange(call, share, collective, arguments, sent, lengths, first.device)
+        call = replace(call, arguments={"sequence": _sequence_number(context.group, first.device)})
+        return Exchange(call, share, collective, context, arguments, sent, lengths, first.device)
 
     def started(self, exchange: Exchange, result: Any) -> None:
         collective, arguments = exchange.collective, exchange.arguments
         exchange.output = _chosen(
             arguments[collective.output] if collective.output else result, collective, exchange.share
         )
-        exchange.arguments = {name: arguments.get(name) for name in ("output_split_sizes", "async_op")}
+        exchange.arguments = {"output_split_sizes": arguments.get("output_split_sizes")}
         self.pending.append(exchange)
         if collective.output:
             exchange.work = _work_in(result)
-            if exchange.arguments["async_op"] is False:
-                self._read(exchange, lambda: exchange.work is None or exchange.work.wait() or True)
+            if exchange.context.is_blocking:
+                self._read(exchange, lambda: exchange.work is None or _waited_for(exchange.work))
 
     def before_use(self, values: Any) -> None:
         for exchange in self._used(values):
             if exchange.collective.output:
-                self._read(exchange, lambda work=exchange.work, on=exchange.device: _is_ready_for_use(work, on))  # type: ignore[misc]
+                self._read(exchange, partial(_is_ready_for_use, exchange))
             else:
                 self._read(exchange, lambda: False)
 
@@ -115,7 +119,7 @@ class Collectives:
     def flush(self) -> None:
         """From now on we would not see what is done to their outputs."""
         for exchange in list(self.pending):
-            self._read(exchange, lambda work=exchange.work: work is not None and work.is_completed())  # type: ignore[misc]
+            self._read(exchange, partial(_is_done, exchange))
 
     def _used(self, values: Any) -> list[Exchange]:
         tensors = [tensor for tensor in tensors_in(values) if tensor.layout is torch.strided]
@@ -157,43 +161,64 @@ class Collectives:
             self._courier.poll()
 
 
-def _group_of(arguments: dict[str, Any]) -> Any:
-    if "process_group" in arguments:
-        return distributed.ProcessGroup.unbox(arguments["process_group"])
-    named = arguments["group_name"]
-    return distributed.distributed_c10d._resolve_process_group(named) if isinstance(named, str) else named  # type: ignore[attr-defined,arg-type,unused-ignore]
-
-
 def _sequence_number(group: Any, device: torch.device) -> int | None:
     """Backends count their collectives, those of unwatched steps too. Some count sends and receives with them."""
-    with contextlib.suppress(AttributeError, RuntimeError):
-        return int(group._get_backend(device)._get_sequence_number_for_group())
-    return None
+    number: int | None = _or_none(lambda: group._get_backend(device)._get_sequence_number_for_group())
+    return number
 
 
-def _reduction(arguments: dict[str, Any]) -> str:
-    given = arguments.get("reduce_op")
-    if given is None or isinstance(given, str):
-        return (given or "").lower()
-    return _REDUCTIONS[code] if (code := given.op()) < len(_REDUCTIONS) else "premul_sum"
+class _OpaqueWork:
+    """The work of a torch that cannot unbox it. It can be waited for, but not asked whether it is done."""
+
+    def __init__(self, boxed: Any) -> None:
+        self.wait = boxed.wait
+
+    def is_completed(self) -> bool:
+        return False
 
 
 def _work_in(result: Any) -> Any:
     boxed = result[-1] if isinstance(result, tuple) else result
-    with contextlib.suppress(RuntimeError):  # a blocking collective may have none
-        return None if boxed is None else distributed.Work.unbox(boxed)
-    return None
+    if boxed is None:
+        return None
+    if not hasattr(distributed.Work, "unbox"):
+        return _OpaqueWork(boxed)
+    return _or_none(lambda: distributed.Work.unbox(boxed))  # a blocking collective may have none
 
 
-def _is_ready_for_use(work: Any, device: torch.device) -> bool:
+def _is_done(exchange: Exchange) -> bool:
+    """DDP has waited for its own collectives by now, unless its backward is still running or has just raised."""
+    if exchange.work is None:
+        return False
+    if exchange.context.is_ddps and not in_backward() and sys.exc_info()[0] is None:
+        return _waited_for(exchange.work)
+    return bool(exchange.work.is_completed())
+
+
+def _is_ready_for_use(exchange: Exchange) -> bool:
+    work = exchange.work
     if work is None or work.is_completed():
         return True
-    if device.type != "cpu":
-        return bool(work.wait() or True)  # the stream waits, as it must before it uses the output
+    # On a device only the stream waits, as it must before it uses the output.
+    if exchange.device.type != "cpu" or exchange.context.is_ddps:
+        return _waited_for(work)
     # Whoever waits on the future is woken a moment before the work counts as completed.
-    with contextlib.suppress(RuntimeError):
-        return bool(work.get_future().done())
-    return False
+    return bool(_or_none(lambda: work.get_future().done()))
+
+
+def _waited_for(work: Any) -> bool:
+    """Returns False if the collective has failed. The user's own wait raises that error again."""
+    return bool(_or_none(lambda: work.wait() or True))
+
+
+def _or_none(question: Callable[[], Any]) -> Any:
+    """Backends and their releases differ in what they can answer."""
+    try:
+        return question()
+    except (AttributeError, RuntimeError) as error:
+        if devices.must_reach_user(error):
+            raise
+        return None
 
 
 def _chosen(value: Any, collective: Collective, share: Share) -> Any:

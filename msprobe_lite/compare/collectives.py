@@ -6,12 +6,13 @@ from functools import reduce
 from itertools import chain, islice
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from msprobe_lite.compare.messages import show
 from msprobe_lite.compare.numbers import is_inexact, rounded, same, ulp, unit_roundoff, widen
 from msprobe_lite.compare.replay import CannotJudge
-from msprobe_lite.operators.collectives import HEARS_FROM_EACH, SENDS_TO_EACH
+from msprobe_lite.operators.collectives import HEARS_FROM_EACH, SENDS_TO_EACH, UNKNOWN_REDUCTION
 from msprobe_lite.operators.windows import rotating_spans
 from msprobe_lite.records.call import Call, short_name
 from msprobe_lite.records.origin import Share
@@ -33,18 +34,59 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def judge_members(calls: Sequence[Call]) -> list[OutputResult]:
     """`calls` and the verdicts are in the group's order."""
-    share = calls[0].share
-    assert share is not None
-    if any(call.share != share for call in calls):
-        raise CannotJudge("its members disagree on what it does")
+    share = _common_share(calls)
     sent = [_segments(call.arguments["sent"].tensor(), call.arguments["sent_lengths"], share) for call in calls]
+    if share.reduction == UNKNOWN_REDUCTION:
+        best, verdicts, dues = _best_fit(calls, sent, share)
+        verdicts = _with_note(verdicts, f"this torch does not reveal the reduction, and `{best}` fits best")
+    else:
+        verdicts, dues = _judged(calls, sent, share)
+        if share.reduction and any(verdict.outside for verdict in verdicts):
+            best, others, _ = _best_fit(calls, sent, share)
+            # Such a fit also shows that the records are of one collective.
+            if not any(verdict.outside for verdict in others):
+                return _with_note(verdicts, f"it computed `{best}`, and was asked for `{share.reduction}`")
+    if len(calls) > 1 and _may_be_strangers(calls, verdicts, dues):
+        raise CannotJudge("its members' records hardly fit each other, and may be of different collectives")
+    return verdicts
+
+
+def _with_note(verdicts: list[OutputResult], note: str) -> list[OutputResult]:
+    return [replace(each, message=f"{each.message}; {note}") if each.outside else each for each in verdicts]
+
+
+def _best_fit(
+    calls: Sequence[Call], sent: list[Sequence[Tensor]], share: Share
+) -> tuple[str, list[OutputResult], list[Tensor]]:
+    """Returns the reduction that leaves the fewest elements wrong, and what `_judged` returns for it."""
+    reductions = _possible_reductions(sent[0][0].dtype)
+    trials = ((name, *_judged(calls, sent, replace(share, reduction=name))) for name in reductions)
+    return min(trials, key=lambda trial: sum(verdict.outside for verdict in trial[1]))
+
+
+def _common_share(calls: Sequence[Call]) -> Share:
+    """One member that knows the reduction is enough."""
+    shares = [call.share for call in calls if call.share]
+    known = next((share for share in shares if share.reduction != UNKNOWN_REDUCTION), shares[0])
+    if any(call.share not in (known, replace(known, reduction=UNKNOWN_REDUCTION)) for call in calls):
+        raise CannotJudge("its members disagree on what it does")
+    return known
+
+
+def _possible_reductions(dtype: torch.dtype) -> tuple[str, ...]:
+    if dtype.is_complex:
+        return ("sum", "avg")
+    return ("sum", "max", "min", "product", *(("avg",) if is_inexact(dtype) else ("band", "bor", "bxor")))
+
+
+def _judged(
+    calls: Sequence[Call], sent: list[Sequence[Tensor]], share: Share
+) -> tuple[list[OutputResult], list[Tensor]]:
+    """Returns each member's verdict, and the values that it should have received."""
     # Without segments for each, all members are owed the same.
     common = None if share.pattern in SENDS_TO_EACH else _owed(sent, 0, share)
     owed = [common or _owed(sent, place, share) for place in range(len(calls))]
-    verdicts = [_verdict(call, place, owed[place], share) for place, call in enumerate(calls)]
-    if len(calls) > 1 and _may_be_strangers(calls, verdicts, [due for due, _ in owed]):
-        raise CannotJudge("its members' records hardly fit each other, and may be of different collectives")
-    return verdicts
+    return [_verdict(call, place, owed[place], share) for place, call in enumerate(calls)], [due for due, _ in owed]
 
 
 def _may_be_strangers(calls: Sequence[Call], verdicts: list[OutputResult], dues: list[Tensor]) -> bool:
@@ -100,7 +142,7 @@ def _verdict(call: Call, place: int, owed: tuple[Tensor, Tensor | None], share: 
     if share.pattern == "reduce" and place != share.root:
         return OutputResult(_LABEL, Status.PASS, RULE, "only its root has an output")
     if call.result is None:
-        return OutputResult(_LABEL, Status.SKIP, RULE, "its output was not ready when we last could have read it")
+        return OutputResult(_LABEL, Status.SKIP, RULE, "its output was not known to be ready while we could read it")
     got, (due, allowed), lengths = call.result.tensor(), owed, call.arguments["heard_lengths"]
     figures = {"dtype": short_name(got.dtype), "shape": (sum(lengths),)}
     if got.shape != due.shape:

@@ -37,7 +37,16 @@ COLLECTIVES = {
     "_c10d_functional::reduce_scatter_tensor_out": Collective("reduce_scatter", "input"),
     "_c10d_functional::reduce_scatter_tensor_coalesced": Collective("reduce_scatter", "inputs", is_batch=True),
     "_c10d_functional::all_to_all_single": Collective("all_to_all", "input"),
+    # The functional collectives of torch 2.1 and 2.2.
+    "c10d_functional::all_reduce": Collective("all_reduce", "self"),
+    "c10d_functional::all_reduce_coalesced": Collective("all_reduce", "self", is_batch=True),
+    "c10d_functional::all_gather_into_tensor": Collective("all_gather", "shard"),
+    "c10d_functional::all_gather_into_tensor_coalesced": Collective("all_gather", "input", is_batch=True),
+    "c10d_functional::reduce_scatter_tensor": Collective("reduce_scatter", "input"),
+    "c10d_functional::reduce_scatter_tensor_coalesced": Collective("reduce_scatter", "inputs", is_batch=True),
 }
+# The reduction of a share whose torch does not reveal it.
+UNKNOWN_REDUCTION = "unknown"
 # Those in which a rank has a segment for each member, in its input and in its output.
 SENDS_TO_EACH = ("reduce_scatter", "all_to_all")
 HEARS_FROM_EACH = ("all_gather", "all_to_all")

@@ -227,7 +227,8 @@ def times_zero(right: Kernel, added: Tensor, *operands: Tensor, beta: float = 1,
 
 def _after(right: Kernel, arguments: tuple[Any, ...]) -> Any:
     result = right(*arguments)
-    if (work := torch.distributed.Work.unbox(result[-1])) is not None:
+    unbox = getattr(torch.distributed.Work, "unbox", lambda boxed: boxed)  # torch 2.1 has none
+    if (work := unbox(result[-1])) is not None:
         work.wait()
     return result
 

@@ -3,38 +3,80 @@
 import contextlib
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import msprobe_lite as msprobe
 from msprobe_lite.testing import FAULTS, inject
 
 dist.init_process_group("gloo")
+torch.manual_seed(dist.get_rank())
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
-LAST_TWO = dist.new_group([SIZE - 2, SIZE - 1])
+HALF = torch.bfloat16 if torch.__version__ >= "2.3" else torch.float16  # an older gloo has no bf16
+GLOO_HAS_FLAT_FORMS = torch.__version__ >= "2.3"
 
 
-def every_kind():
-    for dtype, length in ((torch.float32, 40_000), (torch.bfloat16, 50), (torch.int64, 7)):
+def every_kind(last_two):
+    for dtype, length in ((torch.float32, 40_000), (HALF, 50), (torch.int64, 7)):
         x = (torch.randn(SIZE * length) * 9).to(dtype)
         dist.all_reduce(x.clone())
         dist.all_reduce(x.clone(), dist.ReduceOp.MAX)
         dist.reduce(x.clone(), 1)
         dist.broadcast(x.clone(), 1)
         dist.all_gather([torch.empty_like(x) for _ in range(SIZE)], x)
-        dist.all_gather_into_tensor(x.new_empty(SIZE * len(x)), x)
-        dist.reduce_scatter_tensor(x.new_empty(length), x)
+        if GLOO_HAS_FLAT_FORMS:
+            dist.all_gather_into_tensor(x.new_empty(SIZE * len(x)), x)
+            dist.reduce_scatter_tensor(x.new_empty(length), x)
         dist.all_to_all_single(torch.empty_like(x), x)
         functional.all_gather_tensor(x, 0, dist.group.WORLD).sum()
         functional.all_reduce(x, "sum", dist.group.WORLD).sum()
     uneven = torch.randn(sum(range(1, SIZE + 1)), 3)
     dist.all_to_all_single(torch.empty(SIZE * (RANK + 1), 3), uneven, [RANK + 1] * SIZE, list(range(1, SIZE + 1)))
     if RANK >= SIZE - 2:
-        dist.broadcast(torch.randn(5), SIZE - 1, LAST_TWO)
+        dist.broadcast(torch.randn(5), SIZE - 1, last_two)
+
+
+def reductions():
+    """Each has the same signature, and the last goes to the group directly."""
+    for name in ("SUM", "MAX", "MIN", "PRODUCT"):
+        dist.all_reduce(torch.randn(8), getattr(dist.ReduceOp, name))
+    dist.group.WORLD.allreduce(x := torch.randn(8), dist.ReduceOp.MAX).wait()
+    x.abs()
+
+
+def scattered_maximum():
+    """Returns whether the result is right. Some releases of gloo sum, whatever they are asked for."""
+    dist.reduce_scatter_tensor(output := torch.empty(2), torch.full((2 * SIZE,), RANK + 1.0), dist.ReduceOp.MAX)
+    return output.tolist() == [SIZE] * 2
+
+
+class Averaging(TorchDispatchMode):
+    """A backend whose all-reduce returns the average, whatever it is asked for."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is not torch.ops.c10d.allreduce_.default:
+            return op(*args, **kwargs or {})
+        (tensor,) = args[0]
+        dist.all_gather(parts := [torch.empty_like(tensor) for _ in range(SIZE)], tensor)
+        result = op(*args, **kwargs or {})
+        result[-1].wait()
+        tensor.copy_(torch.stack(parts).mean(0))
+        return result
+
+
+def refused():
+    """Returns whether the caller got the backend's error. No gloo reduces floats bitwise."""
+    try:
+        dist.all_reduce(torch.ones(2), dist.ReduceOp.BAND)
+    except RuntimeError as error:
+        return "BAND" in str(error)
+    return False
 
 
 def overlapped():
@@ -62,13 +104,14 @@ def data_parallel():
 
 
 def session_of(work, fault=None, **options):
-    with inject(fault) if fault else contextlib.nullcontext(), msprobe.attach(include="*10d*", **options) as session:
+    with fault or contextlib.nullcontext(), msprobe.attach(include="*10d*", **options) as session:
         outcome = work()
     dist.barrier()
     summary = session.summary
     findings = [(each.operator, each.status, each.message) for each in summary.findings]
     return {
         "checked": summary.checked,
+        "errors": summary.errors,
         "findings": findings,
         "faults": summary.tally.capture_faults,
         "outcome": outcome,
@@ -76,14 +119,24 @@ def session_of(work, fault=None, **options):
 
 
 found = {
-    "every kind": session_of(every_kind),
-    "every kind, whole": session_of(every_kind, sample="all"),
+    "reductions": session_of(reductions, sample="all"),
+    "reductions, averaged": session_of(reductions, Averaging(), sample="all"),
+    "ddp, averaged": session_of(data_parallel, Averaging()),
+    "refused": session_of(refused),
     "overlapped": session_of(overlapped),
     "ddp": session_of(data_parallel, sample="all"),
     "ddp, unwatched": data_parallel(),
-    "ddp, faulty": session_of(data_parallel, "F21"),
-    "F21": session_of(lambda: FAULTS["F21"].workload("cpu"), "F21"),
+    "ddp, faulty": session_of(data_parallel, inject("F21")),
     "other steps": session_of(lambda: dist.all_reduce(torch.ones(3)), steps=RANK),
+}
+if GLOO_HAS_FLAT_FORMS:
+    found["scattered maximum"] = session_of(scattered_maximum)
+    found["F21"] = session_of(lambda: FAULTS["F21"].workload("cpu"), inject("F21"))
+with_subgroup = partial(every_kind, dist.new_group([SIZE - 2, SIZE - 1]))
+found |= {
+    "every kind": session_of(with_subgroup),
+    "every kind, whole": session_of(with_subgroup, sample="all"),
+    "ddp beside a subgroup": session_of(data_parallel),
 }
 Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(found))
 dist.destroy_process_group()
