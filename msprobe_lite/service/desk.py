@@ -261,8 +261,9 @@ class Desk:
             self._queue(parts[0].client.run, held[0], enter)
 
     def _give_up_joins(self, run: Run, *, at_once: bool = False) -> None:
-        for part, reason in self._joins[run].given_up(run.clients, at_once=at_once) if run in self._joins else ():
-            self._judged(part.client, part.arrival, reason)
+        if run in self._joins:
+            for part, reason, cause in self._joins[run].given_up(run.clients, at_once=at_once):
+                self._judged(part.client, part.arrival, reason, cause)
 
     def _answered(self, run: Run, ticket: Ticket, enter: Callable[[Result | str], None], answer: Result | str) -> None:
         """On one of the pool's threads."""

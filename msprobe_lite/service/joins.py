@@ -57,10 +57,10 @@ class Joins:
         del self._waiting[key]
         return [join.parts[member] for member in join.members]
 
-    def given_up(self, clients: Sequence[Client], *, at_once: bool = False) -> Iterator[tuple[Part, str]]:
-        """Each with the reason for its SKIP."""
+    def given_up(self, clients: Sequence[Client], *, at_once: bool = False) -> Iterator[tuple[Part, str, SkipCause]]:
+        """Each with the reason and the cause of its SKIP."""
         while self._refused:
-            yield self._refused.pop()
+            yield *self._refused.pop(), SkipCause.OTHER
         if not self._waiting:
             return
         live = {(each.hello.role, each.hello.rank) for each in clients if each.send_note and not each.sent_all_at}
@@ -77,8 +77,10 @@ class Joins:
             if at_once or gone or absent & self._absent or waited > WAIT_SECONDS:
                 del self._waiting[key]
                 others = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
+                # Each rank has its own schedule, so one that has attached may simply not have sampled this call.
+                cause = SkipCause.NOT_SAMPLED_BY_ALL if all(member in done for member in missing) else SkipCause.OTHER
                 for part in join.parts.values():
-                    yield part, f"it needs all its members, and rank {missing[0][1]}{others} did not send it"
+                    yield part, f"it needs all its members, and rank {missing[0][1]}{others} did not send it", cause
 
 
 def _is_of_an_earlier_start(join: _Join, newcomer: Client) -> bool:

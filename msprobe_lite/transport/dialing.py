@@ -17,6 +17,8 @@ DEFAULT_PORT = 8000
 _NAME_MISMATCH = (62, 64)  # X509_V_ERR_HOSTNAME_MISMATCH, X509_V_ERR_IP_ADDRESS_MISMATCH
 _LOCAL = "unix:"
 _MOST_SOCKET_PATH_BYTES = 103
+# As much as TCP takes by itself. The kernel may grant less.
+_LOCAL_BUFFER_BYTES = 4 << 20
 _CHECK_ADDRESS = "check the host and port against the server's 'listening' line"
 
 
@@ -81,6 +83,7 @@ def dial(address: Address, tls: ssl.SSLContext | None, hello: bytes, on_note: Ca
 
 def _connect_locally(stream: socket.socket, path: str) -> None:
     stream.settimeout(CONNECT_SECONDS)
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_BUFFER_BYTES)
     if len(os.fsencode(path)) <= _MOST_SOCKET_PATH_BYTES:
         stream.connect(path)
         return
