@@ -1,198 +1,280 @@
-"""Screens every output of a checked step, and names the calls in which a NaN or an infinity first appears."""
+"""Screens every output of a checked step, and names the calls in which a NaN or an infinity first appears.
 
+A call is named only if its inputs are known to have been finite. Most inputs are earlier outputs of the same step. The
+others, such as weights, optimizer state and the batch, are screened once, just before the first call that reads them.
+"""
+
+import cmath
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from msprobe_lite.capture import devices
+from msprobe_lite.capture import compiler, devices
 from msprobe_lite.capture.courier import Courier
+from msprobe_lite.capture.extremes import Batch, Contents, Extremes, Slot, storage_id
 from msprobe_lite.capture.ledger import Ledger
 from msprobe_lite.capture.places import Place, origin_at
 from msprobe_lite.capture.profiles import Profile, Traits
 from msprobe_lite.capture.sampling import Signature
+from msprobe_lite.capture.screening import Screening
 from msprobe_lite.capture.snapshots import unobserved
-from msprobe_lite.capture.staging import Staged
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.names import family
+from msprobe_lite.records.call import tensors_in
 from msprobe_lite.records.origin import Phase
 
-SCREENED = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-_SLOTS = 2048
-# One step's NaNs have few sources. More than these are weights that were spoilt before.
+# In one step. More would only repeat the same fault.
 _MOST_BIRTHS = 8
-_storage = torch._C._storage_id  # type: ignore[attr-defined]
+# Up to this many inputs of one call are screened one by one, and more as a group.
+_FEW_INPUTS = 4
 
-
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 # The call's site, step, phase and place; whether it was taken; and whether what was taken shows any NaN of its.
 Sighting = tuple[int, int, Phase, Place, bool, bool]
 
 
-class _Slots:
-    """Maxima are written straight into one buffer, which is read in one copy."""
+class Inputs(NamedTuple):
+    """What is known of a call's floating inputs before it runs."""
 
-    def __init__(self, like: Tensor) -> None:
-        with torch.inference_mode(False):
-            self.buffer = torch.zeros(_SLOTS, dtype=like.dtype, device=like.device)
-            self.each = self.buffer.unbind()
-        self.dtype, self.used = like.dtype, 0
+    # None for an input that could not be screened.
+    slots: list[Slot | None]
+    storages: set[int]
+    # Whether an argument is itself a NaN or an infinity.
+    asked_for: bool
 
 
 class _Flag(NamedTuple):
-    """Kept as a plain tuple, unless its step has a NaN."""
+    """One screened output. It is kept as a plain tuple unless it is not finite."""
 
-    slots: _Slots
-    slot: int
+    slot: Slot
     label: int | str
-    outputs: Sequence[int]
-    inputs: list[int]
-    # Whether an argument is itself a NaN or an infinity.
-    asked_for: bool
+    inputs: Inputs
     traits: Traits
     sighting: Sighting
 
 
-def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
-    """They share a dtype and a device, and none is empty."""
-    return torch.stack(torch._foreach_norm(tensors, math.inf))
-
-
 class Births:
-    """`on_birth` is called for a signature that has not tripped the screen before."""
+    """`on_birth` asks for the next step to be checked."""
 
-    def __init__(self, ledger: Ledger, courier: Courier, on_birth: Callable[[], None]) -> None:
-        self._ledger, self._courier, self._on_birth = ledger, courier, on_birth
-        self._slots: dict[tuple[torch.device, torch.dtype], _Slots] = {}
+    def __init__(self, ledger: Ledger, courier: Courier, screening: Screening, on_birth: Callable[[], None]) -> None:
+        self._ledger, self._courier, self._screening, self._on_birth = ledger, courier, screening, on_birth
+        self._extremes, self._contents = Extremes(screening), Contents()
         self._flags: list[tuple[Any, ...]] = []
-        # By storage, whether what was last written there is spoilt.
-        self._spoilt: dict[int, bool] = {}
         self._step = -1
         self._named: set[Signature] = set()
+        # Infinities of a backward pass. A loss scaler would excuse them, and shows itself only after that pass.
+        self._overflows: list[tuple[_Flag, float]] = []
         self.has_loss_scaler = False
 
+    def before(self, profile: Profile, traits: Traits, args: Args, kwargs: Kwargs) -> Inputs:
+        """Screens the inputs that are not known yet. Runs for every call, so it is written for speed."""
+        if compiler.has_compiled_code():  # its kernels write in place, unseen
+            self._contents.clear()
+        tensors, asked_for = _read_by(profile, args, kwargs)
+        slots: list[Slot | None] = []
+        storages, unknown = set(), []
+        for tensor in tensors:
+            storages.add(storage := storage_id(tensor))
+            if (slot := self._contents.find(tensor, storage)) is None:
+                unknown.append(tensor)
+            else:
+                slots.append(slot)
+        if unknown and not (asked_for or traits.crosses):
+            with unobserved():
+                slots += self._screen_inputs(unknown)
+        if profile.written or (profile.returns_nothing and not profile.is_stock):
+            named = profile.named(args, kwargs)
+            written = [named.get(name) for name in profile.written] if profile.is_stock else named
+            for tensor in _with_storage(written):
+                storages.add(storage := storage_id(tensor))
+                self._contents.forget(storage)
+        return Inputs(slots, storages, asked_for)
+
     def screen(
-        self, profile: Profile, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, at: Sighting
+        self, profile: Profile, traits: Traits, args: Args, kwargs: Kwargs, result: Any, inputs: Inputs, at: Sighting
     ) -> None:
-        inputs, asked_for = [], False
-        for value in (*args, *kwargs.values()) if kwargs else args:
-            kind = type(value)
-            if kind is float:
-                asked_for = asked_for or not math.isfinite(value)
-            elif kind is list:
-                if value and isinstance(value[-1], Tensor):
-                    inputs += [_storage(each) for each in value if each is not None]
-            elif kind is not int and isinstance(value, Tensor) and value.dtype in SCREENED:
-                inputs.append(_storage(value))
+        """Screens the outputs. Runs for every call, so it is written for speed."""
         with unobserved():
             # Most calls give one tensor, of the same kind as the last time.
-            slots = traits.slots
-            if (
-                slots
-                and type(result) is Tensor
-                and result.dtype is slots.dtype
-                and slots.used < _SLOTS
-                and result.numel()
-            ):
-                slot, slots.used = slots.used, slots.used + 1
-                torch.amax(result, (), out=slots.each[slot])
-                self._flags.append((slots, slot, 0, (_storage(result),), inputs, asked_for, traits, at))
-                return
-            for label, output in _outputs(profile, args, kwargs, result):
-                for group in () if label in (traits.unscreened or ()) else _groups(output, traits.on_host):
-                    slots = self._free_slots(group[0])
-                    values = group[0] if len(group) == 1 else largest_magnitudes(group)
-                    slot, slots.used = slots.used, slots.used + 1
-                    torch.amax(values, (), out=slots.each[slot])
-                    self._flags.append((slots, slot, label, [*map(_storage, group)], inputs, asked_for, traits, at))
-                    traits.slots = slots if output is result else None
+            if type(result) is Tensor and result.dtype is traits.lone_dtype and result.numel():
+                outputs: list[tuple[Any, list[Tensor]]] = [(0, [result])]
+            else:
+                outputs = [*self._outputs(profile, traits, args, kwargs, result)]
+            if not profile.is_stock:  # its schema may hide that it writes an argument and returns that
+                for tensor in _with_storage(result):
+                    self._contents.forget(storage_id(tensor))
+            for label, group in outputs:
+                if (slot := self._extremes.of_group(group)) is None:
+                    continue
+                if traits.on_host and not self._extremes.is_finite_on_host(slot):
+                    inputs.slots.extend(self._screen_inputs(_unwritten(profile, args, kwargs)))
+                self._flags.append((slot, label, inputs, traits, at))
+                # A kernel that we do not see, such as a Triton one, often fills what `zeros` has made.
+                for tensor in group if inputs.slots or traits.crosses else ():
+                    storage = storage_id(tensor)
+                    self._contents.note(tensor, slot, is_new=storage not in inputs.storages)
+                    inputs.storages.add(storage)  # two outputs may share one
+        if self._extremes.has_copies:
+            self._send(ends_step=False)
 
-    def _free_slots(self, like: Tensor) -> _Slots:
-        slots = self._slots.get(key := (like.device, like.dtype))
-        if slots is None:
-            slots = self._slots[key] = _Slots(like)
-        elif slots.used == _SLOTS:
-            self.flush()
-        return slots
+    def not_screened(self, args: Args, kwargs: Kwargs) -> None:
+        """For a call that may write its arguments and is not screened, such as a collective."""
+        for tensor in _with_storage([args, kwargs]) if self._contents else ():
+            self._contents.forget(storage_id(tensor))
+
+    def forget(self) -> None:
+        """For when calls have run that were not seen."""
+        self._contents.clear()
 
     def flush(self) -> None:
-        """Has the flags read when the device gets there."""
-        used = [slots for slots in self._slots.values() if slots.used]
-        places = {slots.buffer.device for slots in used}
-        if not used or any(map(devices.is_capturing_graph, places)):
+        """Ends the step, and has its flags read when the device gets there."""
+        self._contents.clear()
+        self._send(ends_step=True)
+
+    def _screen_inputs(self, tensors: list[Tensor]) -> list[Slot | None]:
+        present = [tensor for tensor in tensors if tensor.numel() and not tensor._is_zerotensor()]
+        values = [each for each in map(self._screening.values_of, present) if each is not None]
+        slots: list[Slot | None] = [None] * (len(values) < len(present))
+        for group in _groups(values) if len(values) > _FEW_INPUTS else ([each] for each in values):
+            slots.append(slot := self._extremes.of_group(group))
+            if slot is not None:
+                for tensor in group:
+                    self._contents.note(tensor, slot)
+        return slots
+
+    def _outputs(
+        self, profile: Profile, traits: Traits, args: Args, kwargs: Kwargs, result: Any
+    ) -> Iterable[tuple[Any, list[Tensor]]]:
+        if not profile.returns_nothing:
+            labelled: Any = enumerate(result) if type(result) is tuple else ((0, result),)
+        else:
+            labelled = [(name, value) for name, value in profile.named(args, kwargs).items() if name in profile.written]
+        for label, output in labelled:
+            tensors = [] if label in (traits.unscreened or ()) else tensors_in(output)
+            # A copy to the host may still be on its way, so a device's call has only its own tensors screened.
+            values = (self._screening.values_of(tensor) for tensor in tensors if tensor.is_cpu == traits.on_host)
+            for group in _groups([each for each in values if each is not None]):
+                traits.lone_dtype = result.dtype if group[0] is result else None
+                yield label, group
+
+    def _send(self, ends_step: bool) -> None:
+        if self._extremes.is_capturing_graph():
             return
+        with unobserved():
+            batches = self._extremes.copies()
         flags, self._flags = self._flags, []
+        if batches or (ends_step and self._overflows):
+            places = {batch.kind[0] for batch in batches}
+            self._courier.when_copied(places, lambda: self._read(flags, batches, ends_step))
+
+    def _read(self, flags: list[tuple[Any, ...]], batches: list[Batch], ends_step: bool) -> None:
         with unobserved():
-            copies = {slots: Staged(slots.buffer, waits=False) for slots in used}
-            for slots in used:
-                slots.buffer.zero_()
-                slots.used = 0
-        self._courier.when_copied(places, lambda: self._read(flags, copies))
+            for batch in batches:
+                if batch.kind not in self._screening.blind:
+                    batch.read()
+        if any(batch.non_finite for batch in batches):
+            for flag in flags:
+                batch, index = flag[0]
+                if batch.non_finite and index in batch.non_finite:
+                    self._trace(_Flag._make(flag), batch.non_finite[index][1])
+        while ends_step and self._overflows:
+            flag, value = self._overflows.pop(0)
+            if not self.has_loss_scaler:
+                self._report(flag, value)
 
-    def _read(self, flags: list[tuple[Any, ...]], copies: dict[_Slots, Staged]) -> None:
-        with unobserved():
-            maxima = {slots: copy.numbers() for slots, copy in copies.items()}
-        is_clean = all(largest < math.inf for values in maxima.values() for largest in values)
-        if is_clean and (not flags or flags[0][-1][1] != self._step):
+    def _trace(self, flag: _Flag, highest: float) -> None:
+        """Finds the call that made an output non-finite.
+
+        A -inf is how masks are written, so the call that made one is named only once it has become a NaN or a +inf.
+        """
+        name, is_minus = family(flag.traits.signature.op), highest < math.inf
+        if flag.inputs.asked_for or flag.traits.crosses or name in kinds.LEAVES_GAPS:
             return
-        last, inherited = None, False
-        for flag in map(_Flag._make, flags):
-            sighting, largest = flag.sighting, maxima[flag.slots][flag.slot]
-            if (step := sighting[1]) != self._step:
-                self._step, self._named, self._spoilt = step, set(), {}
-            if sighting is not last:
-                last, inherited = sighting, any(map(self._spoilt.get, flag.inputs))
-            spoilt = not largest < math.inf
-            if spoilt and not inherited and not self._is_innocent(flag, largest):
-                inherited = True  # one report will do for all its outputs
-                self._report(flag, largest)
-            for storage in flag.outputs:
-                self._spoilt[storage] = spoilt
+        # For each input that may not have been finite, the call that made its -inf, if that is known.
+        sources: list[_Flag | None] = []
+        for slot in flag.inputs.slots:
+            if slot is None or slot[0].non_finite is None:
+                sources.append(None)
+            elif extremes := slot[0].non_finite.get(slot[1]):
+                if not extremes[1] < math.inf:
+                    return  # it has only passed a NaN or a +inf on
+                sources.append(slot[0].sources.get(slot[1]))
+        source = next(filter(None, sources), None) if sources else flag
+        only_moves = name in kinds.EXACT and name not in kinds.CASTS
+        if is_minus:
+            flag.slot[0].sources[flag.slot[1]] = None if only_moves and source is flag else source
+        elif only_moves and highest == math.inf:
+            pass
+        elif source is None:
+            if not (self.has_loss_scaler and flag.sighting[2] == "backward"):
+                self._take_next_time(flag)  # only its reference can tell whether it is to blame
+        elif source.sighting[2] == "backward" and (source is not flag or highest == math.inf):
+            self._overflows.append((source, highest if source is flag else -math.inf))
+        else:
+            self._report(source, highest if source is flag else -math.inf)
 
-    def _is_innocent(self, flag: _Flag, largest: float) -> bool:
-        name = family(flag.traits.signature.op)
-        unwritten = name in kinds.WRITES_IN_PART and flag.outputs[0] in set(flag.inputs) - self._spoilt.keys()
-        routine = self.has_loss_scaler and flag.sighting[2] == "backward"
-        moved = name in kinds.EXACT and name not in kinds.CASTS
-        came_in = flag.asked_for or flag.traits.crosses
-        return came_in or unwritten or name in kinds.LEAVES_GAPS or (largest == math.inf and (routine or moved))
-
-    def _report(self, flag: _Flag, largest: float) -> None:
-        (site, step, phase, place, taken, shown), signature = flag.sighting, flag.traits.signature
-        if shown or signature in self._named or len(self._named) >= _MOST_BIRTHS:
+    def _report(self, flag: _Flag, value: float) -> None:
+        (_, step, phase, place, taken, shown), signature = flag.sighting, flag.traits.signature
+        if step != self._step:
+            self._step, self._named = step, set()
+        # The judge of a call that was taken reports the same, except for a -inf that looks like a mask.
+        if (shown and value != -math.inf) or signature in self._named or len(self._named) >= _MOST_BIRTHS:
             return
-        self._named.add(signature)
         label = f"output {flag.label}" if isinstance(flag.label, int) else flag.label
+        spread = ", and a later call turns it into a NaN or +inf" if value == -math.inf else ""
         plan = "" if signature.tripped else ", so it is taken in the next step"
-        message = f"{largest} first appears in `{label}` of this call; its inputs were not kept{plan}"
-        self._ledger.counts["not sampled"] -= not taken
+        message = f"{value} first appears in `{label}` of this call{spread}; its inputs were not kept{plan}"
         self._ledger.warn(
             signature.op, origin_at(place, step, phase), devices.describe(flag.traits.device), label, message
         )
-        signature.urgent = site
+        self._named.add(signature)
+        self._ledger.counts["not sampled"] -= not taken
+        self._take_next_time(flag)
+
+    def _take_next_time(self, flag: _Flag) -> None:
+        signature = flag.traits.signature
+        signature.urgent = flag.sighting[0]
         if not signature.tripped:
             signature.tripped = True
             self._on_birth()
 
 
-def _outputs(profile: Profile, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterable[tuple[Any, Any]]:
-    if not profile.returns_nothing:
-        return enumerate(result) if type(result) is tuple else ((0, result),)
-    return [(name, value) for name, value in profile.named(args, kwargs).items() if name in profile.written]
+def _read_by(profile: Profile, args: Args, kwargs: Kwargs) -> tuple[list[Tensor], bool]:
+    """Returns the floating tensors that the call reads, and whether a number among its arguments is not finite."""
+    values = [*args[1:]] if profile.ignores_first_argument else [*args]
+    if kwargs:
+        values += [value for name, value in kwargs.items() if not (profile.is_stock and name in profile.written)]
+    tensors, asked_for = [], False
+    for value in values:
+        kind = type(value)
+        if kind is int or value is None:
+            continue
+        if kind is list:
+            values += value
+        elif kind is float or kind is complex:
+            asked_for = asked_for or not cmath.isfinite(value)
+        elif isinstance(value, Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex):
+            tensors.append(value)
+    return tensors, asked_for
 
 
-def _groups(output: Any, on_host: bool) -> Iterable[list[Tensor]]:
-    """A copy to the host may still be on its way, so a device's call has only its own tensors screened."""
-    if isinstance(output, Tensor):
-        return ([output],) if _can_screen(output, on_host) else ()
+def _unwritten(profile: Profile, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """Returns the inputs that the call has left as they were. NumPy may have written one since it was screened."""
+    named = profile.named(args, kwargs)
+    written = {*map(storage_id, _with_storage([named.get(name) for name in profile.written]))}
+    return [tensor for tensor in _read_by(profile, args, kwargs)[0] if storage_id(tensor) not in written]
+
+
+def _with_storage(values: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(values) if tensor.layout is torch.strided and not tensor._is_zerotensor()]
+
+
+def _groups(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
     groups: dict[Any, list[Tensor]] = {}
-    for tensor in output if isinstance(output, list | tuple) else ():
-        if isinstance(tensor, Tensor) and _can_screen(tensor, on_host):
-            groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    for tensor in tensors:
+        groups.setdefault((tensor.device, tensor.dtype, tensor.dim() == 0), []).append(tensor)
     return groups.values()
-
-
-def _can_screen(tensor: Tensor, on_host: bool) -> bool:
-    is_dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
-    return tensor.dtype in SCREENED and tensor.is_cpu == on_host and is_dense and tensor.numel() > 0

@@ -1,5 +1,6 @@
 """What is worked out once: for each operator, and for each signature of it."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from msprobe_lite.capture.forwarding import bumps_versions_inside
 from msprobe_lite.capture.sampling import Signature
 from msprobe_lite.operators.collectives import COLLECTIVES
 from msprobe_lite.operators.kinds import CASTS
-from msprobe_lite.operators.names import family
+from msprobe_lite.operators.names import families, family
 from msprobe_lite.operators.schemas import (
     Overload,
     communicates,
@@ -26,6 +27,10 @@ CPU = torch.device("cpu")
 # Their kernels take lazy conjugates even of real inputs.
 _SPECTRAL = ("fft", "linalg", "polar", "complex", "stft")
 _READ_ON_THE_HOST = ("_local_scalar_dense", "item", "is_nonzero")
+# In place, these replace their first argument without reading it.
+_OVERWRITING = families("copy fill zero normal uniform bernoulli exponential")
+# The operators that torch_npu documents for tensors in swapped memory.
+_TAKE_SWAPPED = re.compile(r"aten\.(fill|zero|mul)_\.|npu\.npu_(apply_adam_w|hans_encode|hans_decode)\.")
 _WRITTEN_UNDECLARED = {"out", "running_mean", "running_var"}
 
 
@@ -47,6 +52,9 @@ class Profile:
         self.collective, self.is_wait = COLLECTIVES.get(family(self.name)), family(self.name).endswith("::wait_tensor")
         self.leaves_values_alone = bool(self.nothing_to_check) and family(self.name) not in _READ_ON_THE_HOST
         self.is_loss_scalers = family(self.name).startswith("_amp_")
+        copies_shape = family(self.name).endswith("_like") or family(self.name).startswith("new_")
+        self.ignores_first_argument = copies_shape or (family(self.name) in _OVERWRITING and "self" in self.written)
+        self.may_take_swapped = _TAKE_SWAPPED.match(self.name) is not None
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.argument_names, args, strict=False)) | kwargs
@@ -67,8 +75,8 @@ class Traits:
     unscreened: set[int] | None
     # Whether it copies between the host and the device, and so may not be done when it returns.
     crosses: bool
-    # Where the screen put its last lone result.
-    slots: Any = None
+    # The dtype of its last result, if that was one tensor that the screen could read as it is.
+    lone_dtype: torch.dtype | None = None
 
     @classmethod
     def of(cls, signature: Signature, arguments: dict[str, Any], profile: Profile | None) -> "Traits":

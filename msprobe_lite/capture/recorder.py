@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from msprobe_lite.capture import devices
-from msprobe_lite.capture.births import Births
+from msprobe_lite.capture.births import Births, Inputs
 from msprobe_lite.capture.collectives import Collectives
 from msprobe_lite.capture.courier import Courier
 from msprobe_lite.capture.draws import Draws
@@ -29,11 +29,13 @@ from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.reruns import may_rerun, rerun
 from msprobe_lite.capture.sampling import Miss, Sampler, Signature
 from msprobe_lite.capture.schedule import Schedule
+from msprobe_lite.capture.screening import Screening
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.signatures import bucket, signature
 from msprobe_lite.capture.snapshots import MAX_CALL_BYTES, TooLarge, stored_bytes
 from msprobe_lite.capture.staging import Unrecordable
 from msprobe_lite.capture.steps import Steps
+from msprobe_lite.capture.swapped import SwappedMemory
 from msprobe_lite.capture.taking import Take
 from msprobe_lite.capture.unseen import UnseenWork
 from msprobe_lite.operators.factors import factors_of
@@ -64,8 +66,9 @@ class Recorder:
         is_child = multiprocessing.parent_process() is not None or is_helping_process() or os.getpid() != _FIRST_PID
         self.schedule = Schedule(selection.overhead)
         self.courier = Courier(lambda error: self.ledger.fault("reading a copy", error))
-        self.births = Births(self.ledger, self.courier, on_doubt)
-        self.gradients = GradientCheck(self.ledger, self.courier, modules, on_doubt)
+        screening = Screening(self.ledger, self.courier)
+        self.births = Births(self.ledger, self.courier, screening, on_doubt)
+        self.gradients = GradientCheck(self.ledger, self.courier, screening, modules, on_doubt)
         self.collectives = Collectives(selection, self.ledger, self.courier)
         self.uses_accelerator = False
         self.last_watched: int | None = None
@@ -77,7 +80,7 @@ class Recorder:
         self._profiles: dict[int, Profile] = {}
         self._traits: dict[int, Traits] = {}
         self._accelerators: dict[torch.device, None] = {}
-        self._draws = Draws()
+        self._draws, self._swapped = Draws(), SwappedMemory()
         self._rerun: set[int] = set()
 
     def tally(self) -> Tally:
@@ -109,7 +112,7 @@ class Recorder:
 
     def handle(self, op: Overload, args: Args, kwargs: Kwargs) -> Any:
         """Only the operator and its device can raise from here: those errors are the user's."""
-        traits, is_plain, exchange, awaits = None, False, None, False
+        traits, is_plain, exchange, awaits, inputs = None, False, None, False, None
         try:
             profile = self._profiles.get(id(op)) or self._profiles.setdefault(id(op), Profile(op))
             if self.collectives.pending and not (awaits := profile.is_wait) and not profile.leaves_values_alone:
@@ -132,13 +135,14 @@ class Recorder:
                 if self._is_watched(known, phase):
                     place = place or self.places.locate(phase, args, self._steps.optimizer_name)
                     if profile.is_loss_scalers:
-                        self._note_loss_scaler(args[0])
+                        self.births.has_loss_scaler = True
                     if not self.filter.is_active or self._is_admitted(profile.name, place, phase):
                         site, step = known.signature.calls, self._steps.number
                         if profile.collective:
                             exchange = self._begin_exchange(profile, known, origin_at(place, step, phase), args, kwargs)
                         else:
                             traits, taken = known, self._is_taken(known.signature, values)
+                inputs = self._screen_inputs(profile, traits, args, kwargs)
         except Exception as error:
             traits = None
             self.ledger.fault(str(op), error)
@@ -148,8 +152,9 @@ class Recorder:
         else:
             result, shown = op._op(*args, **kwargs) if is_plain else forward(op, args, kwargs), False
         try:
-            if traits is not None and place and traits.unscreened is not None and not self._selection.everything:
-                self.births.screen(profile, traits, args, kwargs, result, (site, step, phase, place, taken, shown))
+            if traits is not None and place and inputs is not None:
+                sighting = (site, step, phase, place, taken, shown)
+                self.births.screen(profile, traits, args, kwargs, result, inputs, sighting)
             elif exchange is not None:
                 self.collectives.started(exchange, result)
             elif awaits:
@@ -159,6 +164,24 @@ class Recorder:
             if traits is not None:
                 traits.unscreened = None
         return result
+
+    def _screen_inputs(self, profile: Profile, traits: Traits | None, args: Args, kwargs: Kwargs) -> Inputs | None:
+        """Returns None for a call that the NaN screen leaves out. A fault here does not keep it from being taken."""
+        if self._selection.everything:
+            return None
+        try:
+            if traits is not None and traits.unscreened is not None and not self._is_swapped(profile, args, kwargs):
+                return self.births.before(profile, traits, args, kwargs)
+        except Exception as error:
+            self.ledger.fault(profile.name, error)
+            if traits is not None:
+                traits.unscreened = None
+        if profile.written or not profile.is_stock:
+            self.births.not_screened(args, kwargs)
+        return None
+
+    def _is_swapped(self, profile: Profile, args: Args, kwargs: Kwargs) -> bool:
+        return profile.may_take_swapped and self._swapped.holds_any([args, kwargs])
 
     def _begin_exchange(self, profile: Profile, traits: Traits, origin: Origin, args: Args, kwargs: Kwargs) -> Any:
         assert profile.collective is not None
@@ -199,11 +222,6 @@ class Recorder:
             self.ledger.fault("a watched function", error)
         else:
             self.ledger.send(self._without_tensors(replace(call, arguments={}), error))
-
-    def _note_loss_scaler(self, first_argument: Any) -> None:
-        self.births.has_loss_scaler = True
-        if isinstance(first_argument, torch.Tensor):
-            self.gradients.follow_loss_scale(first_argument)
 
     def _is_left_out(self) -> bool:
         ranks = self._selection.ranks
@@ -303,6 +321,8 @@ class Recorder:
             call = replace(call, device=devices.describe(traits.device))
             if profile.communicates:
                 raise Unrecordable("it communicates with other ranks, in a way that is not checked")
+            if self._is_swapped(profile, args, kwargs):
+                raise Unrecordable("one of its tensors lies in swapped memory, which cannot be copied safely")
             arguments = profile.named(args, kwargs)
             if self._awaits_rerun(known):
                 self._rerun.add(known.key)

@@ -6,6 +6,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -15,12 +16,13 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from msprobe_lite.capture import compiler, interrupts
+from msprobe_lite.capture import compiler, interrupts, training_hooks
 from msprobe_lite.capture.compiler import is_compiling, never_compiled
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.ledger import Sink
 from msprobe_lite.capture.mode import Mode, in_backward, is_wrapper_subclass
 from msprobe_lite.capture.modules import Modules, is_looking_away
+from msprobe_lite.capture.non_finite_steps import Moment
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.recorder import Recorder, is_helping_process
 from msprobe_lite.capture.selection import Selection
@@ -69,10 +71,11 @@ class Watcher:
         self.modes: weakref.WeakKeyDictionary[threading.Thread, Mode] = weakref.WeakKeyDictionary()
         self._hooks: list[Any] = []
         self._module_hooks: list[Any] = []
-        self._step_seen = self._number_seen = self._suspects = self._reruns_of_model = 0
+        self._step_seen = self._suspects = self._reruns_of_model = 0
         self._kinds_held_back: set[Hashable] = set()
         self._last_optimizer: int | None = None
-        self._models = [weakref.ref(model) for model in models]
+        for model in models:
+            self._recorder.gradients.follow(model)
         self._checks_gradients = not selection.excludes(GRADIENT_CHECK)
         self._has_doubt = self._has_seen_optimizer = self._checks_after_closure = False
         self._watching = self._paused = self._stopped = False
@@ -108,6 +111,8 @@ class Watcher:
         self._hooks = [
             register_optimizer_step_pre_hook(self._before_optimizer),
             register_optimizer_step_post_hook(self._after_optimizer),
+            training_hooks.after_backward(partial(self._shielded, self._backward_ends)),
+            training_hooks.on_loss_scaler(partial(self._shielded, self._scaler_acts)),
         ]
         self._recorder.unseen.start()
         self._follow_modules()
@@ -134,7 +139,7 @@ class Watcher:
             self._shielded(recorder.unseen.look_for_compiled_code)
             self._shielded(recorder.collectives.flush)
             self._shielded(recorder.births.flush)
-            self._shielded(recorder.gradients.flush)
+            self._shielded(recorder.gradients.finish)
             self._shielded(self._values.flush)
             recorder.ledger.counts["dropped"] += recorder.courier.finish(timeout)
         except RuntimeError as error:
@@ -185,6 +190,7 @@ class Watcher:
             self._values.see(op, args, kwargs)
         if self._recorder.sampler.overdue:
             self._recorder.ledger.counts["not sampled"] += 1
+            self._recorder.births.forget()
             return forward(op, args, kwargs)
         return self._recorder.handle(op, args, kwargs)
 
@@ -219,6 +225,7 @@ class Watcher:
             pause_before_freeing(module)
             self._notice_thread(f"a {type(module).__name__}", module.parameters)
         if self._modules.enter(module, frame):
+            self._recorder.gradients.follow(module)
             self._model_starts(module)
             if self._can_do_without_modules():
                 self._modules.leave(module)
@@ -237,6 +244,8 @@ class Watcher:
 
     def _module_ends(self, module: nn.Module, output: Any) -> None:
         self._modules.leave(module)
+        if not (torch.is_grad_enabled() or self._modules.stack.entries or in_backward()) and self._wants_gradients():
+            self._recorder.gradients.forward_ends(self._moment(), module, output)
         if self._keeps_values_here():
             self._values.module_ends(module, output)
 
@@ -253,14 +262,12 @@ class Watcher:
 
     def _can_do_without_modules(self) -> bool:
         """Until the optimizer ends this step. Compiled code would be compiled again without the hooks."""
-        idle = not (self._watching or self._paused or self._mode.on_stack or self._recorder.births.has_loss_scaler)
-        return idle and self._has_seen_optimizer and not compiler.graphs_compiled()
+        idle = not (self._watching or self._paused or self._mode.on_stack)
+        return idle and self._has_seen_optimizer and torch.is_grad_enabled() and not compiler.graphs_compiled()
 
     def _model_starts(self, model: nn.Module) -> None:
         """A step that goes on and on stops being watched, but not before it has shown a backward pass."""
         sampler, again = self._recorder.sampler, self._steps.model_starts(model)
-        if again and self._wants_gradients():
-            self._recorder.gradients.check_loss_scale(self._steps.number)
         self._reruns_of_model = self._reruns_of_model + 1 if again else 0
         if sampler.saw_backward:
             self._paused |= again and (sampler.spent or sampler.overdue)
@@ -296,18 +303,25 @@ class Watcher:
         self._settle(may_unhook=False)
 
     def _wants_gradients(self) -> bool:
-        seen_whole = self._selection.everything and self._watching
-        return self._checks_gradients and not (seen_whole or self._stopped) and self._is_own_rank()
+        transformed = torch._C._functorch.peek_interpreter_stack() is not None
+        return self._checks_gradients and not (self._stopped or transformed) and self._is_own_rank()
+
+    def _moment(self) -> Moment:
+        return Moment(self._steps.number, self._watching)
 
     def _check_gradients(self, optimizer: Any) -> None:
         self._values.optimizer_steps(optimizer)
-        # A fused optimizer is called even for a step that the loss scaler skips, and is told so in `found_inf`.
-        if self._wants_gradients() and getattr(optimizer, "found_inf", None) is None:
-            self._recorder.gradients.add(
-                self._steps.number, [each for group in optimizer.param_groups for each in group["params"]]
-            )
-        elif self._wants_gradients():
-            self._recorder.gradients.check_loss_scale(self._steps.number)
+        if self._wants_gradients():
+            self._recorder.gradients.optimizer_steps(self._moment(), optimizer)
+
+    def _backward_ends(self, roots: Any, returned: Any) -> None:
+        if not in_backward() and self._wants_gradients():
+            self._recorder.gradients.backward_ends(self._moment(), roots, returned)
+
+    def _scaler_acts(self, scaler: Any, updates: bool) -> None:
+        self._recorder.births.has_loss_scaler = True
+        if self._wants_gradients():
+            self._recorder.gradients.scaler_acts(self._moment(), scaler, updates)
 
     def _doubt(self) -> None:
         self._has_doubt = True
@@ -329,15 +343,8 @@ class Watcher:
                 hint = f"; the nearest name is {nearest!r}" if nearest else ""
                 log.warning("the include pattern %r has matched nothing so far%s", pattern, hint)
         recorder.unseen.look_for_compiled_code()
-        by_hand = not (self._has_seen_optimizer or recorder.births.has_loss_scaler) and torch.is_grad_enabled()
-        if by_hand and self._wants_gradients():
-            models = filter(None, (model() for model in self._models))
-            recorder.gradients.add(
-                self._number_seen, [parameter for model in models for parameter in model.parameters()]
-            )
         recorder.collectives.flush()
         recorder.births.flush()
-        recorder.gradients.flush()
         self._values.flush()
         self._on_step()
 
@@ -358,7 +365,6 @@ class Watcher:
             if self._steps.completed > self._step_seen:
                 may_begin = True
                 self._end_step()
-            self._number_seen = self._steps.number
             if may_begin or not self._watching:
                 self._recorder.courier.poll()
             # A doubt, or new suspects, earn one more checked step that does not wait for the schedule.
@@ -371,6 +377,7 @@ class Watcher:
         if self._watching:
             self._mode.join()
             if not was_watching:
+                self._recorder.births.forget()
                 self._recorder.places.resume()
         else:
             self._mode.leave()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.capture import devices
-from msprobe_lite.capture.births import SCREENED
+from msprobe_lite.capture.screening import SCREENED
 from msprobe_lite.capture.staging import Staged
 from msprobe_lite.records.call import span_of
 from msprobe_lite.records.values import positions

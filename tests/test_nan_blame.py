@@ -1,0 +1,200 @@
+"""The NaN screen names a call only if that call's inputs were finite."""
+
+import math
+
+import pytest
+import torch
+from support import capturing
+from test_auto import spoiling
+from torch import nn
+
+from msprobe_lite.capture import births, compiler, extremes
+from msprobe_lite.capture.sampling import Sampler
+from msprobe_lite.testing.device import _FaultyDevice
+
+NON_FINITE = [math.nan, math.inf, -math.inf]
+
+
+@pytest.fixture(autouse=True, params=["host", "device"])
+def screens_only(request, monkeypatch):
+    """No call is taken. A device cannot look at a call's inputs again, as the host does once it has seen a NaN."""
+    monkeypatch.setattr(Sampler, "takes", lambda *_: False)
+    monkeypatch.setattr(compiler, "has_compiled_code", lambda: False)
+    if request.param == "device":
+        monkeypatch.setattr(extremes.Extremes, "is_finite_on_host", lambda *_: True)
+    return request.param
+
+
+def screening(*models, **selection):
+    return capturing(*models, everything=False, **{"steps": range(100)} | selection)
+
+
+def blamed(calls):
+    assert not calls.tally.capture_faults
+    return [call.op.split(".")[1] for call in calls if call.op.startswith("aten.")]
+
+
+def set_first(value):
+    return lambda tensor: tensor.view(-1)[:1].fill_(value)
+
+
+def training(foreach=True):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4), nn.LayerNorm(4))
+    optimizer, batch = torch.optim.AdamW(model.parameters(), foreach=foreach), torch.randn(6, 4)
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().sum().backward()
+        optimizer.step()
+
+    return model, optimizer, batch, step
+
+
+@pytest.mark.parametrize("value", NON_FINITE)
+@pytest.mark.parametrize("place", ["batch", "weight", "bias", "buffer", "state"])
+def test_what_was_there_before_the_step_blames_nobody(place, value):
+    model, optimizer, batch, step = training(foreach=value != math.inf)
+    with screening(model) as calls:
+        step()
+        model[1].train(place != "buffer")
+        state = optimizer.state[model[3].weight]["exp_avg"]
+        tensors = {"batch": batch, "weight": model[3].weight, "bias": model[0].bias, "buffer": model[1].running_mean}
+        tensors.get(place, state).detach().numpy().flat[0] = value
+        step()
+        step()
+    assert not model[3].weight.isfinite().all()
+    assert blamed(calls) == []
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("name", ["addmm", "tanh_backward", "_foreach_addcdiv_"])
+def test_the_source_is_named_and_none_of_the_calls_after_it(name, value):
+    model, _, _, step = training()
+    times = []
+
+    def kernel(right, *args, **kwargs):
+        result = right(*args, **kwargs)
+        if not times:
+            times.append(set_first(value)(args[0][0] if result is None else result))
+        return result
+
+    with _FaultyDevice({name: kernel}), screening(model) as calls:
+        step()
+        step()
+    assert blamed(calls) == [name]
+
+
+def test_a_minus_infinity_is_named_once_it_has_become_a_nan():
+    x = torch.tensor([0.0, 1.0])
+    with screening() as calls:
+        x.reciprocal().nan_to_num().neg().mul(2).exp()  # the first makes +inf, and `mul` makes -inf, which does no harm
+        x * (x.log() + 1)
+    assert blamed(calls) == ["reciprocal", "log"]
+    assert calls[-1].verdict.message.startswith("-inf first appears")
+
+
+def test_a_nan_behind_a_mask_blames_nobody_and_has_the_call_taken():
+    x, hidden = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.bool)
+    with screening() as calls:
+        x.masked_fill(hidden, -math.inf).softmax(-1)
+    signatures = calls.watcher._recorder.sampler._signatures
+    assert (blamed(calls), [each.op for each in signatures if each.urgent == 0]) == ([], ["aten._softmax.default"])
+
+
+def test_the_minus_infinity_in_radams_scalars_is_no_finding():
+    model = nn.Linear(2, 2)
+    scalars = [torch.tensor(-1.0), torch.tensor(-2.0)]
+    with screening(model) as calls:
+        torch._foreach_div_(scalars, [torch.tensor(0.0)] * 2)
+    assert (scalars[0], blamed(calls)) == (-math.inf, [])
+
+
+def test_a_finite_part_of_a_storage_does_not_vouch_for_the_rest():
+    flat = torch.tensor([1.0, 1.0, math.nan, 1.0])
+    with screening() as calls:
+        flat[:2].mul_(2)
+        flat[:2].exp()
+        flat[2:].sin()
+        flat.cos()
+        (-flat[:2]).sqrt()
+    assert blamed(calls) == ["sqrt"]
+
+
+def test_memory_that_is_used_again_is_screened_again():
+    x, nans = torch.ones(4), bytearray(torch.full((4,), math.nan).numpy().tobytes())
+    with screening() as calls:
+        for _ in range(20):
+            x.exp()
+            torch.frombuffer(nans, dtype=torch.float32).sin()
+    assert blamed(calls) == []
+
+
+def test_a_call_that_is_left_out_may_have_written_its_arguments():
+    x = torch.ones(4)
+    with screening(exclude=("sqrt_",)) as calls:
+        x.neg().sqrt_().sin()
+    assert blamed(calls) == []
+
+
+def test_what_an_unseen_kernel_writes_in_place_blames_nobody(screens_only, monkeypatch):
+    x = torch.ones(4)
+    with screening() as calls:
+        made = torch.zeros(4)
+        made.numpy()[0] = math.nan
+        made.sin()
+        monkeypatch.setattr(compiler, "has_compiled_code", lambda: screens_only == "device")
+        made = x.exp()
+        made.numpy()[0] = math.nan
+        made.cos()
+    assert blamed(calls) == []
+
+
+def test_gradients_that_an_unwatched_pass_has_added_to_blame_nobody(monkeypatch):
+    monkeypatch.setattr(Sampler, "spent", True)
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    batches = [torch.ones(2), torch.ones(2), torch.full((2,), math.nan)]
+    with screening(model) as calls:
+        model(batches[0]).sum().backward()
+        model.weight.grad.mul_(1)
+        for batch in batches[1:]:
+            model(batch).sum().backward()
+        optimizer.step()
+    assert model.weight.isnan().all() and blamed(calls) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e5m2])
+def test_inputs_of_other_dtypes_count_too(dtype):
+    x = torch.tensor([math.nan, 1.0]).to(dtype)
+    with screening() as calls:
+        x.abs() if x.is_complex() else x.float()
+    assert blamed(calls) == []
+
+
+def test_a_cast_into_unwritten_memory_is_named():
+    into, large = torch.full((2,), math.nan, dtype=torch.float16), torch.full((2,), 1e6)
+    with screening() as calls:
+        into.copy_(large)
+    assert blamed(calls) == ["copy_"]
+
+
+def test_knowledge_outlasts_a_full_buffer(monkeypatch):
+    monkeypatch.setattr(extremes, "_SLOTS", 3)
+    x = torch.ones(4)
+    with _FaultyDevice({"tanh": spoiling(set_first(math.nan))}), screening() as calls:
+        for name in ["sin"] * 4 + ["tanh"] + ["cos"] * 7:
+            x = getattr(x, name)()
+    assert blamed(calls) == ["tanh"]
+
+
+def test_each_weight_is_screened_once_in_a_step(monkeypatch):
+    model, _, batch, step = training()
+    screened, screen = [], births.Births._screen_inputs
+    monkeypatch.setattr(
+        births.Births, "_screen_inputs", lambda self, tensors: screened.extend(tensors) or screen(self, tensors)
+    )
+    with screening(model):
+        step()
+    addresses = [tensor.data_ptr() for tensor in screened]
+    assert [addresses.count(each.data_ptr()) for each in (batch, *model.parameters())] == [1] * 9
