@@ -24,7 +24,7 @@ _NO_ARITHMETIC = families("""
     _use_miopen_ctc_loss _cudnn_rnn_flatten_weight _cudnn_init_dropout_state
     npu::get_npu_format npu::get_storage_size npu::empty_with_format npu::npu_change_data_ptr
     _c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd c10d::barrier c10d::monitored_barrier
-    c10d::check_for_nan
+    c10d::check_for_nan c10d_functional::wait_tensor
 """)
 _BOOKKEEPING_NAMESPACES = families("prim profiler streams debug_mode_ops")
 _COLLECTIVE_NAMESPACES = families("""

@@ -69,4 +69,6 @@ def unscreened_outputs(op: str, arguments: Arguments) -> set[int]:
     name = family(op)
     fused = any(word in name for word in ("attention", "rnn"))
     meant = 3 if "backward" in name or "grad" in name else 1
-    return unspecified_outputs(op, arguments) | (set(range(meant, 16)) if fused else set())
+    # Of the whole buffer, only this rank's part is written, and that is output 0.
+    unwritten = {1} if name == "fsdp::all_gather_copy_in" else set()
+    return unspecified_outputs(op, arguments) | unwritten | (set(range(meant, 16)) if fused else set())

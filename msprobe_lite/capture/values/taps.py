@@ -1,5 +1,6 @@
 """Hooks on the autograd nodes that are there already. They add no node, change no gradient, and keep no graph alive."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,21 +19,27 @@ Edge = tuple[Any, int | None]
 
 
 class Inlet(NamedTuple):
-    """An input that needs a gradient, as it was when the call began."""
+    """An input that needs a gradient, as it was when the call began. It keeps neither the tensor nor its graph."""
 
     label: str
-    tensor: Tensor
+    tensor: weakref.ref[Tensor]
     edge: Edge
     version: int
 
     @classmethod
     def of(cls, label: str, tensor: Tensor) -> "Inlet":
-        return cls(label, tensor, _edge_of(tensor), tensor._version)
+        return cls(label, weakref.ref(tensor), _numbered(_edge_of(tensor)), tensor._version)
 
 
 def _edge_of(tensor: Tensor) -> Edge:
     node = tensor.grad_fn
     return (id(tensor), None) if node is None else (node, tensor.output_nr)
+
+
+def _numbered(edge: Edge) -> Edge:
+    """Returns the edge with a number and a name in place of its node, which cannot be referred to weakly."""
+    node, index = edge
+    return edge if index is None else ((node._sequence_nr(), node.name()), index)
 
 
 class Taps:
@@ -46,15 +53,17 @@ class Taps:
         outlets = [(label, _edge_of(tensor)) for label, tensor in outputs if tensor.requires_grad]
         handed_on = {edge for _, edge in outlets}
         sources: dict[Edge, list[str]] = {}
-        for label, tensor, edge, version in inlets:
-            if edge not in handed_on and not (tensor._version != version and tensor._is_view()):
+        returned = set(map(_numbered, handed_on))
+        for label, reference, edge, version in inlets:
+            is_written_view = (tensor := reference()) is not None and tensor._version != version and tensor._is_view()
+            if edge not in returned and not is_written_view:
                 sources.setdefault(edge, []).append(label)
         outlets = [(label, edge) for label, edge in outlets if edge[1] is not None and _is_new(edge[0], first_node)]
         used_inside = set()
         for node, index, edge in _edges([edge[0] for _, edge in outlets], first_node) if sources or outlets[1:] else ():
             if edge in handed_on:
                 used_inside.add(edge)
-            for label in sources.get(edge, ()):
+            for label in sources.get(_numbered(edge), ()):
                 self._listeners(node, index, after=True).append((visit, "input gradient", label))
         for label, edge in outlets:
             if edge not in used_inside:
