@@ -25,14 +25,13 @@ def main_output(call):
 
 
 CALLS = list(recorded_calls())
-EXPLAINED = ("explained by TF32", "about 50% of its random numbers")
 
 
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.op)
 def test_no_false_alarm(call):
     result = check(call)
     assert call.device.type == "cuda"
-    explained = result.status is Status.WARNING and any(words in result.message for words in EXPLAINED)
+    explained = result.status is Status.WARNING and "explained by TF32" in result.message
     assert result.status is Status.PASS or explained, result.message
 
 

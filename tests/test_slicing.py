@@ -18,8 +18,9 @@ from msprobe_lite.capture.snapshots import stored_bytes
 from msprobe_lite.compare import check
 from msprobe_lite.operators.names import family
 from msprobe_lite.operators.schemas import call_by_name
-from msprobe_lite.operators.slicing import Misfit, cuts, positions
+from msprobe_lite.operators.slicing import cuts, positions
 from msprobe_lite.operators.slicing.registry import RULES
+from msprobe_lite.records.call import Blank
 from msprobe_lite.records.result import Status
 
 MB = 1 << 20
@@ -184,8 +185,8 @@ def test_a_piece_is_new_and_keeps_what_is_shared_and_expanded():
 
 def test_a_result_of_the_wrong_shape_is_not_indexed():
     (cut,) = cuts(*call("mm", t(6, 3), t(3, 5))[:2])
-    with pytest.raises(Misfit, match="row"):
-        cut.result(t(4, 5), {"row": torch.tensor([5])})
+    blank = cut.result(t(4, 5), {"row": torch.tensor([5])})
+    assert (type(blank), blank.shape) == (Blank, (4, 5))
 
 
 def test_fp8_is_gathered_bit_for_bit():

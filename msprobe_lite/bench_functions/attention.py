@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.registry import NotModelled, Partly, bench
+from msprobe_lite.bench_functions.registry import HiddenDropout, Partly, bench
 
 # A row whose keys all have a finite bias below this was meant to be hidden; kernels differ on what it then holds.
 _HIDING_BIAS = -9984.0
@@ -86,7 +86,7 @@ def attention_backward(
 ) -> list[Tensor]:
     """From the output and the log-sum-exp that it is given; not dropout."""
     if dropout_p:
-        raise NotModelled("its dropout mask comes from the device's generator and is not returned")
+        raise HiddenDropout
     grad = grad_out if grad_out is not None else grad_out_
     assert grad is not None
     bias, scale = attn_mask if attn_bias is None else attn_bias, _scale(query, scale)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions.attention import per_key_head, per_query_head
-from msprobe_lite.bench_functions.registry import NotModelled, Partly, Unspecified, bench, only_defaults
+from msprobe_lite.bench_functions.registry import HiddenDropout, NotModelled, Partly, Unspecified, bench, only_defaults
 
 # Each statistic is stored this many times over.
 _COPIES = 8
@@ -49,7 +49,7 @@ class Settings:
                 raise NotModelled(f"the reference does not model the argument `{name}`")
         settings = cls(head_num, input_layout.upper(), **taken)
         if settings.keep_prob < 1:
-            raise NotModelled("its dropout mask comes from the device's generator and is not returned")
+            raise HiddenDropout
         if settings.input_layout not in ("BNSD", "BSND", "BSH", "SBH", "TND"):
             only_defaults(input_layout=(input_layout, None))
         return settings
@@ -101,12 +101,16 @@ class _Layout:
             column = torch.cat([block.reshape(-1, self.query_heads, 1) for block in blocks])
         return column.expand(*column.shape[:-1], _COPIES)
 
-    def expected(self, blocks: Sequence[Tensor], free: Sequence[Tensor], *, statistic: bool = False) -> Partly:
-        join = self.joined_statistic if statistic else self.joined
+    def expected(self, blocks: Sequence[Tensor], free: Sequence[Tensor], like: Tensor | None = None) -> Partly:
+        """The output has as many tokens as `like`. Without that it is a statistic."""
+        join = self.joined_statistic if like is None else self.joined
         value = join(blocks)
         masks = [mask.expand(block.shape) for mask, block in zip(free, blocks, strict=True)]
+        if self._name != "TND":
+            return Partly(value, free=join(masks))
         # Packed tensors may have rows to spare after the last sequence.
-        return Partly(value, lambda got: got[: len(value)] if self._name == "TND" else got, join(masks))
+        shape = None if like is None else (len(like), *value.shape[1:])
+        return Partly(value, lambda got: got[: len(value)], join(masks), shape)
 
 
 _TO_BNSD = {"BNSD": [0, 1, 2, 3], "BSND": [0, 2, 1, 3], "BSH": [0, 2, 1, 3], "SBH": [1, 2, 0, 3]}
@@ -180,7 +184,7 @@ def fusion_attention(
         sums.append(weights.sum(-1, keepdim=True))
         outputs.append(weights[..., :-1] / sums[-1] @ per_query_head(block, scores))
         blind.append((scores == -math.inf).all(-1, keepdim=True))
-    return [layout.expected(outputs, blind), *(layout.expected(each, blind, statistic=True) for each in (maxima, sums))]
+    return [layout.expected(outputs, blind, query), *(layout.expected(each, blind) for each in (maxima, sums))]
 
 
 def fusion_attention_grad(
@@ -220,7 +224,7 @@ def fusion_attention_grad(
         spoilt.append(per_key_head((blind[-1] & (grad != 0)).flatten(-2).any(-1)[..., None, None], k) > 0)
         if settings.sink is not None:
             dsink.append(-((settings.sink.view(-1, 1, 1) - top).exp() / total * along).sum((0, 2, 3)))
-    grads = [layout.expected(dq, blind), layout.expected(dk, spoilt), layout.expected(dv, spoilt)]
+    grads = [layout.expected(dq, blind, query), layout.expected(dk, spoilt, key), layout.expected(dv, spoilt, value)]
     return [*grads, *[Unspecified()] * (outputs_before_sink - 3), *([torch.stack(dsink).sum(0)] if dsink else [])]
 
 

@@ -82,10 +82,10 @@ def grouped_mm(
             return torch.stack([input[:, group] @ mat2[group] for group in groups])
         case 2, 3:
             rows = torch.cat([input[group] @ matrix for group, matrix in zip(groups, mat2, strict=True)])
-            return Partly(rows, pick=lambda got: got[: ends[-1]])
+            return Partly(rows, pick=lambda got: got[: ends[-1]], shape=(len(input), rows.shape[1]))
         case 3, 2:
             columns = torch.cat([matrix @ mat2[:, group] for group, matrix in zip(groups, input, strict=True)], 1)
-            return Partly(columns, pick=lambda got: got[:, : ends[-1]])
+            return Partly(columns, pick=lambda got: got[:, : ends[-1]], shape=(len(columns), mat2.shape[1]))
     raise NotModelled("the reference does not model `offs` beside two batches")
 
 
@@ -131,4 +131,5 @@ def grouped_matmul(
     if group_type == 2:
         return [torch.stack(products)]
     rows = torch.cat(products)
-    return [Partly(rows, pick=lambda got: got[: len(rows)])]  # rows after the last group are not written
+    shape = (sum(map(len, x)), *rows.shape[1:])
+    return [Partly(rows, pick=lambda got: got[: len(rows)], shape=shape)]  # rows after the last group are not written

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.registry import NotModelled, Unspecified, bench
+from msprobe_lite.bench_functions.registry import HiddenDropout, Unspecified, bench
 
 # By cuDNN's number for the cell.
 _LAYERS: tuple[Callable[..., Any], ...] = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)
@@ -44,7 +44,7 @@ def stacked_layers(
 ) -> Sequence[Tensor]:
     """RNN, LSTM and GRU: stacked, bidirectional, projected or packed; not dropout."""
     if dropout and train:
-        raise NotModelled("its dropout mask comes from the device's generator and is not returned")
+        raise HiddenDropout
     # Under autocast each weight arrives as one long column.
     has_biases, rows = weight_stride0 - bool(proj_size) > 2, _GATES[mode] * hidden_size
     shapes = [(rows, -1)] * 2 + [(rows,)] * 2 * has_biases + [(proj_size, -1)] * bool(proj_size)

@@ -17,14 +17,32 @@ class NotModelled(Exception):
     """The reference cannot speak for this call."""
 
 
+class HiddenDropout(NotModelled):
+    """The kernel applies dropout with a mask that it keeps to itself."""
+
+    def __str__(self) -> str:
+        return "its dropout mask comes from the device's generator and is not returned"
+
+
+def _all_of(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 @dataclass(frozen=True)
 class Partly:
     """An expected output that the device pads or reshapes, or in which it may leave some elements as it likes."""
 
     value: Tensor
     # Takes from the device's tensor the part that corresponds to `value`.
-    pick: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    pick: Callable[[Tensor], Tensor] = _all_of
     free: Tensor | None = None
+    # Of the device's tensor, if `pick` takes only a part and the backend may not choose the padding.
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def due_shape(self) -> tuple[int, ...] | None:
+        """The shape that the device's tensor must have. None if it is the backend's choice."""
+        return tuple(self.value.shape) if self.pick is _all_of else self.shape
 
 
 class Unspecified:
@@ -46,6 +64,11 @@ class Reference:
         """Whether it ships with msprobe_lite. Any other reference is a user's."""
         function = getattr(self.function, "func", self.function)  # of a `functools.partial`
         return str(getattr(function, "__module__", "")).startswith(f"{__package__}.")
+
+    def named_among(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return those for which the function has a parameter of that name."""
+        parameters = inspect.signature(self.function).parameters
+        return {name: value for name, value in arguments.items() if name in parameters}
 
     def __call__(self, arguments: dict[str, Any], reading: str = "") -> Any:
         """Binds by name, because schemas drift between releases."""

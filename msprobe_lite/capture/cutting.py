@@ -1,22 +1,23 @@
 """Takes a few pieces of a large call: some chosen before it runs, and some by a screen afterwards."""
 
 import random
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from msprobe_lite.capture import screens
-from msprobe_lite.capture.outlines import Outline
+from msprobe_lite.capture import devices, screens
+from msprobe_lite.capture.outlines import Outline, blanks_of
 from msprobe_lite.capture.snapshots import Copier, TooLarge
 from msprobe_lite.capture.staging import Staged
 from msprobe_lite.operators import slicing
-from msprobe_lite.operators.factors import factors_of
+from msprobe_lite.operators.factors import Factors, factors_of
 from msprobe_lite.operators.schemas import Overload
-from msprobe_lite.operators.slicing import Cut
+from msprobe_lite.operators.slicing import Cut, Misfit
 from msprobe_lite.operators.windows import rotating_spans
-from msprobe_lite.records.call import Call, Piece, Whole, leaves, tensors_in
+from msprobe_lite.records.call import Blank, Call, Piece, Whole, leaves, map_leaves, tensors_in
 
 Arguments = dict[str, Any]
 Indices = dict[str, Tensor]
@@ -34,7 +35,7 @@ def choose_cuts(op: Overload, arguments: Arguments, limit: int, cap: int, turn: 
     between = turn.sample(range(1, count - 1), min(max(count - 2, 0), _TRIED_POSITIONS))
     share, chosen, spare, positions = limit // min(count, _POSITIONS), [], [], 0
     for position in dict.fromkeys([0, count - 1, *between]):
-        cuts = slicing.cuts(op, arguments, position)
+        cuts = slicing.cuts(op, arguments, position, devices.must_reach_user)
         smallest = sum(cut.nbytes(dict.fromkeys(cut.axes, 1)) for cut in cuts)
         shared = [(cut, share // len(cuts)) for cut in cuts]
         if cuts and smallest <= limit:
@@ -55,28 +56,39 @@ class _PieceInFlight:
     def __init__(self, cut: Cut, arguments: Arguments, indices: Indices, cap: int) -> None:
         self._cut, self._indices = cut, indices
         self._memo: dict[Any, Tensor] = {}
-        self.copier = Copier(cut.arguments(arguments, indices, self._memo), limit=cap, waits=False)
+        self._taken = cut.arguments(arguments, indices, self._memo)
+        self.copier = Copier(self._taken, limit=cap, waits=False)
 
     def queue_after(self, arguments: Arguments, result: Any, *, gather_again: bool = True) -> None:
         cut, indices = self._cut, self._indices
         memo = {} if gather_again else self._memo
-        taken = cut.arguments(arguments, indices, memo)
         taken_result = cut.result(result, indices, memo)
-        self.copier.queue_after(taken_result, taken)
+        self.fits = not any(isinstance(value, Blank) for _, value in leaves(taken_result))
+        try:
+            taken = cut.arguments(arguments, indices, memo)
+        except Misfit:
+            if self.fits:
+                raise
+            taken = self._taken  # the result with the wrong shape is one of the arguments
+        self._blanks = [value if isinstance(value, Blank) else None for _, value in leaves(taken_result)]
+        self.copier.queue_after(
+            map_leaves(lambda value: None if isinstance(value, Blank) else value, taken_result), taken
+        )
         self._staged = {axis: Staged(index, waits=False) for axis, index in indices.items()}
         outputs = ((f"output {position}", value) for position, (_, value) in enumerate(leaves(taken_result)))
         self._wholes = {}
         for label, value in (*leaves(taken), *outputs):
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor | Blank):
                 whole_label, axes = cut.whole_index(label)
-                self._wholes[label] = Whole(
-                    whole_label, _shape_of(whole_label, arguments, result), axes, cut.relation(label)
-                )
-        del self._cut, self._indices, self._memo  # and with them the device's memory
+                shape = cut.due_shape(label) if isinstance(value, Blank) else _shape_of(whole_label, arguments, result)
+                self._wholes[label] = Whole(whole_label, shape, axes, cut.relation(label))
+        del self._cut, self._indices, self._memo, self._taken  # and with them the device's memory
 
     def finished(self) -> Piece:
         indices = {axis: staged.snapshot for axis, staged in self._staged.items()}
-        return Piece(self.copier.arguments, *self.copier.outcome(), indices, self._wholes)
+        (result, changed), blanks = self.copier.outcome(), iter(self._blanks)
+        result = map_leaves(lambda value: next(blanks) or value, result)
+        return Piece(self.copier.arguments, result, changed, indices, self._wholes)
 
 
 def _shape_of(label: str, arguments: Arguments, result: Any) -> tuple[int, ...]:
@@ -111,22 +123,54 @@ class Cutter:
     def nbytes(self) -> int:
         return self._outline.nbytes + sum(piece.copier.nbytes for piece in self._pieces)
 
-    def queue_after(self, op: str, result: Any, *, screens_products: bool, screens_extremes: bool) -> None:
-        """A screen is of use only if the inputs are still as they were."""
+    def queue_after(
+        self,
+        op: str,
+        result: Any,
+        *,
+        screens_products: bool,
+        screens_extremes: bool,
+        on_fault: Callable[[Exception], None] | None = None,
+    ) -> None:
+        """A screen is of use only if the inputs are still as they were.
+
+        An exception in a screen goes to `on_fault`, if there is one, and the pieces taken so far are kept.
+        """
         cuts, arguments, self._cuts, self._arguments = self._cuts, self._arguments, [], {}
         for piece in self._pieces:
             piece.queue_after(arguments, result)
         if self.nbytes > self._cap:
             raise TooLarge(self._cap)
-        factors = factors_of(op, arguments) if screens_products else []
+        self._result = blanks_of(result)
+        if not all(piece.fits for piece in self._pieces):
+            return  # a place in such an output may be out of range in the inputs
+        try:
+            self._screen(
+                cuts, arguments, result, factors_of(op, arguments) if screens_products else [], screens_extremes
+            )
+        except TooLarge:
+            pass
+        except Exception as error:
+            if on_fault is None:
+                raise
+            on_fault(error)
+
+    def _screen(
+        self,
+        cuts: list[tuple[Cut, int]],
+        arguments: Arguments,
+        result: Any,
+        factors: Sequence[Factors],
+        screens_extremes: bool,
+    ) -> None:
         if not (factors or screens_extremes):
             return
-        outputs, out = [value for _, value in leaves(result)], arguments.get("out")
-        if out is not None and sum(_storage(tensor) == _storage(out) for tensor in tensors_in(arguments)) > 1:
+        outputs, outs = [value for _, value in leaves(result)], set(map(_storage, tensors_in(arguments.get("out"))))
+        if outs and not outs.isdisjoint(map(_storage, tensors_in(arguments | {"out": None}))):
             return
         for cut, limit in cuts:
             position = next((n for n, output in enumerate(outputs) if _is_screened(cut, n, output)), None)
-            if position is None:
+            if position is None or not devices.may_screen(outputs[position]):
                 continue
             output = outputs[position]
             if position < len(factors) and _is_product(output, *factors[position][:2]):
@@ -157,7 +201,7 @@ class Cutter:
         pieces = [piece.finished() for piece in self._pieces]
         # A schema may hide a write, and then what was gathered after the call is not what the call was given.
         kept = pieces[: self._early] if any(piece.changed.keys() - {"out"} for piece in pieces) else pieces
-        return replace(call, pieces=tuple(kept), outline=self._outline.finished())
+        return replace(call, result=self._result, pieces=tuple(kept), outline=self._outline.finished())
 
 
 def _is_screened(cut: Cut, position: int, output: Any) -> bool:

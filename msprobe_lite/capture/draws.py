@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from msprobe_lite.capture.devices import must_reach_user
 from msprobe_lite.operators.kinds import DRAWN_OUTPUT
 from msprobe_lite.operators.names import family
 from msprobe_lite.records.call import Snapshot, leaves
@@ -30,7 +31,9 @@ def state_of_generator(device: torch.device, arguments: dict[str, Any]) -> bytes
         else:
             state = torch.get_rng_state() if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
         return hashlib.blake2b(bytes(state.tolist())).digest()
-    except (AttributeError, RuntimeError, TypeError):
+    except (AttributeError, RuntimeError, TypeError) as error:
+        if must_reach_user(error):
+            raise
         return None
 
 

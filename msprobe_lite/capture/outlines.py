@@ -1,13 +1,16 @@
-"""Notes what a reproducer needs of a call that is sent in pieces."""
+"""Describes the tensors of a call that is not sent whole. Its layout is judged from that, and a reproducer built."""
 
+import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from msprobe_lite.capture.snapshots import Copier, plain_value, stored_bytes
+from msprobe_lite.capture.snapshots import Copier, plain_value, stored_bytes, unobserved
+from msprobe_lite.capture.staging import Unrecordable
 from msprobe_lite.operators.slicing import Cut
-from msprobe_lite.records.call import Blank, map_leaves
+from msprobe_lite.records.call import DTYPES, Blank, Call, map_leaves, short_name, tensors_in
 
 _MOST_TENSORS = 8
 _MOST_BYTES = 1 << 20
@@ -28,17 +31,7 @@ class Outline:
                 copied[name] = tensor
         self._copier = Copier(copied, waits=False)
         self._copier.let_go()
-        storages: dict[int, int] = {}
-
-        def blank(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return plain_value(value)
-            # Below zero, since the copies have numbers of their own.
-            storage = storages.setdefault(torch._C._storage_id(value), -1 - len(storages))  # type: ignore[attr-defined]
-            offset = int(value.storage_offset())
-            return Blank(value.dtype, tuple(value.shape), value.stride(), offset, storage, value.device.type)
-
-        self._blanks: dict[str, Any] = map_leaves(blank, arguments)
+        self._blanks: dict[str, Any] = blanks_of(arguments)
 
     @property
     def nbytes(self) -> int:
@@ -46,6 +39,33 @@ class Outline:
 
     def finished(self) -> dict[str, Any]:
         return self._blanks | self._copier.arguments
+
+
+def blanks_of(values: Any) -> Any:
+    """Return the nested values with a `Blank` for each tensor. It reads nothing from the device."""
+    storages: dict[int, int] = {}
+
+    def blank(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return plain_value(value)
+        if value.layout != torch.strided or value.is_nested or short_name(value.dtype) not in DTYPES:
+            raise Unrecordable("a record cannot describe one of its tensors")
+        # Below zero, since the copies have numbers of their own.
+        storage = storages.setdefault(torch._C._storage_id(value), -1 - len(storages))  # type: ignore[attr-defined]
+        return Blank(
+            value.dtype, tuple(value.shape), value.stride(), int(value.storage_offset()), storage, value.device.type
+        )
+
+    return map_leaves(blank, values)
+
+
+def with_layout(call: Call, arguments: dict[str, Any], result: Any) -> Call:
+    """Add the shapes and dtypes to a call that has run and whose values are not sent, if a record can carry them."""
+    with contextlib.suppress(Unrecordable), unobserved():
+        # A subclass may run another operator than the one that was called.
+        if all(type(each).__torch_dispatch__ is Tensor.__torch_dispatch__ for each in tensors_in([arguments, result])):
+            return replace(call, outline=blanks_of(arguments), result=blanks_of(result))
+    return call
 
 
 def _indexes(tensor: Tensor) -> bool:

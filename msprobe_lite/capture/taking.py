@@ -1,7 +1,10 @@
 """Takes one sampled call, whole or in pieces."""
 
 import random
+import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -14,11 +17,30 @@ from msprobe_lite.capture.profiles import Profile, Traits
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.snapshots import Copier, stored_bytes, unobserved
 from msprobe_lite.capture.staging import Staged
+from msprobe_lite.operators.schemas import Overload, with_defaults
 from msprobe_lite.operators.slicing import Cut
-from msprobe_lite.records.call import Call, tensors_in
+from msprobe_lite.records.call import Call, leaves, tensors_in
+from msprobe_lite.records.call_codec import is_plain_value
 
 # In bytes. The first draw of a signature is kept at length, and the next is sought in it by its start.
 _START_OF_A_DRAW = 1 << 16
+_ENUM = re.compile("ScalarType|Layout|MemoryFormat")
+
+
+def defaults_left_out(op: Overload, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the schema's defaults for the arguments that the caller left out. They differ between releases."""
+    return {name: value for name, value in _plain_defaults(op).items() if name not in arguments}
+
+
+@cache
+def _plain_defaults(op: Overload) -> dict[str, Any]:
+    # A schema gives an enum's default as a bare int, and None or [] where the kernel chooses.
+    enums = {each.name for each in op._schema.arguments if _ENUM.search(str(each.real_type))}
+    return {
+        name: value
+        for name, value in with_defaults(op, {}).items()
+        if name not in enums and value not in (None, []) and all(is_plain_value(item) for _, item in leaves(value))
+    }
 
 
 class Take:
@@ -27,6 +49,8 @@ class Take:
     def __init__(
         self, call: Call, profile: Profile, traits: Traits, arguments: dict[str, Any], selection: Selection, room: int
     ) -> None:
+        if not profile.is_stock:
+            call = replace(call, defaults=defaults_left_out(profile.op, arguments))
         self._call, self._profile, self._signature, self._device = call, profile, traits.signature, traits.device
         self._arguments = arguments
         self._states: list[bytes] = []
@@ -70,7 +94,9 @@ class Take:
     def shows_any_nan(self) -> bool:
         return not isinstance(self._source, Cutter) or self._source.looked_for_nan
 
-    def queue_after(self, result: Any, *, is_doubted: bool) -> None:
+    def queue_after(
+        self, result: Any, *, is_doubted: bool, on_fault: Callable[[Exception], None] | None = None
+    ) -> None:
         self.devices = {tensor.device for tensor in tensors_in([self._arguments, result])}
         if isinstance(self._source, Copier):
             self._source.queue_after(result)
@@ -78,8 +104,11 @@ class Take:
             screens = self._profile.written <= self._profile.only_written
             extremes = screens and (is_doubted or not self._signature.visits)
             with unobserved():
-                self._source.queue_after(self._call.op, result, screens_products=screens, screens_extremes=extremes)
-                if self._states and (drawn := drawn_in(self._call.op, result)).is_contiguous():
+                self._source.queue_after(
+                    self._call.op, result, screens_products=screens, screens_extremes=extremes, on_fault=on_fault
+                )
+                drawn = drawn_in(self._call.op, result) if self._states else None
+                if isinstance(drawn, Tensor) and drawn.is_contiguous():
                     self._drawn = Staged(drawn.view(-1)[: self._draw_bytes // drawn.element_size()], waits=False)
         self._note_generator()
         self._arguments = {}

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from msprobe_lite.compare.limits import OutOfMemory
 from msprobe_lite.compare.messages import show
 from msprobe_lite.compare.numbers import epsilon, largest, same, ulp, widen
 from msprobe_lite.compare.outputs import Output
@@ -175,5 +176,12 @@ _WHERE: tuple[Finder, ...] = (_one_input_value, _region)
 def with_cause(message: str, evidence: Evidence) -> str:
     if evidence.wrong.numel() == 1:
         return message
-    found = (next(filter(None, (finder(evidence) for finder in finders)), "") for finders in (_WHERE, _WHAT))
+    found = (next(filter(None, (_tried(finder, evidence) for finder in finders)), "") for finders in (_WHERE, _WHAT))
     return "; ".join([message, *filter(None, found)])
+
+
+def _tried(finder: Finder, evidence: Evidence) -> str:
+    try:
+        return finder(evidence)
+    except (Exception, OutOfMemory):
+        return ""  # the verdict is known, and matters more than its cause

@@ -1,6 +1,7 @@
 """Chooses the rule for each output of a call, and rolls the verdicts up."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -8,36 +9,41 @@ import msgspec
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions import NotModelled, reference_for
+from msprobe_lite.bench_functions import reference_for
 from msprobe_lite.compare import ties
 from msprobe_lite.compare.collectives import judge_members
 from msprobe_lite.compare.conventions import Restated, in_torchs_terms
-from msprobe_lite.compare.draws import judge_random
+from msprobe_lite.compare.draws import DROPOUTS, judge_dropout_layout, judge_random, scaling_of_dropout
 from msprobe_lite.compare.exact import judge_exact, judge_unchanged
 from msprobe_lite.compare.factorizations import is_free_factor, judge_factor
 from msprobe_lite.compare.floating import judge_floating
+from msprobe_lite.compare.gaps import cause_of, reason_to_skip, until_failure
 from msprobe_lite.compare.glance import at_a_glance
 from msprobe_lite.compare.habits import habit_in
-from msprobe_lite.compare.limits import OutOfMemory, excess_in, is_out_of_memory
-from msprobe_lite.compare.numbers import is_inexact, real_dtype
+from msprobe_lite.compare.layouts import MetaReplay, due_dtype, judge_count, judge_layout, without_values
+from msprobe_lite.compare.limits import OutOfMemory, excess_in
+from msprobe_lite.compare.numbers import is_inexact
 from msprobe_lite.compare.originals import Original, OriginalReplay
 from msprobe_lite.compare.outputs import Output, layout_mismatch, outputs_of, spoiled_inputs
 from msprobe_lite.compare.overflow import overflow_in
 from msprobe_lite.compare.pictures import with_few_pictures
 from msprobe_lite.compare.pieces import joined, of_the_whole, parts_of
 from msprobe_lite.compare.policy import accepting_known_issues, left_out, tolerance_for, with_standard
-from msprobe_lite.compare.replay import CannotJudge, Outcome, Replay, first_line, output_label
+from msprobe_lite.compare.replay import CannotJudge, Outcome, Replay, output_label
 from msprobe_lite.compare.sensitivity import Sensitivities
 from msprobe_lite.compare.traps import trap_in
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.lists import positionwise
 from msprobe_lite.operators.names import bare_name, family
 from msprobe_lite.operators.releases import takes_either_side
-from msprobe_lite.operators.schemas import dtype_named_by, find, with_defaults
+from msprobe_lite.operators.schemas import find, with_defaults
 from msprobe_lite.operators.unspecified import unspecified_outputs
 from msprobe_lite.records.call import Call, leaves
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import OutputResult, Result, SkipCause, Status
+
+# Judges a call, or one position of a call on lists, under one reading.
+Rules = Callable[[Call, str], Iterable[OutputResult]]
 
 _DEFAULT_POLICY = Policy()
 _PLAIN_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool}
@@ -54,11 +60,16 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
             if alone
             else Result.skipped(call.op, call.origin, "it needs its other members")
         )
-    if call.verdict:
-        return accepting_known_issues(call.verdict, policy)
     parts = list(parts_of(call))
-    result = joined([or_skipped(part, partial(_best_fit, part, torch.device(device), policy)) for part in parts])
-    return accepting_known_issues(_with_misuse(result, parts), policy)
+    result = call.verdict or joined(
+        [or_skipped(part, partial(_judge_values, part, torch.device(device), policy)) for part in parts]
+    )
+    if _has_unjudged_layouts(call, result):
+        layout = or_skipped(call, lambda: _best_fit(without_values(call), _layout_verdicts))
+        # A right layout says nothing of the values.
+        result = joined([layout, result]) if layout.status is Status.ERROR else result
+    result = _with_misuse(result, [*parts, replace(call, arguments=call.outline)])
+    return accepting_known_issues(result, policy, call)
 
 
 def check_joined(calls: Sequence[Call], policy: Policy = _DEFAULT_POLICY) -> list[Result]:
@@ -71,7 +82,7 @@ def check_joined(calls: Sequence[Call], policy: Policy = _DEFAULT_POLICY) -> lis
     results = (
         left_out(call, policy.scope) or or_skipped(call, partial(judged, place)) for place, call in enumerate(calls)
     )
-    return [accepting_known_issues(result, policy) for result in results]
+    return [accepting_known_issues(result, policy, call) for result, call in zip(results, calls, strict=True)]
 
 
 def check_port(
@@ -85,7 +96,7 @@ def check_port(
             wrong = OutputResult("", Status.ERROR, "layout", f"it returns {len(names)} values, and its reference {due}")
             return rolled_up(call, [wrong])
         labels = {output_label(position): name for position, name in enumerate(names)}
-        verdicts = _deterministic_verdicts(replay, policy)
+        verdicts = until_failure("", partial(_deterministic_verdicts, replay, policy))
         return rolled_up(call, [msgspec.structs.replace(v, label=labels.get(v.label, v.label)) for v in verdicts])
 
     return or_skipped(call, judged)
@@ -95,28 +106,38 @@ def or_skipped(call: Call, judged: Callable[[], Result]) -> Result:
     try:
         return judged()
     except (Exception, OutOfMemory) as error:
-        return Result.skipped(call.op, call.origin, *_reason_to_skip(error))
+        return Result.skipped(call.op, call.origin, *reason_to_skip(error))
 
 
-def _reason_to_skip(error: Exception | OutOfMemory) -> tuple[str, SkipCause]:
-    if isinstance(error, CannotJudge):
-        return str(error), error.cause
-    if isinstance(error, NotModelled):
-        return str(error), SkipCause.NO_REFERENCE
-    if isinstance(error, OutOfMemory) or is_out_of_memory(error):
-        return "judging it needs more memory than the worker may have", SkipCause.TOO_LARGE
-    return f"the check failed ({type(error).__name__}: {first_line(error)})", SkipCause.INTERNAL_ERROR
+def _has_unjudged_layouts(call: Call, result: Result) -> bool:
+    """Whether the record describes outputs that the rules for values have not seen."""
+    if result.status is Status.ERROR or not (call.outline or (call.arguments and call.result is not None)):
+        return False
+    if result.status is Status.SKIP or not call.pieces or call.result is None:
+        return result.status is Status.SKIP
+    seen = {whole.label for piece in call.pieces for whole in piece.wholes.values()}
+    labels = {output_label(position) for position, _ in enumerate(leaves(call.result))}
+    return not labels <= seen
 
 
-def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
+def _judge_values(call: Call, device: torch.device, policy: Policy) -> Result:
     if call.unrecorded:
         raise CannotJudge(call.unrecorded)
     if excess := excess_in(call):
         raise CannotJudge(excess, SkipCause.TOO_LARGE)
-    result = _best_reading(call, device, policy)
-    if result.status is Status.ERROR and (habit := habit_in(call)):
-        habitual = _best_reading(habit.call, device, policy)
-        if habitual.status is not Status.ERROR:
+    members = call.arguments.get("self") if bare_name(call.op).endswith("_") else None
+    if isinstance(members, list) and len(set(members)) < len(members):
+        raise CannotJudge("it updates one tensor twice, in an order that is the device's own")
+    return _best_fit(call, lambda part, reading: _verdicts(Replay(part, device, reading), policy))
+
+
+def _best_fit(call: Call, rules: Rules) -> Result:
+    result = _best_reading(call, rules)
+    if result.status is not Status.ERROR:
+        return result
+    # A habit is only a guess, so the error stands if the guess cannot be judged.
+    with contextlib.suppress(Exception, OutOfMemory):
+        if (habit := habit_in(call)) and (habitual := _best_reading(habit.call, rules)).status is not Status.ERROR:
             message = f"{result.message}; {habit.words}"
             return _warning(habitual, message) if habit.excuses else msgspec.structs.replace(result, message=message)
     return result
@@ -124,9 +145,8 @@ def _best_fit(call: Call, device: torch.device, policy: Policy) -> Result:
 
 def _with_misuse(result: Result, parts: list[Call]) -> Result:
     """Add what looks like a mistake of the caller in the arguments of any of the call's parts."""
-    if result.skip_cause is SkipCause.TOO_LARGE:
-        return result  # the traps would need the memory too
-    if not (misuse := trap_in(*parts)):
+    # The traps read values, so a call that is too large to replay is left to its outline.
+    if not (misuse := trap_in(*(parts[-1:] if result.skip_cause is SkipCause.TOO_LARGE else parts))):
         return result
     result = msgspec.structs.replace(result, misuse=misuse)
     if result.status in (Status.SKIP, Status.ERROR):
@@ -141,10 +161,10 @@ def readings_of(call: Call) -> Restated:
     return in_torchs_terms(call) or [(call, reading) for reading in readings]
 
 
-def _best_reading(call: Call, device: torch.device, policy: Policy) -> Result:
+def _best_reading(call: Call, rules: Rules) -> Result:
     results = []
     for restated, reading in readings_of(call):
-        results.append(_check_as(restated, device, policy, reading))
+        results.append(_check_as(restated, rules, reading))
         if results[-1].status is Status.PASS:
             break
     return min(results, key=lambda result: result.status)
@@ -155,16 +175,15 @@ def _warning(result: Result, message: str) -> Result:
     return msgspec.structs.replace(result, status=Status.WARNING, message=message, outputs=(first, *result.outputs[1:]))
 
 
-def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) -> Result:
-    members = call.arguments.get("self") if bare_name(call.op).endswith("_") else None
-    if isinstance(members, list) and len(set(members)) < len(members):
-        raise CannotJudge("it updates one tensor twice, in an order that is the device's own")
+def _check_as(call: Call, rules: Rules, reading: str) -> Result:
     verdicts = [
         of_the_whole(call, msgspec.structs.replace(verdict, label=relabel(verdict.label)))
         for part, relabel in positionwise(call)
-        for verdict in _verdicts(Replay(part, device, reading), policy)
+        for verdict in until_failure("", partial(rules, part, reading))
     ]
-    for label, count in call.trampled.items():
+    # Without a reference, nothing says which memory the operator may write.
+    is_known = {SkipCause.NO_REFERENCE, SkipCause.DROPOUT}.isdisjoint(map(cause_of, verdicts))
+    for label, count in call.trampled.items() if is_known else ():
         message = f"it changed {count:,} elements of the memory beside `{label}`, which are not its to write"
         verdicts.append(OutputResult(label, Status.ERROR, "unchanged", message, outside=count))
     if not verdicts and not _has_specified_values(call):
@@ -175,14 +194,19 @@ def _check_as(call: Call, device: torch.device, policy: Policy, reading: str) ->
 def _has_specified_values(call: Call) -> bool:
     overload = find(call.op)
     free = unspecified_outputs(call.op, with_defaults(overload, call.arguments) if overload else call.arguments)
-    results = (value for position, (_, value) in enumerate(leaves(call.result)) if position not in free)
-    return bool(call.changed) or any(value is not None for value in results)
+    returned = {position for position, (_, value) in enumerate(leaves(call.result)) if value is not None}
+    return bool(call.changed or returned - free or (call.pieces and not returned))
 
 
 def rolled_up(call: Call, verdicts: list[OutputResult], reading: str = "") -> Result:
     if not verdicts:
         raise CannotJudge("its reference gives a value for none of its outputs", SkipCause.NO_REFERENCE)
     worst = max(verdicts, key=lambda verdict: verdict.status)
+    gaps = [(verdict.message, cause) for verdict in verdicts if (cause := cause_of(verdict))]
+    reason, cause = max(gaps, key=lambda gap: gap[1] is SkipCause.INTERNAL_ERROR, default=("", SkipCause.OTHER))
+    if gaps and worst.status <= Status.PASS:
+        raise CannotJudge(reason, cause)
+    verdicts = [verdict for verdict in verdicts if verdict.label or not cause_of(verdict)]
     named = len(verdicts) > 1 or worst.label != output_label(0)
     message = f"{worst.label}: {worst.message}" if worst.message and named else worst.message
     if worst.message and (others := sum(verdict.status is worst.status for verdict in verdicts) - 1):
@@ -190,37 +214,63 @@ def rolled_up(call: Call, verdicts: list[OutputResult], reading: str = "") -> Re
     if reading and worst.status is not Status.ERROR:
         message = "; ".join(filter(None, [message, f"it fits the reading that {reading}"]))
     outputs = with_few_pictures(verdicts) if worst.status > Status.PASS else tuple(verdicts)
-    return Result(call.op, call.origin, worst.status, message, outputs, rerun=call.rerun)
+    return Result(call.op, call.origin, worst.status, message, outputs, rerun=call.rerun, skip_cause=cause)
 
 
 def _verdicts(replay: Replay, policy: Policy) -> Iterator[OutputResult]:
     call = replay.call
     if kinds.is_random(call.op, replay.arguments):
-        verdicts, rest = judge_random(replay)
-        yield from _verdicts(Replay(rest, replay.device), policy) if rest else ()
-        yield from verdicts
+        if rest := scaling_of_dropout(replay):
+            yield from until_failure("", lambda: _verdicts(Replay(rest, replay.device), policy))
+        yield from judge_random(replay)
     else:
         yield from _deterministic_verdicts(replay, policy)
+
+
+def _layout_verdicts(call: Call, reading: str) -> Iterator[OutputResult]:
+    replay = MetaReplay(call, reading)
+    if family(call.op) in DROPOUTS and kinds.is_random(call.op, replay.arguments):
+        yield from judge_dropout_layout(replay)
+        return
+    expected = replay.peer if kinds.is_exact(call.op, replay.arguments) else replay.wide
+    yield from judge_count(replay, expected)
+    for output in outputs_of(replay, expected, as_declared=True):
+        # The result shows the shape of a written argument, which an outline has as it was before the call.
+        if output.label not in replay.tensors:
+            yield judge_layout(replay, output, expected) or output.verdict(Status.PASS, "layout")
 
 
 def _deterministic_verdicts(replay: Replay, policy: Policy) -> Iterator[OutputResult]:
     exact = kinds.is_exact(replay.call.op, replay.arguments)
     expected = replay.peer if exact else replay.wide
-    outputs = list(outputs_of(replay, expected, as_declared=True))
-    sensitivities = Sensitivities(replay, [output.label for output in outputs])
-    plain = _is_plain(replay, outputs, expected, policy)
-    if plain and (passed := at_a_glance(replay, outputs, expected, exact, sensitivities)):
+    yield from judge_count(replay, expected)
+    # This is only a shortcut. Whatever makes it raise is met again by the full rules, for one output at a time.
+    passed = None
+    with contextlib.suppress(Exception):
+        outputs = list(outputs_of(replay, expected, as_declared=True))
+        if _is_plain(replay, outputs, expected, policy):
+            sensitivities = Sensitivities(replay, [output.label for output in outputs])
+            passed = at_a_glance(replay, outputs, expected, exact, sensitivities)
+    if passed:
         yield from passed
         return
     outputs = list(outputs_of(replay, expected))
     sensitivities = Sensitivities(replay, [output.label for output in outputs])
     for output in outputs:
-        verdict = _judge(replay, output, exact, sensitivities, policy)
-        if verdict.status is Status.PASS and policy.standard != "msprobe" and (message := overflow_in(replay, output)):
-            verdict = msgspec.structs.replace(verdict, status=Status.WARNING, message=message)
-        yield verdict
+        yield from until_failure(
+            output.label, partial(_judge_with_overflow, replay, output, exact, sensitivities, policy)
+        )
     for output in spoiled_inputs(replay, expected):
         yield judge_unchanged(replay, output)
+
+
+def _judge_with_overflow(
+    replay: Replay, output: Output, exact: bool, sensitivities: Sensitivities, policy: Policy
+) -> Iterator[OutputResult]:
+    verdict = _judge(replay, output, exact, sensitivities, policy)
+    if verdict.status is Status.PASS and policy.standard != "msprobe" and (message := overflow_in(replay, output)):
+        verdict = msgspec.structs.replace(verdict, status=Status.WARNING, message=message)
+    yield verdict
 
 
 def _is_plain(replay: Replay, outputs: list[Output], expected: Outcome, policy: Policy) -> bool:
@@ -243,10 +293,11 @@ def _is_plain(replay: Replay, outputs: list[Output], expected: Outcome, policy: 
 
 
 def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivities, policy: Policy) -> OutputResult:
-    expected = replay.value(replay.peer if exact else replay.wide, output.label)
-    if mismatch := layout_mismatch(output, expected, due_dtype(replay, output, expected)):
-        return output.verdict(Status.ERROR, "layout", mismatch)
+    outcome = replay.peer if exact else replay.wide
+    if wrong := judge_layout(replay, output, outcome):
+        return wrong
     if not isinstance(output.got, Tensor):
+        expected = replay.value(outcome, output.label)
         right = output.got in (expected, replay.value(replay.peer, output.label))
         message = "" if right else f"got {output.got!r}, expected {expected!r}"
         return output.verdict(Status.PASS if right else Status.ERROR, "exact", message)
@@ -266,28 +317,3 @@ def _judge(replay: Replay, output: Output, exact: bool, sensitivities: Sensitivi
     else:
         verdict = judge_exact(replay, output)
     return with_standard(verdict, policy, replay, output, exact)
-
-
-def due_dtype(replay: Replay, output: Output, expected: object) -> torch.dtype | None:
-    """None where the dtype is the device's own choice, as it is for saved statistics."""
-    got = output.got
-    if not isinstance(got, Tensor) or not isinstance(expected, Tensor):
-        return None
-    if family(replay.call.op) in kinds.NPU_CASTS:
-        return dtype_named_by(replay.arguments["dtype"])
-    if not is_inexact(expected.dtype):
-        # Our own references do not say how wide an integer is.
-        return None if replay.has_reference and not is_inexact(got.dtype) else expected.dtype
-    if not replay.is_one_kernel and is_inexact(got.dtype):
-        return None  # autocast has other lists on each device
-    inputs = {snapshot.dtype for snapshot in replay.tensors.values() if is_inexact(snapshot.dtype)}
-    narrowest = min(inputs, key=lambda dtype: real_dtype(dtype).itemsize, default=got.dtype)
-    if is_inexact(got.dtype) and output.label != output_label(0):
-        return narrowest if real_dtype(got.dtype).itemsize < real_dtype(narrowest).itemsize else None
-    # Where all is of one dtype there is no promotion to get wrong, and the native run can be saved.
-    if inputs == {got.dtype} and got.is_complex() == expected.is_complex() and not replay.arguments.get("dtype"):
-        return None
-    native = replay.native and replay.native.get(output.label)
-    if isinstance(native, Tensor):
-        return native.dtype
-    return None if is_inexact(got.dtype) else narrowest

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from msprobe_lite.bench_functions import Unspecified
 from msprobe_lite.compare.replay import CannotJudge
 from msprobe_lite.operators.names import family
 from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves
@@ -35,7 +36,8 @@ def _wide_indices(call: Call) -> Restated:
 
 def _pool(call: Call) -> Restated:
     values, indices = call.result
-    return [(replace(call, result=[values]), "")] if indices.dtype == _POOLING_MASK else _wide_indices(call)
+    is_mask = indices is not None and indices.dtype == _POOLING_MASK
+    return [(replace(call, result=[values, Unspecified()]), "")] if is_mask else _wide_indices(call)
 
 
 def _pool_backward(call: Call) -> Restated:
@@ -47,8 +49,7 @@ def _pool_backward(call: Call) -> Restated:
     window = [given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"], given["dilation"]]
     maxima, indices = torch.ops.aten.max_pool2d_with_indices(source, *window, given["ceil_mode"])
     due = torch.ops.aten.max_pool2d_with_indices_backward(grad, source, *window, given["ceil_mode"], indices)
-    got = call.result.tensor()
-    if got.shape == due.shape:
+    if isinstance(call.result, Snapshot) and (got := call.result.tensor()).shape == due.shape:
         # Which of several equal maxima gets the gradient is the device's choice, so those elements go unjudged.
         call = _swapped(call, call.result, torch.where(_tied(source, maxima, window), due.to(got.dtype), got))
     return [(_swapped(call, given["indices"], indices), "")]
@@ -73,13 +74,16 @@ def _tied(source: Tensor, maxima: Tensor, window: list[list[int]]) -> Tensor:
 
 def _either_statistic(call: Call, saved: Snapshot) -> Restated:
     """Chips before the 950 keep the variance. The likelier reading comes first, and words the error if none fits."""
+    if not saved.dtype.is_floating_point:
+        return []
     inverse = (saved.tensor().double() + call.arguments["eps"]).rsqrt().to(saved.dtype)
     readings = [(_swapped(call, saved, inverse), _VARIANCE), (call, _INVERSE_DEVIATION)]
     return readings[::-1] if "950" in call.device.chip else readings
 
 
 def _batch_norm(call: Call) -> Restated:
-    return _either_statistic(call, call.result[2]) if call.arguments["training"] else []
+    saved = call.result[2]
+    return _either_statistic(call, saved) if call.arguments["training"] and isinstance(saved, Snapshot) else []
 
 
 def _batch_norm_backward(call: Call) -> Restated:

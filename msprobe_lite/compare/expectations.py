@@ -9,12 +9,13 @@ from torch import Tensor
 
 from msprobe_lite.compare import ties
 from msprobe_lite.compare.bound import OUTPUT_ULPS
-from msprobe_lite.compare.checking import check, due_dtype, readings_of
+from msprobe_lite.compare.checking import check, readings_of
 from msprobe_lite.compare.distributions import ones_due
 from msprobe_lite.compare.draws import DROPOUTS
 from msprobe_lite.compare.exact import exact_bounds
 from msprobe_lite.compare.floating import widest_bounds
 from msprobe_lite.compare.habits import habit_in
+from msprobe_lite.compare.layouts import due_dtype
 from msprobe_lite.compare.numbers import same, ulp, widen
 from msprobe_lite.compare.outputs import outputs_of
 from msprobe_lite.compare.pieces import parts_of

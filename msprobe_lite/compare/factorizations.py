@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.compare.bound import WORKING_ROUNDINGS
-from msprobe_lite.compare.numbers import unit_roundoff, widen
+from msprobe_lite.compare.numbers import is_inexact, unit_roundoff, widen
 from msprobe_lite.compare.outputs import Output
-from msprobe_lite.compare.replay import Replay, output_label
+from msprobe_lite.compare.replay import CannotJudge, Replay, output_label
 from msprobe_lite.operators.names import family
-from msprobe_lite.records.call import leaves
+from msprobe_lite.records.call import Snapshot, leaves
 from msprobe_lite.records.result import OutputResult, Status
 
 RULE = "factors"
@@ -43,7 +43,7 @@ def _eig(matrix: Tensor, norm: Tensor, factors: list[Tensor], _replay: Replay) -
     matrix, values = matrix.to(torch.complex128), factors[0]
     # Equal sums of powers mean equal eigenvalues, each as often, in whatever order.
     powers = [(matrix / norm).matrix_power(k).diagonal(0, -2, -1) - (values / norm[..., 0]) ** k for k in (1, 2, 3)]
-    residuals = {"these are not the eigenvalues": torch.stack(powers).sum(-1)}
+    residuals = {"these are not the eigenvalues": torch.stack(powers, -2).sum(-1)}
     for vectors in factors[1:]:
         residuals["A V is not V diag(w)"] = (matrix @ vectors - vectors * values.unsqueeze(-2)) / norm
         residuals["the vectors do not have length 1"] = torch.linalg.vector_norm(vectors, dim=-2) - 1
@@ -57,7 +57,7 @@ def _lu(matrix: Tensor, norm: Tensor, factors: list[Tensor], replay: Replay) -> 
     growth = torch.linalg.matrix_norm(lower.abs() @ upper.abs(), keepdim=True).maximum(norm)
     return {
         "P L U is not the input": (product - matrix) / growth,
-        "L or U is not triangular": lower.triu(1).sum() + upper.tril(-1).sum(),
+        "L or U is not triangular": lower.triu(1).sum((-2, -1)) + upper.tril(-1).sum((-2, -1)),
     }
 
 
@@ -81,11 +81,24 @@ def is_free_factor(replay: Replay, output: Output) -> bool:
 def judge_factor(replay: Replay, output: Output) -> OutputResult:
     source = next(iter(replay.tensors.values()))
     matrix = widen(source.tensor().to(replay.device))
-    factors = [widen(value.tensor().to(replay.device)) for _, value in leaves(replay.call.result)]
+    results = [value for _, value in leaves(replay.call.result)]
+    for position, result in enumerate(results):
+        due = replay.value(replay.wide, output_label(position))
+        if not isinstance(result, Snapshot) or (result.shape, is_inexact(result.dtype)) != (
+            due.shape,
+            is_inexact(due.dtype),
+        ):
+            raise CannotJudge(f"it cannot be judged without {output_label(position)}")
+    factors = [widen(replay.on(result)) for result in results]
+    # LAPACK reads and writes out of bounds on such pivots.
+    if family(replay.call.op) == "linalg_lu_factor_ex" and ((factors[1] < 1) | (factors[1] > matrix.shape[-2])).any():
+        return output.verdict(Status.ERROR, RULE, "a pivot is out of range")
     norm = torch.linalg.matrix_norm(matrix, keepdim=True).clamp(min=torch.finfo(torch.float64).tiny)
     # These algorithms are backward stable, with an error that grows with the matrix's size.
     allowed = WORKING_ROUNDINGS * max(matrix.shape[-2:]) * unit_roundoff(source.dtype)
+    finite = matrix.isfinite().flatten(-2).all(-1)
     for fault, residual in _RULES[family(replay.call.op)][0](matrix, norm, factors, replay).items():
-        if not (worst := float(residual.abs().max())) <= allowed:
+        # The factors of a matrix that is not finite are not specified.
+        if finite.any() and not (worst := float(residual[finite].abs().max())) <= allowed:
             return output.verdict(Status.ERROR, RULE, f"{fault}: off by {worst:.2g}, allowed {allowed:.2g}")
     return output.verdict(Status.PASS, RULE)

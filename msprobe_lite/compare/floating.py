@@ -12,14 +12,14 @@ from msprobe_lite.compare.bound import FIRST_DRAWS, Bound
 from msprobe_lite.compare.causes import Evidence, with_cause
 from msprobe_lite.compare.messages import describe, worst_index
 from msprobe_lite.compare.modes import reducing_switch, saturated
+from msprobe_lite.compare.non_finite import poisoned_inputs, unspecified_elements, works_in_tiles
 from msprobe_lite.compare.numbers import all_finite, largest, rounded, same, widen
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.pictures import picture_of
 from msprobe_lite.compare.pooled import Pool, judge_pooled
 from msprobe_lite.compare.replay import Replay
 from msprobe_lite.compare.sensitivity import Sensitivities
-from msprobe_lite.operators.kinds import CONVOLUTIONS, is_pointwise
-from msprobe_lite.operators.names import family
+from msprobe_lite.operators.kinds import is_pointwise
 from msprobe_lite.operators.releases import takes_either_side
 from msprobe_lite.records.policy import Tolerance
 from msprobe_lite.records.result import OutputResult, Status
@@ -45,6 +45,10 @@ def judge_floating(
         error = torch.minimum(
             error, _error(replay, output, got, replay.value(replay.flushed, output.label).to(got.dtype))
         )
+    if not all_finite(error) and not all(all_finite(snapshot.values) for snapshot in replay.tensors.values()):
+        # Where torch's own kernel and the fp64 result disagree on what a NaN or an infinity gives, neither is the rule.
+        for _, peer in bound.stock_results():
+            error = error.masked_fill(error.isinf() & _is_alike(got, peer), 0)
     if tolerance is None:
         allowed, granted = _sharpened(bound, error), False
     else:
@@ -101,10 +105,14 @@ def widest_bounds(
         allowed = allowed + (other - reference).abs().nan_to_num(0, 0)
     free = (reference.abs() - largest(dtype)).abs() <= allowed
     saturates = excusing and "saturation" in replay.call.device.modes
-    if saturates or got.is_complex() or (_poisoned_inputs(replay) and not is_pointwise(replay.call.op)):
+    if saturates or got.is_complex() or (poisoned_inputs(replay) and not is_pointwise(replay.call.op)):
         free |= ~due.isfinite()
     free |= False if output.free is None else output.free
     return Pool(replay, output, got, reference, allowed.masked_fill(free, math.inf), bound), due
+
+
+def _is_alike(got: Tensor, peer: Tensor) -> Tensor:
+    return same(got, peer) | (got.isfinite() & peer.isfinite())
 
 
 def _tolerated(tolerance: Tolerance, reference: Tensor, bound: Bound) -> Tensor:
@@ -139,27 +147,8 @@ def _error(replay: Replay, output: Output, got: Tensor, reference: Tensor) -> Te
             error = torch.where(got.isinf(), (got.sign() * largest(dtype) - reference).abs(), error)
         due = rounded(reference, dtype)
         error = error.nan_to_num(math.inf, math.inf).masked_fill(same(got, due), 0)
-        error = error.masked_fill(_either_will_do(replay, got, due), 0)
+        error = error.masked_fill(unspecified_elements(replay, output, got, due), 0)
     return error if output.free is None else error.masked_fill(output.free, 0)
-
-
-def _either_will_do(replay: Replay, got: Tensor, due: Tensor) -> Tensor:
-    """Whether an overflow that has come in adds up to infinity or to NaN depends on the formula."""
-    if got.is_complex():
-        return ~got.isfinite() & ~due.isfinite()
-    inputs = _poisoned_inputs(replay)
-    if not inputs or is_pointwise(replay.call.op):
-        return got.new_zeros((), dtype=torch.bool)
-    has_nan = any(tensor.isnan().any() for tensor in inputs)
-    return (got.isnan() & due.isinf()) | (got.isinf() & due.isnan() & (not has_nan))
-
-
-def _poisoned_inputs(replay: Replay) -> list[Tensor]:
-    """In a forward call, minus infinity alone is a mask and not an overflow."""
-    inputs = [widen(snapshot.values) for snapshot in replay.tensors.values() if not all_finite(snapshot.values)]
-    if replay.call.origin.phase == "backward":
-        return inputs
-    return [tensor for tensor in inputs if tensor.is_complex() or not (tensor < math.inf).all()]
 
 
 def _sharpened(bound: Bound, error: Tensor, *, reduced: bool = False) -> Tensor:
@@ -183,9 +172,10 @@ def _excuse(replay: Replay, output: Output, bound: Bound, reference: Tensor, err
     ).all():
         return f"explained by {switch}"
     got, right = widen(output.got), error <= allowed
-    works_in_tiles = family(replay.call.op) in CONVOLUTIONS or "attention" in replay.call.op
-    if works_in_tiles and (right | got.isnan()).all() and _poisoned_inputs(replay):
-        return "its inputs are not finite, and a kernel that works in tiles may spread that further"
+    if works_in_tiles(replay.call.op) and (right | got.isnan()).all() and poisoned_inputs(replay):
+        return (
+            "its inputs are not finite, and a kernel that works in tiles has spread that to other samples of the batch"
+        )
     for device_type, peer in bound.stock_results():
         peers_error = (peer - reference).abs()
         # The bound grows with the value, so it shrinks beside a peer that has lost most of that.

@@ -14,7 +14,7 @@ from msprobe_lite.records.call import Call, Snapshot, leaves, map_leaves, tensor
 # A call's tensors once expanded, and likewise its result, may have this many elements, and more for each that it holds.
 FREE_ELEMENTS = 1 << 27
 ELEMENTS_PER_STORED = 16
-_META = torch.device("meta")
+META = torch.device("meta")
 _MOST_REMEMBERED = 4096
 _LONGEST_REMEMBERED = 256
 _results: dict[Hashable, int] = {}
@@ -84,17 +84,21 @@ def _is_surely_below(limit: int, shapes: list[tuple[int, ...]], given: list[Any]
     return all(product <= limit for product in itertools.accumulate(factors, lambda left, right: left * right))
 
 
+def on_meta(overload: schemas.Overload, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments with which a factory makes a meta tensor."""
+    takes_device = any(argument.name == "device" for argument in overload._schema.arguments)
+    kept = {name: value for name, value in arguments.items() if name != "pin_memory"}
+    return kept | {"device": META} if takes_device else kept
+
+
 def _without_values(overload: schemas.Overload, arguments: dict[str, Any]) -> int:
     def hollow(value: Any) -> Any:
         if isinstance(value, Snapshot):
-            return torch.empty(value.shape, dtype=value.dtype, device=_META)
+            return torch.empty(value.shape, dtype=value.dtype, device=META)
         return value
 
     try:
-        hollowed = map_leaves(hollow, arguments)
-        if any(argument.name == "device" for argument in overload._schema.arguments):
-            hollowed["device"] = _META
-        hollowed.pop("pin_memory", None)
+        hollowed = on_meta(overload, map_leaves(hollow, arguments))
         return sum(tensor.numel() for tensor in tensors_in(schemas.call_by_name(overload, hollowed)))
     except Exception:
         return 0

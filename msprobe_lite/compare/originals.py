@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 from msprobe_lite.bench_functions import NotModelled, Reference
 from msprobe_lite.compare.replay import CPU, INTERMEDIATE, Alteration, Outcome, Replay, in_precision, outcome_of
 from msprobe_lite.operators import kinds, schemas
+from msprobe_lite.operators.names import namespace
 from msprobe_lite.records.call import Call
 
 # Is given the call's tensors by name, and a context to run the forward in.
@@ -58,6 +59,8 @@ class OriginalReplay(Replay):
     def __init__(self, call: Call, original: Original, autocast: torch.dtype | None) -> None:
         super().__init__(call, CPU, reference=Reference(original))
         self._original, self._autocast = original, autocast
+        # Only `watch` knows whether autocast was on. Upstream's records do not say.
+        self.may_cast = autocast is not None or namespace(call.op) != "watch"
 
     @property
     def dtypes(self) -> list[torch.dtype]:

@@ -1,5 +1,6 @@
 """Lists what a call produced: its results, and the arguments that it wrote or should have written."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,8 @@ from msprobe_lite.bench_functions import Partly, Unspecified
 from msprobe_lite.compare.numbers import same
 from msprobe_lite.compare.pieces import Source, source_of
 from msprobe_lite.compare.replay import Outcome, Replay, output_label
+from msprobe_lite.operators.kinds import BRANCHING_GRADIENTS
+from msprobe_lite.operators.names import family
 from msprobe_lite.operators.unspecified import SCRATCH_ARGUMENTS, unspecified_outputs
 from msprobe_lite.records.call import Snapshot, leaves, short_name, span_of
 from msprobe_lite.records.result import OutputResult, Status
@@ -27,6 +30,8 @@ class Output:
     free: Tensor | None = None
     # If it is a piece of a larger tensor.
     source: Source | None = None
+    # As the device returned it, if `got` is the part of it that is specified.
+    returned_shape: tuple[int, ...] | None = None
 
     def verdict(self, status: Status, rule: str, message: str = "", **figures: Any) -> OutputResult:
         if isinstance(self.got, Tensor):
@@ -38,9 +43,10 @@ def outputs_of(replay: Replay, expected: Outcome, *, as_declared: bool = False) 
     call = replay.call
     after = {label: call.changed.get(label, before) for label, before in replay.tensors.items()}
     unspecified = unspecified_outputs(call.op, replay.arguments)
-    results = [value for _, value in leaves(call.result)] if call.result is not None else []
+    returns_nothing = call.result is None and expected.get(output_label(0)) is None
+    results = [] if returns_nothing else [value for _, value in leaves(call.result)]
     for position, result in enumerate(results):
-        if result is None and call.pieces:
+        if (result is None and call.pieces) or isinstance(result, Unspecified):
             continue
         if position not in unspecified and not isinstance(expected.get(output_label(position)), Unspecified):
             overwrote = next((replay.tensors[label] for label, now in after.items() if now is result), None)
@@ -77,7 +83,14 @@ def _output(replay: Replay, expected: Outcome, label: str, got: Any, overwrote: 
     partly = expected.get(label)
     if isinstance(partly, Partly) and isinstance(output.got, Tensor):
         free = None if partly.free is None else partly.free.to(replay.device).expand(partly.value.shape)
-        output = replace(output, got=partly.pick(output.got), free=free)
+        # A tensor that has no such part stays whole, and then has the wrong shape.
+        with contextlib.suppress(IndexError, RuntimeError):
+            output = replace(output, got=partly.pick(output.got))
+        output = replace(output, free=free, returned_shape=got.shape)
+    if family(replay.call.op) in BRANCHING_GRADIENTS and isinstance(output.got, Tensor):
+        point = replay.tensors.get("self") or replay.tensors["self_or_result"]
+        if point.shape == output.got.shape and point.values.isnan().any():
+            output = replace(output, free=replay.on(point).isnan())
     if replay.call.pieces and isinstance(output.got, Tensor):
         output = replace(output, source=source_of(replay.call, label, output.got.shape))
     return output

@@ -26,12 +26,32 @@ def overflow_in(replay: Replay, output: Output) -> str:
     born = ~got.isfinite() if output.free is None else ~got.isfinite() & ~output.free
     if not born.any() or (not got.is_complex() and (got[born] < 0).all() and _builds_a_mask(name, inputs, scalars)):
         return ""
+    if _is_pole_at_zero_scalar(replay, output, born):
+        return ""
     first = worst_index(born)
     where = f" that were checked, first at {output.source.index(first)}" if output.source else ""
     return (
         f"finite inputs become {show(got[first])} here, in {int(born.sum()):,} of {born.numel():,} elements{where}; "
         "the reference agrees, so look at the model and not at the kernel"
     )
+
+
+def _is_pole_at_zero_scalar(replay: Replay, output: Output, born: Tensor) -> bool:
+    """Whether the infinities are exact and come from a scalar that is 0, as in `x / 0.0`.
+
+    The caller held that number on the host, so the infinity is meant, like one that is passed as a scalar.
+    An overflow differs in that its fp64 result is finite, or is infinite for a scalar of 1 too.
+    """
+
+    def is_zero(recorded: object) -> bool:
+        return isinstance(recorded, float) and recorded == 0
+
+    if not any(is_zero(value) for _, value in leaves(replay.call.arguments)):
+        return False
+    if not replay.value(replay.wide, output.label)[born].isinf().all():
+        return False
+    beside = replay.altered(lambda recorded, value: 1.0 if is_zero(recorded) else value)
+    return beside is not None and all_finite(replay.value(beside, output.label)[born])
 
 
 def _builds_a_mask(name: str, inputs: list[Tensor], scalars: list[float | complex]) -> bool:

@@ -43,9 +43,22 @@ def source_of(call: Call, label: str, shape: tuple[int, ...]) -> Source | None:
     return Source(whole, call.pieces[0].indices) if whole and len(whole.shape) == len(shape) else None
 
 
+def whole_shape(call: Call, label: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Return the shape of a whole tensor whose slice in this piece has `shape`. None if it is no plain slice."""
+    piece = call.pieces[0]
+    if (whole := piece.wholes.get(label)) is None or whole.relation != "slice":
+        return None
+    cut = {dim for dim, along in enumerate(whole.axes[: len(whole.shape)]) if along and along[0] in piece.indices}
+    return tuple(whole.shape[dim] if dim in cut else size for dim, size in enumerate(shape))
+
+
 def of_the_whole(call: Call, verdict: OutputResult) -> OutputResult:
     whole = call.pieces[0].wholes.get(verdict.label) if call.pieces else None
-    return msgspec.structs.replace(verdict, label=whole.label, shape=whole.shape or verdict.shape) if whole else verdict
+    if whole is None:
+        return verdict
+    has_own_shape = verdict.rule == "layout" and verdict.status is Status.ERROR
+    shape = verdict.shape if has_own_shape else whole.shape or verdict.shape
+    return msgspec.structs.replace(verdict, label=whole.label, shape=shape)
 
 
 def joined(results: list[Result]) -> Result:
@@ -53,14 +66,20 @@ def joined(results: list[Result]) -> Result:
     if len(results) == 1:
         return results[0]
     worst = max(results, key=lambda result: (result.status, sum(output.outside for output in result.outputs)))
-    gaps = [each for each in results if each.status is Status.SKIP and each.skip_cause is not SkipCause.NO_VALUES]
+    gaps = [each for each in results if _has_gap(each)]
     gap = max(gaps, key=lambda result: result.skip_cause is SkipCause.INTERNAL_ERROR, default=None)
     if gap is not None and worst.status <= Status.PASS:
         return gap
     outputs: dict[str, OutputResult] = {}
     for verdict in (verdict for result in results for verdict in result.outputs):
         outputs[verdict.label] = max(outputs.get(verdict.label, verdict), verdict, key=_badness)
-    return msgspec.structs.replace(worst, outputs=tuple(outputs.values()))
+    return msgspec.structs.replace(worst, outputs=tuple(outputs.values()), skip_cause=(gap or worst).skip_cause)
+
+
+def _has_gap(result: Result) -> bool:
+    if result.skip_cause is SkipCause.OTHER:
+        return result.status is Status.SKIP
+    return result.skip_cause is not SkipCause.NO_VALUES
 
 
 def _badness(verdict: OutputResult) -> tuple[int, int, float]:

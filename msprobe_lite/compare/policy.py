@@ -1,10 +1,11 @@
 """Applies the user's choices to our verdicts: the scope, upstream's standards, tolerances, and known issues."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 from torch import Tensor
 
+from msprobe_lite.compare.limits import OutOfMemory
 from msprobe_lite.compare.numbers import is_inexact, widen
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.readout import Readout
@@ -15,9 +16,11 @@ from msprobe_lite.operators.kinds import CASTS
 from msprobe_lite.operators.names import family
 from msprobe_lite.operators.patterns import any_match, module_and_holders, operator_spellings
 from msprobe_lite.operators.standards import standard_for
-from msprobe_lite.records.call import Call, short_name
+from msprobe_lite.records.call import Blank, Call, Snapshot, leaves, short_name
 from msprobe_lite.records.policy import KnownIssue, Policy, Scope, Tolerance
 from msprobe_lite.records.result import OutputResult, Result, SkipCause, StandardResult, Status
+
+_GRADIENT_CHECK = "step.gradients.default"
 
 
 def left_out(call: Call, scope: Scope) -> Result | None:
@@ -71,10 +74,15 @@ def standard_of(replay: Replay, output: Output, exact: bool, readout: Readout) -
 
 def with_standard(verdict: OutputResult, policy: Policy, replay: Replay, output: Output, exact: bool) -> OutputResult:
     """Adds the figures of upstream's standard, and lets it decide if the user said so."""
-    got, standard = output.got, standard_of(replay, output, exact, Readout())()
-    verdict = replace(verdict, standard=standard)
-    if policy.two_way and (sides := _sides(replay, output, exact)):
-        verdict = replace(verdict, two_way=two_way(standard_for(replay.call.op), *sides))
+    try:
+        got, standard = output.got, standard_of(replay, output, exact, Readout())()
+        verdict = replace(verdict, standard=standard)
+        if policy.two_way and (sides := _sides(replay, output, exact)):
+            verdict = replace(verdict, two_way=two_way(standard_for(replay.call.op), *sides))
+    except (Exception, OutOfMemory):
+        if verdict.status <= Status.PASS:
+            raise
+        return verdict  # a known fault matters more than its figures
     if policy.standard != "msprobe":
         return verdict
     if standard is None:
@@ -86,16 +94,40 @@ def with_standard(verdict: OutputResult, policy: Policy, replay: Replay, output:
     return replace(verdict, status=Status.ERROR, rule=standard.name, message=message)
 
 
-def accepting_known_issues(result: Result, policy: Policy) -> Result:
-    """An accepted error is a Warning that gives the reason. Every wrong output must be covered."""
+def _known_issue(result: Result, policy: Policy, dtypes: Iterable[str]) -> KnownIssue | None:
+    """Return the first entry that covers the result's operator and module, in one of these dtypes."""
+    places, dtypes = module_and_holders(result.origin.module), {"", *dtypes}
+    covering = (issue for issue in policy.known_issues if any(_covers(issue, result.op, dtype) for dtype in dtypes))
+    return next((issue for issue in covering if not issue.module or any_match(places, issue.module)), None)
+
+
+def _is_gap(result: Result) -> bool:
+    if result.status is Status.SKIP:
+        return result.skip_cause not in (SkipCause.EXCLUDED, SkipCause.NO_VALUES)
+    return result.status is Status.WARNING and result.op == _GRADIENT_CHECK
+
+
+def _accepting_gap(result: Result, policy: Policy, call: Call) -> Result:
+    values = [call.arguments, call.outline, call.result, [piece.arguments for piece in call.pieces]]
+    dtypes = {short_name(value.dtype) for _, value in leaves(values) if isinstance(value, Snapshot | Blank)}
+    if (issue := _known_issue(result, policy, dtypes)) is None:
+        return result
+    return replace(result, message=f"accepted ({issue.reason}): {result.message}", accepted=True)
+
+
+def accepting_known_issues(result: Result, policy: Policy, call: Call) -> Result:
+    """Mark an error or a gap that a known issue covers, and give the reason.
+
+    An error becomes a Warning if every wrong output is covered. A gap keeps its status.
+    """
+    if policy.known_issues and _is_gap(result):
+        return _accepting_gap(result, policy, call)
     if result.status is not Status.ERROR:
         return result
-    places, reasons = module_and_holders(result.origin.module), {}
+    reasons = {}
     for output in result.outputs:
         if output.status is Status.ERROR:
-            covering = (issue for issue in policy.known_issues if _covers(issue, result.op, output.dtype))
-            issue = next((issue for issue in covering if not issue.module or any_match(places, issue.module)), None)
-            if issue is None:
+            if (issue := _known_issue(result, policy, [output.dtype])) is None:
                 return result
             reasons[output.label] = issue.reason
     outputs = tuple(

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +24,15 @@ UPDATE_GAIN = 0.01
 _SAMPLE = 1 << 21
 _NARROWER = (torch.bfloat16, torch.float16, torch.float32)
 _ROUNDED_ONCE = families("add sub mul div sqrt")
+# What a kernel may hold of a scalar, given its rounding: the scalar, its reciprocal, or its complement to 1.
+# Dropout's kernels hold the share that is kept, whether they are given the scale or the rate.
+_ScalarForm = Callable[[Callable[[float], float], float], float]
+_SCALAR_FORMS: tuple[_ScalarForm, ...] = (
+    lambda narrowed, scalar: narrowed(scalar),
+    lambda narrowed, scalar: 1 / narrowed(1 / scalar),
+    lambda narrowed, scalar: narrowed(1 / narrowed(1 / scalar)),
+    lambda narrowed, scalar: 1 - narrowed(1 - scalar),
+)
 
 Verdict = tuple[Status, str]
 
@@ -115,7 +126,33 @@ def _one_sided(sample: _Sample) -> Verdict | None:
     side = _side_of_rounding(sample, sample.got)
     if not side or any(side == _side_of_rounding(sample, peer) for peer in sample.peers()):
         return None
+    if is_narrow(sample.dtype) and _fits_rounded_scalars(sample):
+        return None
     return Status.WARNING, f"the rounding is always {side}, a bias that builds up from layer to layer"
+
+
+def _fits_rounded_scalars(sample: _Sample) -> bool:
+    """Whether the values are correctly rounded once the call's scalars have been rounded to the output's dtype."""
+    replay, label = sample.pool.replay, sample.pool.output.label
+
+    def narrowed(scalar: float) -> float:
+        return torch.tensor(scalar, dtype=torch.float64).to(sample.dtype).item()
+
+    def is_scalar(recorded: object) -> bool:
+        return isinstance(recorded, float) and recorded != 0
+
+    def altered(form: _ScalarForm, recorded: Any, value: Any) -> Any:
+        return form(narrowed, value) if is_scalar(recorded) else value
+
+    if not any(is_scalar(value) for _, value in leaves(replay.call.arguments)):
+        return False
+    for form in _SCALAR_FORMS:
+        outcome = replay.altered(partial(altered, form))
+        if outcome is not None:
+            due = rounded(sample.of(replay.value(outcome, label)), sample.dtype)
+            if (sample.got == due).double().mean() > 0.95:
+                return True
+    return False
 
 
 def _is_plain_elementwise(pool: Pool) -> bool:

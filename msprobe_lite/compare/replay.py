@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions import NotModelled, Partly, Reference, Unspecified, reference_for
+from msprobe_lite.bench_functions.registry import HiddenDropout
 from msprobe_lite.compare.limits import OutOfMemory, is_out_of_memory
 from msprobe_lite.compare.numbers import SMALLEST_NORMAL, is_inexact, is_subnormal, real_dtype
 from msprobe_lite.operators import kinds, schemas
@@ -39,6 +41,10 @@ class CannotJudge(Exception):
         self.cause = cause
 
 
+def cause_of_refusal(error: NotModelled) -> SkipCause:
+    return SkipCause.DROPOUT if isinstance(error, HiddenDropout) else SkipCause.NO_REFERENCE
+
+
 def output_label(position: int) -> str:
     return f"output {position}"
 
@@ -50,12 +56,16 @@ def first_line(error: BaseException) -> str:
 class Replay:
     # One kernel, as against a user's function of many, each of which rounds.
     is_one_kernel = True
+    # Whether autocast may have chosen the results' dtypes. It has other lists of operators on each device.
+    may_cast = False
 
     def __init__(self, call: Call, device: torch.device, reading: str = "", reference: Reference | None = None) -> None:
+        self._reference = reference or reference_for(call.op)
+        if self._reference and call.defaults:
+            call = replace(call, arguments=call.arguments | self._reference.named_among(call.defaults))
         self.call, self.device, self._reading = call, device, reading
         self._uploaded: dict[Snapshot, Tensor] = {}
         self._place = self.native_place = device
-        self._reference = reference or reference_for(call.op)
         self._overload = schemas.find(call.op)
         if self._reference is None and (reason := _why_not_replayable(call, self._overload)):
             raise CannotJudge(reason, SkipCause.NO_REFERENCE)
@@ -77,6 +87,15 @@ class Replay:
     @property
     def has_reference(self) -> bool:
         return self._reference is not None
+
+    @property
+    def has_built_in_reference(self) -> bool:
+        return self._reference is not None and self._reference.is_built_in
+
+    @property
+    def gives_every_output(self) -> bool:
+        """A list of tensors has one right length, but torch_npu's releases differ in the length of a tuple."""
+        return self._reference is None or family(self.call.op) in kinds.RETURNS_A_LIST
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -108,12 +127,12 @@ class Replay:
         try:
             return self._run_anywhere(torch.float64)
         except NotModelled as error:
-            raise CannotJudge(str(error), SkipCause.NO_REFERENCE) from None
+            raise CannotJudge(str(error), cause_of_refusal(error)) from None
         except Exception as error:
             if self._reference is None:
                 reason = f"torch {torch.__version__} cannot replay it in fp64: {first_line(error)}"
                 raise CannotJudge(reason, SkipCause.NO_REFERENCE) from None
-            cause = SkipCause.INTERNAL_ERROR if self._reference.is_built_in else SkipCause.REFERENCE_FAILED
+            cause = SkipCause.INTERNAL_ERROR if self.has_built_in_reference else SkipCause.REFERENCE_FAILED
             raise CannotJudge(f"its reference raised {type(error).__name__}: {first_line(error)}", cause) from None
 
     @cached_property
@@ -179,7 +198,7 @@ class Replay:
                 raise OutOfMemory from None
             raise
         outcome = outcome_of(arguments, result)
-        if reference:
+        if reference and not self.gives_every_output:
             for position, _ in enumerate(leaves(self.call.result)):
                 outcome.setdefault(output_label(position), Unspecified())
         return outcome

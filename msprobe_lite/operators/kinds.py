@@ -58,6 +58,12 @@ _POINTWISE = ARITHMETIC | families("""
     npu::npu_rotary_mul
 """)
 
+# These gradients choose a branch by comparing the forward call's input. For a NaN, either branch is right.
+BRANCHING_GRADIENTS = families("""
+    threshold_backward hardtanh_backward hardshrink_backward softshrink_backward hardsigmoid_backward
+    hardswish_backward leaky_relu_backward elu_backward
+""")
+
 # Linear in their floating inputs. Devices add the contributions up in the output itself, in any order.
 ACCUMULATES_IN_OUTPUT = MOVES_UNLESS_REDUCING | families("""
     index_add scatter_add scatter_reduce index_reduce embedding_dense_backward _embedding_bag_backward
@@ -88,6 +94,9 @@ LEAVES_GAPS = families("""
     _grouped_mm npu::npu_grouped_matmul npu::npu_moe_init_routing_v2 npu::npu_fused_infer_attention_score
     npu::npu_fused_infer_attention_score_v2
 """)
+
+# Operators with a reference of ours that return a list of tensors. Other references may leave outputs out.
+RETURNS_A_LIST = families("npu::npu_grouped_matmul")
 
 # Their result depends on memory that is not among their arguments' elements.
 READS_STORAGE = families("as_strided_copy as_strided_scatter")

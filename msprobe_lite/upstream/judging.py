@@ -35,7 +35,9 @@ def check_api(call: Call, device: torch.device | str = "cpu", policy: Policy = _
     if skipped := left_out(call, policy.scope):
         return skipped
     result = or_skipped(call, partial(_best_reading, call, torch.device(device), _for_its_kernel(policy, call.op)))
-    return accepting_known_issues(structs.replace(result, op=call.op), policy)
+    if call.verdict and call.verdict.status >= result.status:  # on what a statistics dump recorded
+        result = call.verdict
+    return accepting_known_issues(structs.replace(result, op=call.op), policy, call)
 
 
 def _for_its_kernel(policy: Policy, op: str) -> Policy:

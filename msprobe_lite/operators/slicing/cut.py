@@ -15,6 +15,7 @@ from msprobe_lite.operators.slicing.layouts import (
     Indices,
     Layout,
     Made,
+    Misfit,
     Piece,
     Plan,
     along,
@@ -22,7 +23,7 @@ from msprobe_lite.operators.slicing.layouts import (
     view_of,
 )
 from msprobe_lite.operators.slicing.signatures import Signature
-from msprobe_lite.records.call import Relation, leaves, map_leaves, span_of
+from msprobe_lite.records.call import Blank, Relation, leaves, map_leaves, span_of
 
 # The tensors gathered so far. Calls that share one return the same object for the same slice of the same view.
 Memo = dict[Any, Tensor]
@@ -48,6 +49,7 @@ class Cut:
         for label, layout in zip(outs, plan.outputs, strict=False):
             require(layout is not None or tensors[label].numel() <= 1)
             self._layouts[label] = layout or WHOLE
+        self._shapes = {label: tuple(tensors[label].shape) for label in self._layouts if label not in outs}
         # An empty `out` gets its shape from the call.
         shaped = {label: tensor for label, tensor in tensors.items() if label not in outs or tensor.numel()}
         costs = [self._argument_cost(label, tensor) for label, tensor in shaped.items()]
@@ -95,7 +97,8 @@ class Cut:
     def result(self, result: Any, indices: Indices, memo: Memo | None = None) -> Any:
         """With the `memo` of `arguments` after the call, a result that is an argument is that argument's piece.
 
-        Raises `Misfit` if the device returned another shape than is due.
+        Nothing is gathered from an output that lacks the axes of the cut, as an index out of range would stop the
+        device. A `Blank` of the whole output takes its place.
         """
         piece, memo, numbers = Piece({}, self._lengths, indices), {} if memo is None else memo, count()
         if (position := self._plan.position) is not None and isinstance(result, list | tuple):
@@ -103,9 +106,26 @@ class Cut:
 
         def take(value: Any) -> Any:
             layout = self._output(next(numbers))
-            return _taken(piece, value, layout, memo) if layout is not None and isinstance(value, Tensor) else None
+            if layout is None or not isinstance(value, Tensor):
+                return None
+            try:
+                require(isinstance(layout, Made) or self._has_axes(value, layout))
+                return _taken(piece, value, layout, memo)
+            except Misfit:
+                return Blank(value.dtype, tuple(value.shape), value.stride(), 0, 0, value.device.type)
 
         return map_leaves(take, result)
+
+    def due_shape(self, label: str) -> tuple[int, ...]:
+        """Return the lengths that the rule expects of a whole output, for the dimensions that it knows."""
+        layout = self._layout_of(label)
+        if isinstance(layout, Made) and layout.relation != "slice":
+            return next((shape for name, shape in self._shapes.items() if self._layouts[name] is layout), ())
+        return tuple(Piece({}, self._lengths, {}).sizes(layout.layout if isinstance(layout, Made) else layout))
+
+    def _has_axes(self, tensor: Tensor, layout: Layout) -> bool:
+        cuts = _cuts_of(layout)
+        return all(dim < tensor.dim() and tensor.shape[dim] == self._lengths[cut.axis] * cut.size for dim, cut in cuts)
 
     def whole_index(self, label: str) -> tuple[str, tuple[tuple[str, int] | None, ...]]:
         """For a label in the piece: its label in the whole call, and for each dimension None or (axis, block).

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from msprobe_lite.operators.slicing.layouts import Derived, Made, Piece, Plan, numbered, require
+from msprobe_lite.operators.slicing.layouts import Derived, Made, Piece, Plan, gathered, numbered, require
 from msprobe_lite.operators.slicing.registry import Given, rule
 
 
@@ -67,7 +67,9 @@ def write_at_places(given: Given) -> Iterator[Plan]:
 
     def named(piece: Piece, cache: Tensor) -> Tensor:
         require(cache.shape == shape)
-        return cache[tuple(piece.indices[axis] for axis in derived)]
+        steps = (math.prod(shape[dim + 1 : depth]) for dim in range(depth))
+        rows = torch.stack([piece.indices[axis] * step for axis, step in zip(derived, steps, strict=True)]).sum(0)
+        return gathered(cache.flatten(0, depth - 1), {0: rows})
 
     def renumbered(piece: Piece, whole: Tensor) -> Tensor:
         """Where the whole call's result is not specified, neither is the piece's."""

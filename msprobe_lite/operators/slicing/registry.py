@@ -80,8 +80,13 @@ def positions(op: Overload, arguments: Arguments) -> int:
     return 1
 
 
-def cuts(op: Overload, arguments: Arguments, position: int = 0) -> list[Cut]:
-    """Each gives some of the outputs, at one of the call's `positions`. Empty if the call cannot be cut."""
+def cuts(
+    op: Overload, arguments: Arguments, position: int = 0, is_users: Callable[[Exception], bool] = lambda error: False
+) -> list[Cut]:
+    """Each gives some of the outputs, at one of the call's `positions`. Empty if the call cannot be cut.
+
+    An exception for which `is_users` holds, such as a signal handler's, is raised again.
+    """
     found, signature = rule_for(op), signature_of(op)
     if found is None:
         return []
@@ -90,7 +95,9 @@ def cuts(op: Overload, arguments: Arguments, position: int = 0) -> list[Cut]:
     try:
         plans = list(found.plans(Given(signature, arguments, position)))
         made = [Cut(signature, arguments, plan) for plan in plans]
-    except (Misfit, IndexError, ValueError, ZeroDivisionError, RuntimeError):
+    except (Misfit, IndexError, ValueError, ZeroDivisionError, RuntimeError) as error:
+        if is_users(error):
+            raise
         return []
     return [cut for cut, plan in zip(made, plans, strict=True) if cut.axes or _shrinks_anyway(plan)]
 

@@ -1,0 +1,67 @@
+"""Finds the elements that are not specified because a NaN or an infinity was already among the inputs."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.compare.numbers import all_finite, is_inexact, widen
+from msprobe_lite.compare.outputs import Output
+from msprobe_lite.compare.replay import Replay, output_label
+from msprobe_lite.operators.kinds import CONVOLUTIONS, is_pointwise
+from msprobe_lite.operators.names import family, namespace
+from msprobe_lite.records.call import Snapshot
+
+
+def poisoned_inputs(replay: Replay) -> list[Tensor]:
+    """In a forward call, minus infinity alone is a mask and not an overflow."""
+    inputs = [widen(snapshot.values) for snapshot in replay.tensors.values() if not all_finite(snapshot.values)]
+    if replay.call.origin.phase == "backward":
+        return inputs
+    return [tensor for tensor in inputs if tensor.is_complex() or not (tensor < math.inf).all()]
+
+
+def works_in_tiles(op: str) -> bool:
+    return family(op) in CONVOLUTIONS or "attention" in op
+
+
+def unspecified_elements(replay: Replay, output: Output, got: Tensor, due: Tensor) -> Tensor:
+    """Return where `got` is as right as `due`, although one of them is not finite."""
+    if got.is_complex():
+        return ~got.isfinite() & ~due.isfinite()
+    inputs = poisoned_inputs(replay)
+    if not inputs or is_pointwise(replay.call.op):
+        return got.new_zeros((), dtype=torch.bool)
+    # Whether an overflow that has come in adds up to infinity or to NaN depends on the formula.
+    has_nan = any(tensor.isnan().any() for tensor in inputs)
+    free = (got.isnan() & due.isinf()) | (got.isinf() & due.isnan() & (not has_nan))
+    if works_in_tiles(replay.call.op):
+        free |= got.isnan() & _within_reach(replay, output, due)
+        if (lost := got.isfinite() & due.isnan()).any():
+            free |= lost & _is_independent(replay, output)
+    return free
+
+
+def _within_reach(replay: Replay, output: Output, due: Tensor) -> Tensor:
+    """A kernel that works in tiles multiplies a NaN by zeros of its own, but keeps the samples of a batch apart."""
+    has_batch_first = namespace(replay.call.op) == "aten" and output.label == output_label(0) and due.dim() > 2
+    if not has_batch_first or "rnn" in replay.call.op:
+        return due.new_ones((), dtype=torch.bool)
+    return ~due.isfinite().flatten(1).all(1).view(-1, *[1] * (due.dim() - 1))
+
+
+def _is_independent(replay: Replay, output: Output) -> Tensor:
+    """Return where the non-finite inputs enter only through a padding or a mask, which a kernel may skip."""
+    keeps_masks = "attention" in replay.call.op
+
+    def with_value(number: float) -> Any:
+        def replaced(recorded: Any, value: Any) -> Any:
+            if not isinstance(recorded, Snapshot) or not is_inexact(recorded.dtype):
+                return value
+            return value.nan_to_num(number, number, -math.inf if keeps_masks else number)
+
+        return replay.value(replay.altered(replaced) or {}, output.label)
+
+    one, other = with_value(0.0), with_value(1.0)
+    return output.got.new_zeros((), dtype=torch.bool) if one is None or other is None else one == other
