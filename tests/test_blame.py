@@ -268,6 +268,6 @@ def test_only_torchs_own_cuda_dropout_may_share_half_of_its_numbers():
     earlier, mask, x = numbers[:, :8].flatten(), numbers[:, 4:].flatten(), torch.ones(2048 * 8).bfloat16()
     call = answered("aten.native_dropout", [x * mask * 2, mask], input=x, p=0.5, train=True)
     call = replace(call, device=Device("cuda"), earlier_draw=snapshot_of(earlier))
-    assert "shares about 50% of its random numbers" in assert_status(call, Status.PASS).message
+    assert "shares about 50% of its random numbers" in assert_status(call, Status.PASS).outputs[1].message
     assert_status(replace(call, earlier_draw=snapshot_of(mask)), Status.ERROR)
     assert_status(replace(call, device=Device("npu")), Status.WARNING)

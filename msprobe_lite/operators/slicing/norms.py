@@ -22,6 +22,7 @@ _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var", "save_mean", "s
 
 
 def _rows_and_width(given: Given) -> tuple[Layout, Layout]:
+    require(given["normalized_shape"] or given["gamma"] is not None)
     width = tuple(given["normalized_shape"] or given["gamma"].shape)
     shape = given.first(*_ACTIVATIONS).shape
     require(width and shape[-len(width) :] == width)
