@@ -6,9 +6,13 @@ Each line is `started PID`, `attached PID` or `unchecked PID DESCRIPTION`. `log_
 import contextlib
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from msprobe_lite.session.bootstrap.sitecustomize import log_process
+
+# Each is told the reason when this process turns out to be unchecked.
+listeners: list[Callable[[str], None]] = []
 
 
 class ProcessLog:
@@ -36,3 +40,5 @@ class ProcessLog:
 def note_unchecked(reason: str) -> None:
     """Tells `msprobe-lite run`, if it started this process, that the process cannot be checked."""
     log_process("unchecked", f"is not checked: {reason}")
+    for listener in listeners:
+        listener(reason)
