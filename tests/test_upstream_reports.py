@@ -266,6 +266,17 @@ def test_a_join_that_lacks_rows_is_never_clean(tmp_path):
     assert short.exit_code == 2
 
 
+def test_an_operator_that_was_only_skipped_is_a_gap_unless_it_is_a_known_issue(tmp_path):
+    def kept(path):
+        edited(copy := tmp_path / path.name, path, "Torch.mv.0", **{"DEVICE Dtype": "torch.float64"})
+        return saved(copy, [row for row in table(copy) if row[0].startswith(("API", "Torch.exp", "Torch.mv"))])
+
+    npu, gpu = kept(NPU), kept(GPU)
+    (tmp_path / "known.toml").write_text('[[known_issue]]\noperator = "mv"\nreason = "fp64"')
+    assert join(tmp_path, npu, gpu).exit_code == 2
+    assert join(tmp_path, npu, gpu, "--config", tmp_path / "known.toml").exit_code == 0
+
+
 def reported(folder, results, layout, name=None):
     report = RunReport(folder, name, layout=layout)
     for sequence, result in enumerate(results, 1):

@@ -10,6 +10,7 @@ from msprobe_lite.config.values import halfwidth_words
 from msprobe_lite.transport.certificates import covered_names, ensure_certificates, issue, revoke
 from msprobe_lite.transport.dialing import Address
 from msprobe_lite.transport.tls import CLIENT_FILES, CRL_FILE
+from msprobe_lite.util.text import printable
 
 
 def prepare_certificates(folder: Path, names: Sequence[str]) -> None:
@@ -35,7 +36,7 @@ def change_certificates(folder: Path, revoked: Sequence[str], issued: Sequence[s
 
 def shown(path: Path) -> str:
     relative = os.path.relpath(path)
-    return str(path) if relative.startswith("..") else relative
+    return printable(str(path) if relative.startswith("..") else relative)
 
 
 def instructions(host: str | None, port: int, tls: Path | None, names: Sequence[str] = ()) -> str:

@@ -16,8 +16,8 @@ from msprobe_lite.cli.server import options_with_notes
 from msprobe_lite.config.errors import MsprobeError, require_writable
 from msprobe_lite.config.options import as_flag
 from msprobe_lite.records.policy import Scope
-from msprobe_lite.records.result import Status
-from msprobe_lite.records.summary import Finding, Summary
+from msprobe_lite.records.result import SkipCause, Status
+from msprobe_lite.records.summary import Finding, Summary, Tally, Unjudged
 
 if TYPE_CHECKING:
     from msprobe_lite.upstream.join import CallVerdict, Joined
@@ -42,7 +42,7 @@ def join(
         raise MsprobeError(f"a join of two CSVs replays nothing; leave out {' and '.join(idle)}")
     options = options_with_notes(given, config)
     if options.policy.scope != Scope() or options.policy.tolerances or options.policy.known_issues:
-        log.warning("a join heeds none of the lists, tolerances and known issues in %s", config)
+        log.warning("a join ignores the lists and tolerances in %s, and its known issues accept only gaps", config)
     with in_plain_words():
         own, peers = read_details(npu), read_details(gpu)
     if npu.samefile(gpu):
@@ -63,7 +63,8 @@ def join(
         "that only the GPU's file has": unmatched,
     }
     gaps = [f"{counted(len(lost), 'output')} {which}, as {lost[0].name}" for which, lost in holes.items() if lost]
-    return _show(calls, gaps, result)
+    known = [pattern for issue in options.policy.known_issues for pattern in issue.operator]
+    return _show(calls, gaps, known, result)
 
 
 def _write(out: Path, rows: Sequence["Joined"], calls: Sequence["CallVerdict"], language: str) -> Path:
@@ -101,7 +102,9 @@ def _free_names(out: Path) -> tuple[Path, Path]:
                 return result, details
 
 
-def _show(calls: Sequence["CallVerdict"], gaps: list[str], result: Path) -> int:
+def _show(calls: Sequence["CallVerdict"], gaps: list[str], known: list[str], result: Path) -> int:
+    """Print the table, and return the exit status. `known` has the operator patterns of the known issues."""
+    from msprobe_lite.operators.patterns import any_match
     from msprobe_lite.report.terminal import print_findings
 
     groups: dict[tuple[Status, str], list[CallVerdict]] = {}
@@ -114,7 +117,16 @@ def _show(calls: Sequence["CallVerdict"], gaps: list[str], result: Path) -> int:
     ]
     counts = Counter(call.verdict.status for call in calls)
     checked, skipped = len(calls) - counts[Status.SKIP], counts[Status.SKIP]
-    summary = Summary(checked, counts[Status.ERROR], findings=tuple(findings), incomplete="; ".join(gaps))
-    lines = [f"calls: {checked:,} checked, {skipped:,} skipped", *(f"incomplete: {gap}" for gap in gaps), str(result)]
+    judged = {operator for status, operator in groups if status is not Status.SKIP}
+    unjudged = []
+    for (_, operator), alike in groups.items():
+        # `gaps` has those that lack a row in the GPU's file.
+        lost = [call.verdict for call in alike if not (call.verdict.has_no_values or call.verdict.lacks_partner)]
+        if lost and operator not in judged:
+            accepted = any_match([operator.lower(), operator.partition(".")[2].lower()], map(str.lower, known))
+            unjudged.append(Unjudged(operator, SkipCause.OTHER, len(lost), "", lost[0].message, accepted))
+    totals = checked, counts[Status.ERROR], counts[Status.WARNING], skipped
+    summary = Summary(*totals, tuple(findings), Tally(problems=tuple(gaps)), unjudged=tuple(unjudged))
+    lines = [f"calls: {checked:,} checked, {skipped:,} skipped", str(result)]
     print_findings(summary, sys.stdout, "msprobe_lite", lambda finding: finding.first_call, lines)
     return summary.exit_status

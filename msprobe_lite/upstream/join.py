@@ -35,6 +35,8 @@ class Verdict(NamedTuple):
     standard: StandardResult | None = None
     # It would have a verdict, had the GPU's file a row that fits.
     lacks_partner: bool = False
+    # It is empty or None, so skipping it leaves nothing unchecked.
+    has_no_values: bool = False
 
 
 class Joined(NamedTuple):
@@ -96,7 +98,8 @@ def _depends_on_partner(row: Row, partners: Sequence[Row | None]) -> bool:
 
 def _verdict(npu: Row, gpu: Row | None) -> Verdict:
     if not npu.figures and (npu.status is Status.SKIP or 0 in npu.shape):
-        return Verdict(Status.SKIP, "it is empty" if 0 in npu.shape else npu.message)
+        has_no_values = 0 in npu.shape or "output is none" in npu.message.lower()
+        return Verdict(Status.SKIP, "it is empty" if 0 in npu.shape else npu.message, has_no_values=has_no_values)
     if not npu.figures:
         return _without_figures(npu, gpu)
     dtype = _DTYPES.get(npu.dtype, torch.int64)  # a Python value is compared for equality too
