@@ -138,9 +138,9 @@ def test_auto_takes_the_first_of_each_signature_and_counts_the_rest(monkeypatch)
 @pytest.mark.parametrize(
     ("selection", "expected"),
     [
-        ({"include": ("tanh",)}, {("tanh", "1")}),
+        ({"include": ("tanh",)}, {("tanh", "1"), ("tanh_backward", "1")}),
         ({"include": ("Aten.tanh*",)}, {("tanh", "1"), ("tanh_backward", "1")}),
-        ({"include": ("aten::addmm",), "exclude": ("0",)}, {("addmm", "2")}),
+        ({"include": ("aten::addmm",), "exclude": ("0",)}, {("addmm", "2"), ("mm", "2"), ("sum", "2")}),
         ({"include": ("2",), "exclude": ("*mm",)}, {("sum", "2")}),
         ({"ranks": {1}}, set()),
     ],

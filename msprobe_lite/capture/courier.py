@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from msprobe_lite.capture import devices, interrupts
+from msprobe_lite.capture import devices
+from msprobe_lite.util import interrupts
 from msprobe_lite.util.affinity import widen_affinity
 
 # At the end, how long a device is given to finish.

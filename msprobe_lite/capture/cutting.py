@@ -35,7 +35,7 @@ def choose_cuts(op: Overload, arguments: Arguments, limit: int, cap: int, turn: 
     between = turn.sample(range(1, count - 1), min(max(count - 2, 0), _TRIED_POSITIONS))
     share, chosen, spare, positions = limit // min(count, _POSITIONS), [], [], 0
     for position in dict.fromkeys([0, count - 1, *between]):
-        cuts = slicing.cuts(op, arguments, position, devices.must_reach_user)
+        cuts = slicing.cuts(op, arguments, position)
         smallest = sum(cut.nbytes(dict.fromkeys(cut.axes, 1)) for cut in cuts)
         shared = [(cut, share // len(cuts)) for cut in cuts]
         if cuts and smallest <= limit:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from msprobe_lite.capture import interrupts
 from msprobe_lite.records.call import short_name
 from msprobe_lite.records.origin import Device
+from msprobe_lite.util import interrupts
 
 _VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 # What CUDA and torch_npu say of a kernel that failed after its launch, of a failed wait, and of a broken chip or link.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.capture import interrupts
 from msprobe_lite.capture.snapshots import snapshot_of, unobserved
 from msprobe_lite.records.call import Snapshot
+from msprobe_lite.util import interrupts
 
 Node = Any
 # Where a gradient is sent: a node of the graph, and which of its inputs.

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Protocol
 
-from msprobe_lite.capture import devices, interrupts
+from msprobe_lite.capture import devices
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.origin import Device, Origin
 from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.util import interrupts
 
 log = logging.getLogger(__name__)
 

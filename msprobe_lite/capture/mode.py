@@ -26,7 +26,8 @@ def in_backward() -> bool:
 
 def is_wrapper_subclass(kind: type) -> bool:
     """DTensor and its like. If a mode declines their call, it is shown their local calls."""
-    return hasattr(kind, "__tensor_flatten__")
+    # Torch 2.1's AsyncCollectiveTensor has only the second.
+    return hasattr(kind, "__tensor_flatten__") or hasattr(kind, "trigger_wait")
 
 
 def _pop_own_mode(*key: Any) -> Any:

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -23,6 +24,7 @@ from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.gradient_check import GradientCheck
 from msprobe_lite.capture.ledger import Ledger, Sink
 from msprobe_lite.capture.modules import Modules
+from msprobe_lite.capture.outlines import with_layout
 from msprobe_lite.capture.places import Place, Places, origin_at
 from msprobe_lite.capture.profiles import Profile, Traits
 from msprobe_lite.capture.ranks import current_rank
@@ -338,9 +340,15 @@ class Recorder:
         began = perf_counter()
         try:
             if take is not None:
-                take.queue_after(result, is_doubted=known.tripped or known.key in self._sink.suspects)
+                is_doubted = known.tripped or known.key in self._sink.suspects
+                take.queue_after(result, is_doubted=is_doubted, on_fault=partial(self.ledger.fault, call.op))
         except Exception as error:
             call, take = self._without_tensors(call, error, known), None
+        if take is None and not profile.communicates:
+            try:  # the server can still judge its shapes and dtypes
+                call = with_layout(call, profile.named(args, kwargs), result)
+            except Exception as error:
+                self.ledger.fault(call.op, error)
         self._deliver(call, take)
         if take is not None and take.wants_next_draw:
             known.urgent = site + 1

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.capture import interrupts
+from msprobe_lite.util import interrupts
 
 _PLAIN = frozenset({bool, str, type(None), torch.dtype, torch.memory_format, torch.device})
 # Up to here a number is an axis or a mode, and above it a length or a position.

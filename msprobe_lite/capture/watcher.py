@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from msprobe_lite.capture import compiler, interrupts, training_hooks
+from msprobe_lite.capture import compiler, training_hooks
 from msprobe_lite.capture.compiler import is_compiling, never_compiled
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.ledger import Sink
@@ -32,6 +32,7 @@ from msprobe_lite.capture.values.keeper import Keeper, SendValues
 from msprobe_lite.records.gaps import GRADIENT_CHECK, Unseen
 from msprobe_lite.records.result import api_name
 from msprobe_lite.records.summary import Tally
+from msprobe_lite.util import interrupts
 
 log = logging.getLogger(__name__)
 

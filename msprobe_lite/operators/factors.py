@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from msprobe_lite.operators.names import family
+from msprobe_lite.util import interrupts
 
 
 class Factors(NamedTuple):
@@ -61,7 +62,9 @@ def factors_of(op: str, arguments: Arguments) -> list[Factors]:
     """By output. Empty for anything but a product of real matrices, or of batches of them."""
     try:
         found = _PRODUCTS[family(op)](arguments)
-    except (KeyError, RuntimeError, IndexError):
+    except (KeyError, RuntimeError, IndexError) as error:
+        if interrupts.is_users(error):
+            raise
         return []
     matrices = [matrix for factors in found for matrix in factors[:2]]
     fit = all(each.dim() > 1 and each.is_floating_point() and each.element_size() > 1 for each in matrices)

@@ -74,8 +74,9 @@ def _non_finite(summary: "Summary") -> Iterator[Gap]:
     """A wrong operator explains it. Otherwise the call that began it has no verdict."""
     for finding in () if summary.errors else summary.findings:
         if finding.operator == api_name(GRADIENT_CHECK):
-            what = f"the loss or a gradient is not finite in step {finding.step}, and no operator is blamed"
+            what = f"{finding.message.rpartition('; ')[0]}, and no operator is blamed"
             action = f'run again with steps="{finding.step}" and sample="all"'
+            action += "; if no call is named then, the cause is in the batch, the weights or an earlier step"
             yield Gap(finding.operator, what, action, finding.status == "accepted")
 
 

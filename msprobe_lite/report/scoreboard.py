@@ -86,8 +86,10 @@ class Scoreboard:
             self._judged.add(signature)
             if result.outputs and result.outputs[0].rule == "collective":
                 self._clients_with_collectives.add(signature[0])
-        elif result.skip_cause is not SkipCause.NO_VALUES:
-            cause, accepted = result.skip_cause, result.accepted or result.skip_cause is SkipCause.EXCLUDED
+        # Beside a Warning, a cause means that another output or slice of the call has no verdict.
+        cause = result.skip_cause
+        if cause is not SkipCause.NO_VALUES and (result.status is Status.SKIP or cause is not SkipCause.OTHER):
+            accepted = result.accepted or cause is SkipCause.EXCLUDED
             first = self._skipped.get(key := (signature, cause, accepted))
             first = first or Unjudged(signature[1], cause, 0, result.origin.module, result.message, accepted)
             self._skipped[key] = replace(first, calls=first.calls + 1)

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from msprobe_lite.records.gaps import GRADIENT_CHECK
+from msprobe_lite.records.result import api_name
 from msprobe_lite.records.summary import Finding, Misuse, Summary
 from msprobe_lite.util.text import counted, printable
 
@@ -99,7 +101,11 @@ def print_findings(
             console.print(Text(f"  {printable(line)}", "yellow"), soft_wrap=True)
         # A gap's line says all that its rows would.
         in_gaps = {gap.name for gap in summary.gaps}
-        findings = [each for each in summary.findings if each.status != "SKIP" or each.operator not in in_gaps]
+        findings = [
+            each
+            for each in summary.findings
+            if each.operator not in in_gaps or (each.status != "SKIP" and each.operator != api_name(GRADIENT_CHECK))
+        ]
         if summary.errors:
             console.print(_table(findings, place_of))
         for line in _gap_lines(summary):

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 from torch import nn
 
-from msprobe_lite.capture import interrupts
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.watcher import Watcher
@@ -20,6 +19,7 @@ from msprobe_lite.session.children import follow_children
 from msprobe_lite.session.port_binding import Port
 from msprobe_lite.session.port_calls import PortCall
 from msprobe_lite.session.sink import OutletSink
+from msprobe_lite.util import interrupts
 
 
 class Session:

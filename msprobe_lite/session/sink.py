@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Mapping
 from traceback import walk_stack
 
-from msprobe_lite.capture import interrupts
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import AttachOptions
@@ -19,6 +18,7 @@ from msprobe_lite.session.exiting import CloseAtExit
 from msprobe_lite.session.identity import new_hello
 from msprobe_lite.session.outlets import Outlet, open_outlet
 from msprobe_lite.session.process_log import note_unchecked
+from msprobe_lite.util import interrupts
 from msprobe_lite.util.affinity import remember_allowed_cpus
 
 log = logging.getLogger(__name__)

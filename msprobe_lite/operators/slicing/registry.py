@@ -11,6 +11,7 @@ from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.operators.slicing.cut import Cut
 from msprobe_lite.operators.slicing.layouts import Arguments, Misfit, Plan
 from msprobe_lite.operators.slicing.signatures import Signature, signature_of
+from msprobe_lite.util import interrupts
 
 
 class Given(dict[str, Any]):
@@ -80,13 +81,8 @@ def positions(op: Overload, arguments: Arguments) -> int:
     return 1
 
 
-def cuts(
-    op: Overload, arguments: Arguments, position: int = 0, is_users: Callable[[Exception], bool] = lambda error: False
-) -> list[Cut]:
-    """Each gives some of the outputs, at one of the call's `positions`. Empty if the call cannot be cut.
-
-    An exception for which `is_users` holds, such as a signal handler's, is raised again.
-    """
+def cuts(op: Overload, arguments: Arguments, position: int = 0) -> list[Cut]:
+    """Each gives some of the outputs, at one of the call's `positions`. Empty if the call cannot be cut."""
     found, signature = rule_for(op), signature_of(op)
     if found is None:
         return []
@@ -96,7 +92,7 @@ def cuts(
         plans = list(found.plans(Given(signature, arguments, position)))
         made = [Cut(signature, arguments, plan) for plan in plans]
     except (Misfit, IndexError, ValueError, ZeroDivisionError, RuntimeError) as error:
-        if is_users(error):
+        if interrupts.is_users(error):
             raise
         return []
     return [cut for cut, plan in zip(made, plans, strict=True) if cut.axes or _shrinks_anyway(plan)]
