@@ -43,7 +43,7 @@ _BATCH_BYTES = 512 << 10
 _JOIN_BYTES = 64 << 10
 # Stands for a frame's Python objects, so that tiny frames fill the buffer too.
 _FRAME_OVERHEAD = 4096
-# A Unix socket's buffer may be small, and each return from `send` has to wait for the GIL. So it blocks, for up to 50 ms.
+# A Unix socket's buffer may be small, and each return from `send` waits for the GIL. So it blocks, for up to 50 ms.
 _LOCAL_SEND_TIMEOUT = struct.pack("ll", 0, 50_000)
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
