@@ -111,7 +111,7 @@ def grad(*shape):
 
 
 FUNCTIONS = {
-    "linear": (lambda: F.linear(grad(2, 3), grad(4, 3), grad(4)), "addmm mm"),
+    "linear": (lambda: F.linear(grad(2, 3), grad(4, 3), grad(4)), "addmm mm sum"),
     "__matmul__": (lambda: grad(2, 2, 3) @ grad(2, 3, 4), "bmm"),
     "conv2d": (lambda: F.conv2d(grad(1, 1, 4, 4), grad(1, 1, 2, 2)), "convolution convolution_backward"),
     "softmax": (lambda: grad(3).softmax(0), "_softmax _softmax_backward_data"),
@@ -119,8 +119,8 @@ FUNCTIONS = {
     "gelu": (lambda: F.gelu(grad(3)), "gelu gelu_backward"),
     "relu": (lambda: grad(3).relu(), "relu threshold_backward"),
     "__iadd__": (lambda: grad(3).exp().clone().__iadd__(1), "add_"),
-    "__rsub__": (lambda: 1 - grad(3), "rsub"),
-    "arcsin_": (lambda: grad(3).clone().arcsin_(), "asin_"),
+    "__rsub__": (lambda: 1 - grad(3), "rsub neg"),
+    "arcsin_": (lambda: (grad(3) / 9).arcsin_(), "asin_"),
     "embedding": (lambda: F.embedding(torch.tensor([0]), grad(2, 3)), "embedding embedding_dense_backward"),
     "max_pool2d": (lambda: F.max_pool2d(grad(1, 4, 4), 2), "max_pool2d_with_indices max_pool2d_with_indices_backward"),
     "cross_entropy": (
@@ -128,7 +128,7 @@ FUNCTIONS = {
         "_log_softmax _log_softmax_backward_data nll_loss_forward nll_loss_backward",
     ),
     "scaled_dot_product_attention": (
-        lambda: F.scaled_dot_product_attention(*[grad(1, 1, 4, 8)] * 3),
+        lambda: F.scaled_dot_product_attention(*(grad(1, 1, 4, 8) for _ in range(3))),
         "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward",
     ),
 }
