@@ -150,3 +150,30 @@ def test_a_call_whose_values_have_no_rule_still_has_its_shape_judged():
     call = call_of(torch.binomial, torch.full((6,), 9.0), torch.rand(6))
     assert (check(call).status, check(call).skip_cause) == (Status.SKIP, SkipCause.NO_REFERENCE)
     assert check(tampered(call, lambda values: values[:5])).message.endswith("got shape (5,), expected (6,)")
+
+
+@pytest.mark.parametrize(
+    ("name", "draw"),
+    [
+        ("randn", lambda: torch.randn(300, 300)),
+        ("rand", lambda: torch.rand(90_000)),
+        ("randint", lambda: torch.randint(3, 900, (300, 300))),
+        ("normal", lambda: torch.normal(2.0, 3.0, (300, 300))),
+        ("exponential_", lambda: torch.empty(300, 300).exponential_()),
+    ],
+)
+def test_a_large_draw_is_judged_in_slices(name, draw):
+    assert sliced(name, lambda right: right, draw).status is Status.PASS
+    assert sliced(name, lambda right: right.mul_(2), draw).status is Status.ERROR
+
+
+@pytest.mark.parametrize(("spoil", "status"), [(torch.clone, Status.SKIP), (torch.Tensor.double, Status.ERROR)])
+def test_an_uncuttable_call_is_sent_as_an_outline(spoil, status):
+    x = torch.randn(100_000)
+    with (
+        _FaultyDevice({"sum": lambda op, x: spoil(op(x))}),
+        capturing(everything=False, step_bytes=SMALL_STEP) as calls,
+    ):
+        x.sum()
+    result = check(calls.one("sum"))
+    assert (result.status, result.skip_cause) == (status, SkipCause.TOO_LARGE)

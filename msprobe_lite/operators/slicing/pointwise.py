@@ -60,7 +60,10 @@ def factory(given: Given) -> Iterator[Plan]:
     yield Plan(inputs, [layout], plain, axes=dict(zip(layout, given["size"], strict=True)), row=layout[-1])
 
 
-@rule("bernoulli uniform normal rand_like randn_like")
+@rule("""
+    bernoulli uniform normal random exponential log_normal cauchy geometric poisson rand randn randint rand_like
+    randn_like randint_like
+""")
 def drawn(given: Given) -> Iterator[Plan]:
     """No replay gives the same numbers. They are judged by their distribution, which a window shares."""
-    yield from broadcasting(given)
+    yield from factory(given) if given["size"] else broadcasting(given)
