@@ -180,3 +180,19 @@ def test_our_handler_is_not_compiled_between_two_graphs():
         torch._dynamo.utils.counters.clear()
     operators = {getattr(node.target, "__name__", node.target) for graph in graphs for node in graph.graph.nodes}
     assert ("cos" in operators, "amax" in operators, calls.tally.capture_faults) == (True, False, 0)
+
+
+def test_an_evaluation_under_inference_mode_is_watched_and_leaves_no_mode_behind():
+    model = nn.Sequential(nn.Linear(2, 1), nn.Tanh())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with capturing(model, everything=False) as calls:
+        for _ in range(3):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+        with torch.inference_mode():
+            model(torch.ones(7, 2))
+            assert depth() == 0
+        with Theirs() as theirs:
+            torch.ones(2)
+    assert [call.origin.step for call in calls.named("tanh")] == [0, 3]
+    assert theirs.seen == ["aten.ones.default"]

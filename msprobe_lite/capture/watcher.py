@@ -29,6 +29,7 @@ from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.steps import Steps
 from msprobe_lite.capture.teardown import pause_before_freeing
 from msprobe_lite.capture.values.keeper import Keeper, SendValues
+from msprobe_lite.records.call import tensors_in
 from msprobe_lite.records.gaps import GRADIENT_CHECK, Unseen
 from msprobe_lite.records.result import api_name
 from msprobe_lite.records.summary import Tally
@@ -74,6 +75,8 @@ class Watcher:
         self._module_hooks: list[Any] = []
         self._step_seen = self._suspects = self._reruns_of_model = 0
         self._kinds_held_back: set[Hashable] = set()
+        # The module for whose forward alone the mode has joined the stack.
+        self._joined_for: int | None = None
         self._last_optimizer: int | None = None
         for model in models:
             self._recorder.gradients.follow(model)
@@ -233,6 +236,11 @@ class Watcher:
                 _remove(self._module_hooks)
         elif outermost:
             self._settle()
+        if outermost and self._watching and not self._mode.on_stack and torch.is_inference_mode_enabled():
+            # The end of that block would switch our mode off, so the mode stays only for this forward.
+            self._mode.join(even_in_inference=True)
+            self._joined_for = id(module) if self._mode.on_stack else None
+            self._recorder.births.forget()
         if self._keeps_values_here():
             self._values.module_starts(module, args, frame, self._watching and self._mode.on_stack)
 
@@ -249,6 +257,9 @@ class Watcher:
             self._recorder.gradients.forward_ends(self._moment(), module, output)
         if self._keeps_values_here():
             self._values.module_ends(module, output)
+        if self._joined_for == id(module) and not self._modules.stack.entries:
+            self._mode.leave(same_block_as_join=True)
+            self._joined_for = self._joined_for if self._mode.on_stack else None
 
     def _keeps_values_here(self) -> bool:
         is_open = (self._watching or self._values.timeline is not None) and not self._stopped
@@ -316,6 +327,7 @@ class Watcher:
             self._recorder.gradients.optimizer_steps(self._moment(), optimizer)
 
     def _backward_ends(self, roots: Any, returned: Any) -> None:
+        self._notice_thread("a backward pass", lambda: tensors_in(roots))
         if not in_backward() and self._wants_gradients():
             self._recorder.gradients.backward_ends(self._moment(), roots, returned)
 

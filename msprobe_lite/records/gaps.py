@@ -57,7 +57,8 @@ _SKIP_ACTIONS = {
     SkipCause.EXCLUDED: "take it off that list",
     SkipCause.OTHER: "remove that cause, or check the function that calls it with msprobe.watch",
 }
-_COLLECTIVE_ACTION = "attach on every rank"
+# In place of the last, by a part of the operator's namespace.
+_OTHER_ACTIONS = {"c10d": "attach on every rank, if one did not send it", "watch": "remove that cause"}
 
 
 def gaps_in(summary: "Summary") -> tuple[Gap, ...]:
@@ -109,8 +110,9 @@ def _unjudged(summary: "Summary") -> Iterator[Gap]:
 
 
 def _action_for(row: "Unjudged") -> str:
-    is_collective = "c10d" in row.operator.partition(".")[0].lower()
-    return _COLLECTIVE_ACTION if is_collective and row.cause is SkipCause.OTHER else _SKIP_ACTIONS[row.cause]
+    namespace = row.operator.partition(".")[0].lower()
+    special = (action for part, action in _OTHER_ACTIONS.items() if part in namespace and row.cause is SkipCause.OTHER)
+    return next(special, _SKIP_ACTIONS[row.cause])
 
 
 def _lost(summary: "Summary") -> Iterator[Gap]:

@@ -18,8 +18,8 @@ _MOST_MISUSES = 100
 _REPLACEABLE = (SkipCause.OTHER, SkipCause.TOO_LARGE, SkipCause.NOT_SAMPLED_BY_ALL)
 _UNSEEN = {api_name(kind.op) for kind in Unseen}
 
-# A client, an operator and that client's number for a signature.
-_Signature = tuple[str, str, int]
+# A client, an operator, that client's number for a signature, and the phase.
+_Signature = tuple[str, str, int, str]
 
 
 def status_of(result: Result) -> str:
@@ -61,7 +61,7 @@ class Scoreboard:
             self._verdicts[operator][client, seat] += 1
         if result.status is Status.ERROR:
             self._errors[operator][client, seat] += 1
-        self._note_coverage((client, operator, result.signature), result)
+        self._note_coverage((client, operator, result.signature, origin.phase), result)
         if result.misuse and len(self._misuses) < _MOST_MISUSES:
             misuse = Misuse(operator, origin.module, origin.source, result.misuse)
             self._misuses.setdefault((operator, origin.source), misuse)
