@@ -91,7 +91,7 @@ def test_a_wrong_port_in_a_script_is_one_line_without_a_traceback():
 def test_a_script_closes_at_exit_and_its_forked_loader_neither_captures_nor_closes(server):
     environment = {"MSPROBE_SERVER": server.address, "MSPROBE_TLS": str(server.certs)}
     done = run("python", TRAIN, "--attach", "--workers", "fork", env=environment)
-    assert (done.returncode, done.stdout, done.stderr.count("no wrong operator\n")) == (0, "trained\n", 1)
+    assert (done.returncode, done.stdout, done.stderr.count("clean: no wrong operator")) == (0, "trained\n", 1)
     rows = rows_of(done)
     assert {row["Step"] for row in rows} == {"0"}
     assert "aten.cos.default" not in {row["Operator"] for row in rows}

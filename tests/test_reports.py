@@ -72,7 +72,7 @@ def test_rows_are_named_and_filled_as_upstreams_are(tmp_path):
 def test_users_text_stays_text(tmp_path):
     summary = reported(tmp_path, result(status=Status.ERROR, message='a,"b"\n[bold]', module="=HYPERLINK(1)\x1b[2J"))
     (row,) = read_csv(summary.files[0])
-    assert (row["Message"], row["Module"]) == ('a,"b"\n[bold]', "'=HYPERLINK(1)\x1b[2J")
+    assert (row["Message"], row["Module"]) == ('a,"b"\\n[bold]', "'=HYPERLINK(1)\\x1b[2J")
     assert "\x1b" not in table(summary)
     assert "[bold]" in table(summary)
 

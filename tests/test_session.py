@@ -146,7 +146,7 @@ def test_a_recording_gives_the_same_rows_as_the_live_link(server, tmp_path):
 
 @pytest.mark.parametrize(
     ("harm", "words"),
-    [(lambda data: data[:-300], "cut short"), (lambda data: data[:-2000] + b"?" + data[-1999:], "is damaged")],
+    [(lambda data: data[:-2000], "cut short"), (lambda data: data[:-2000] + b"?" + data[-1999:], "is damaged")],
 )
 def test_a_harmed_recording_is_judged_as_far_as_it_goes_and_is_not_clean(tmp_path, harm, words):
     with msprobe.attach(record=tmp_path / "calls"):

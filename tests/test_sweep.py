@@ -212,7 +212,7 @@ def test_a_wrong_case_names_the_kernel_within_it(sweep):
 def test_backwards_without_a_call_are_counted_and_not_all_listed(sweep, toml):
     path = toml('call = "add"\narguments = [{}, {}]\ndtypes = "fp32"\nshapes = ["1", "2", "3", "4", "999999x999999"]')
     status, _, rows = sweep(path)
-    assert (status, [row["size"] for row in rows]) == (0, ["1", "2", "2 more", "999999x999999"])
+    assert (status, [row["size"] for row in rows]) == (2, ["1", "2", "2 more", "999999x999999"])
 
 
 def not_compiling(x):

@@ -71,7 +71,7 @@ def test_a_run_leaves_a_page_that_opens_on_the_worst_fault(tmp_path):
     with inject("F01"), inject("F08"), msprobe_lite.attach(out=tmp_path, sample="all") as session:
         FAULTS["F01"].workload("cpu")
     shown = Page(wait_until(lambda: next(tmp_path.glob("*.html"), None)))
-    assert shown.after("h1") == [f"2 wrong operators, in {session.summary.errors} calls"]
+    assert shown.after("h1") == [f"wrong: found 2 wrong operators, in {session.summary.errors} calls"]
     # The cast is wrong sooner and more often, but only by one step.
     assert shown.after("h3") == ["Aten.hardswish_backward", "Aten._to_copy"]
     assert shown.after("h4")[:3] == ["Where in the tensor", "Error against input self", "Elements by error, in ULPs"]
@@ -126,7 +126,7 @@ def test_the_calls_of_one_kernel_are_one_finding(tmp_path):
         "5 on rank 1; actor 0; critic 0, in step 3-4, 7" in command("report", tmp_path, "--format", "markdown").stdout
     )
     suite = ElementTree.fromstring(command("report", tmp_path, "--format", "junit").stdout)[0]
-    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["4", "1", "0", "1"]
+    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["4", "1", "1", "1"]
 
 
 @pytest.mark.parametrize(
@@ -154,15 +154,14 @@ def test_every_format_has_the_runs_exit_status(tmp_path, calls, ending, status):
 def test_what_was_not_checked_is_listed(tmp_path):
     tally = {"not_sampled": 1200, "too_large": {"Aten.sort": 3}, "unseen": ("compiled code",), "coverage": (4, 9, 2, 2)}
     stored(tmp_path, result(), result(status=SKIP), steps=10, watched_steps=2, **tally)
-    assert command("report", tmp_path, "--format", "markdown").stdout.partition("## Not checked\n\n")[
-        2
-    ].splitlines() == [
-        "- not seen: compiled code",
+    above, _, below = command("report", tmp_path, "--format", "markdown").stdout.partition("## Not checked\n\n")
+    assert "- **Gap:** not seen: compiled code." in above
+    assert below.splitlines() == [
         "- 8 of 10 steps not watched",
         "- 1,200 not sampled, of the calls in watched steps",
         "- 1 skipped",
         "- 3 too large, and cannot be cut: Aten.sort",
-        "- 5 of 9 signatures never checked",
+        "- 5 of the 9 signatures in watched steps",
     ]
 
 

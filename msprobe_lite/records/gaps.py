@@ -58,7 +58,11 @@ _SKIP_ACTIONS = {
     SkipCause.OTHER: "remove that cause, or check the function that calls it with msprobe.watch",
 }
 # In place of the last, by a part of the operator's namespace.
-_OTHER_ACTIONS = {"c10d": "attach on every rank, if one did not send it", "watch": "remove that cause"}
+_OTHER_ACTIONS = {
+    "c10d": "attach on every rank, if one did not send it",
+    "watch": "remove that cause",
+    "sweep": "remove that cause, or leave the case out",
+}
 
 
 def gaps_in(summary: "Summary") -> tuple[Gap, ...]:

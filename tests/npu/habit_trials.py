@@ -227,12 +227,10 @@ def test_backward_on_its_own_thread_keeps_its_module_names(server, reentrant):
     ]
 
 
-def test_a_heavy_operator_that_was_only_ever_skipped_is_in_the_first_line(server, capfd):
+def test_attention_with_dropout_is_a_gap_even_beside_calls_without_it(server):
     x = randn(1, 2, 8, 8)
-    for rates, hole in (([0.1], True), ([0.1, 0.0], False)):
-        with watching(server):
+    for rates, gaps in (([0.1], 1), ([0.1, 0.0], 1), ([0.0], 0)):
+        with watching(server) as session:
             for rate in rates:
                 functional.scaled_dot_product_attention(x, x, x, dropout_p=rate).exp()
-        first_line = capfd.readouterr().err.splitlines()[0]
-        assert "no wrong operator" in first_line
-        assert ("never judged: NPU.npu_fusion_attention_v3" in first_line) == hole
+        assert [gap.action for gap in session.summary.gaps] == ["set its dropout to 0 for the check"] * gaps
