@@ -11,6 +11,7 @@ from msprobe_lite.cli.running import new_app, run_app, show_version
 from msprobe_lite.config.errors import require_writable
 from msprobe_lite.config.options import ServerOptions, server_options
 from msprobe_lite.session.announcing import say
+from msprobe_lite.util.text import halfwidth
 
 app = new_app()
 
@@ -33,6 +34,10 @@ BenchModules = Annotated[
 Version = Annotated[bool, Option("--version", callback=show_version, is_eager=True, help="Show the version and exit.")]
 
 
+def _number(text: str) -> int:
+    return int(halfwidth(text))
+
+
 def options_with_notes(given: Mapping[str, object], config: Path | None) -> ServerOptions:
     options = server_options(given, config)
     say(options.notes)
@@ -41,7 +46,9 @@ def options_with_notes(given: Mapping[str, object], config: Path | None) -> Serv
 
 @app.command()
 def serve(
-    port: Annotated[int | None, Option(help="0 takes any free port.  [default: 8000]")] = None,
+    port: Annotated[
+        int | None, Option(parser=_number, metavar="N", help="0 takes any free port.  [default: 8000]")
+    ] = None,
     tls: Annotated[str | None, Option(metavar="DIR", help="The certificates; made if DIR is missing or empty.")] = None,
     out: Out = None,
     host: Annotated[
@@ -57,7 +64,9 @@ def serve(
     evidence_bytes: Annotated[
         str | None, Option(metavar="SIZE", help="How much of its wrong calls a run may keep.  [default: 2GB]")
     ] = None,
-    metrics_port: Annotated[int | None, Option(help="Serve /metrics and /health on this port.")] = None,
+    metrics_port: Annotated[
+        int | None, Option(parser=_number, metavar="N", help="Serve /metrics and /health on this port.")
+    ] = None,
     metrics_host: Annotated[str | None, Option(metavar="ADDR", help="Their address.  [default: 127.0.0.1]")] = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
     anonymous_clients: Annotated[

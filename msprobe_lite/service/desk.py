@@ -8,9 +8,10 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -245,10 +246,9 @@ class Desk:
     def _queue_joined(self, parts: list[Part]) -> None:
         def enter(answer: Result | str) -> None:
             self.spool.release(held)
-            answers: Iterable[Result | str]
-            answers = [answer] * len(parts) if isinstance(answer, str) else answers_of(parts, answer)
-            for part, own in zip(parts, answers, strict=True):
-                self._worker_answered(part.client, part.arrival, own)
+            answers: Iterator[Result | str] = repeat(answer) if isinstance(answer, str) else answers_of(parts, answer)
+            for part in parts:
+                self._worker_answered(part.client, part.arrival, next(answers))
 
         held: list[Ticket] = []
         try:
