@@ -10,6 +10,7 @@ from torch import nn
 
 from msprobe_lite.capture import births, compiler, extremes
 from msprobe_lite.capture.sampling import Sampler
+from msprobe_lite.operators.unspecified import unscreened_outputs
 from msprobe_lite.testing.device import _FaultyDevice
 
 NON_FINITE = [math.nan, math.inf, -math.inf]
@@ -198,3 +199,25 @@ def test_each_weight_is_screened_once_in_a_step(monkeypatch):
         step()
     addresses = [tensor.data_ptr() for tensor in screened]
     assert [addresses.count(each.data_ptr()) for each in (batch, *model.parameters())] == [1] * 9
+
+
+def test_outputs_that_a_kernel_leaves_unwritten_are_not_screened():
+    gating = "npu.npu_moe_gating_top_k.default"
+    assert [unscreened_outputs(gating, {"out_flag": flag}) for flag in (False, True)] == [{2}, set()]
+    assert unscreened_outputs("fsdp.all_gather_copy_in.default", {}) == {1}
+
+
+def test_what_a_collective_of_torch_npus_receives_blames_nobody():
+    def receive(tensor):
+        tensor.numpy()[0] = math.nan
+        return tensor.new_zeros(0)
+
+    library = torch.library.Library("npu_custom_dist", "FRAGMENT")
+    library.define("receive(Tensor tensor) -> Tensor")
+    library.impl("receive", receive, "CPU")
+    with screening() as calls:
+        buffer = torch.ones(4).exp()
+        torch.ops.npu_custom_dist.receive(buffer)
+        buffer.sin()
+    library._destroy()
+    assert blamed(calls) == []

@@ -351,3 +351,8 @@ def test_a_wrong_file_is_refused_with_the_way_out(sweep, toml, text, words):
 def test_a_wrong_flag_is_refused_with_the_way_out(sweep, flags, words):
     with pytest.raises(MsprobeError, match=re.escape(words)):
         sweep(*flags.split())
+
+
+def test_names_may_be_typed_with_full_width_punctuation(sweep):
+    status, rows = sweep("neg，aten：：abs", "--dtype", "fp32", "--shape", "4", "--device", "ｃｐｕ")  # noqa: RUF001
+    assert (status, {row["operator"] for row in rows}) == (0, {"neg", "abs"})

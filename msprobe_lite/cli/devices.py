@@ -6,9 +6,11 @@ import importlib
 import torch
 
 from msprobe_lite.config.errors import MsprobeError
+from msprobe_lite.util.text import halfwidth
 
 
 def open_device(name: str, advice: str = "name another") -> torch.device:
+    name = halfwidth(name).strip()
     if name.startswith("npu") and "npu" not in vars(torch):
         with contextlib.suppress(ImportError):
             importlib.import_module("torch_npu")  # an old torch does not load it by itself

@@ -26,8 +26,10 @@ from msprobe_lite.report.script_data import data_of
 from msprobe_lite.sweep import names, room
 from msprobe_lite.sweep.cases import SweepError
 from msprobe_lite.sweep.shrinking import Arguments, Shrinker
+from msprobe_lite.sweep.sides import still_computes
 from msprobe_lite.sweep.taking import Taker
 from msprobe_lite.testing.device import pretend
+from msprobe_lite.util.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +60,8 @@ def shrunk(
             Shrinker(trials.op, arguments, trials.still_wrong).shrink()
         except KeyboardInterrupt:
             log.warning("stopped; the smallest case so far is written")
+        except NotShrunk as reason:
+            log.warning("%s; the smallest case so far is written", printable(str(reason)))
         finally:
             show_progress("")
     note = f"Shrunk from {_elements(draft.call):,} input elements to {_elements(trials.best.call):,}."
@@ -88,6 +92,8 @@ class _Trials:
             taken = self._taken(call)
         except Exception as error:
             self.failure = f"the call raised {type(error).__name__}: {first_line(error)}"
+            if not still_computes(self._device):  # every later trial would look wrong
+                raise NotShrunk(f"{self._device} stopped working when {self.failure}") from None
             return False
         try:
             draft = draft_of(taken, self._policy)

@@ -8,9 +8,10 @@ from typer import Argument, Exit, Option
 
 from msprobe_lite.cli.reporting import RunName, RunPath
 from msprobe_lite.cli.server import BenchModules, Config
-from msprobe_lite.cli.sweeping import Fault, Library, Simulate
+from msprobe_lite.cli.sweeping import Fault, Library, Simulate, launch_without_task_queue
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import server_options
+from msprobe_lite.util.text import halfwidth
 
 
 def repro(
@@ -32,9 +33,12 @@ def repro(
         raise MsprobeError(f"--out names the script, as in repro.py; {out} cannot be one")
     if (device or simulate or fault) and not shrink:
         raise MsprobeError("a device is only used to shrink; add --shrink")
+    library, fault = library and halfwidth(library), fault and halfwidth(fault)
     if library is not None and not _is_importable_name(library):
         raise MsprobeError(f"--library {library!r} names no function; write it as in flag_gems:use_gems")
     policy = server_options({"bench_modules": bench_modules or None}, config).policy
+    if shrink:
+        launch_without_task_queue()
 
     from msprobe_lite.cli.loading import in_plain_words
     from msprobe_lite.cli.repro_run import Shrinking, run_repro

@@ -85,6 +85,8 @@ def _run(sweep: Sweep, judge: ServerJudge, cases: Iterable[Case]) -> int:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)  # torch has much to say about odd inputs
                 rows += sweep.run(case)
+            if stopped := sweep.failure:
+                break
     except (NoVerdict, KeyboardInterrupt) as error:
         stopped = str(error) or "Ctrl-C ended the sweep"
     finally:

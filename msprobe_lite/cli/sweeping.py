@@ -1,7 +1,8 @@
 """`msprobe-lite sweep`: its flags."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -11,6 +12,7 @@ from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.file import Readers, read_settings
 from msprobe_lite.config.options import as_flag, attach_options
 from msprobe_lite.session.announcing import say
+from msprobe_lite.util.text import halfwidth, split_list
 
 Words = list[str] | None
 Simulate = Annotated[bool, Option("--simulate", help="Simulate an NPU on this machine's CPU.")]
@@ -18,6 +20,15 @@ Fault = Annotated[str | None, Option(metavar="KEY", help="Give the device a know
 Library = Annotated[str | None, Option(metavar="MODULE:NAME", help="A context that overrides kernels.")]
 
 _READERS: Readers = {"dtype": sweeps.dtypes, "shape": sweeps.shapes, "memory": values.quota}
+
+
+def launch_without_task_queue() -> None:
+    """Has an NPU raise a kernel's refusal in the call itself. From its task queue, one would end the process's work."""
+    os.environ["TASK_QUEUE_ENABLE"] = "0"
+
+
+def _sources(op: str) -> list[Any]:
+    return [*sweeps.load_sweeps(Path(op))] if op.endswith(".toml") else split_list(halfwidth(op))
 
 
 def sweep(
@@ -57,7 +68,9 @@ def sweep(
     link = {"server": server, "tls": tls, "out": out, "config": config}
     options = attach_options(link | {"headers": headers, "two_way": two_way or None}, as_flag)
     say(options.notes)
-    sources = [each for op in ops or () for each in (sweeps.load_sweeps(Path(op)) if op.endswith(".toml") else [op])]
+    sources = [each for op in ops or () for each in _sources(op)]
+    if not time:  # the queue is a part of what is timed
+        launch_without_task_queue()
 
     from msprobe_lite.cli.sweep_run import Request, run_sweep
 
@@ -71,7 +84,7 @@ def sweep(
         function=function,
         library=library,
         simulate=simulate,
-        fault=fault,
+        fault=fault and halfwidth(fault),
         time=time,
         baseline_device=baseline_device,
         baseline_function=baseline_function,

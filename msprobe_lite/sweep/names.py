@@ -12,6 +12,7 @@ import torch
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.schemas import communicates
 from msprobe_lite.sweep.cases import SweepError
+from msprobe_lite.util.text import halfwidth
 
 
 def is_users_own(name: str) -> bool:
@@ -30,7 +31,7 @@ def function_named(name: str) -> Callable[..., Any]:
 
 
 def users_function(name: str) -> Callable[..., Any]:
-    module, _, path = name.partition(":")
+    module, _, path = halfwidth(name).partition(":")
     if not module or not path:
         raise SweepError(f"`{name}` names no function; write it as MODULE:NAME")
     if os.getcwd() not in sys.path:

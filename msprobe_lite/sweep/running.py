@@ -14,7 +14,7 @@ from msprobe_lite.records.result import Result
 from msprobe_lite.sweep import room, stand_ins
 from msprobe_lite.sweep.cases import CPU, Case, SweepError
 from msprobe_lite.sweep.rows import Row
-from msprobe_lite.sweep.sides import Side, Trial
+from msprobe_lite.sweep.sides import Side, Trial, still_computes
 from msprobe_lite.sweep.taking import JUDGING_COPIES, Taker
 from msprobe_lite.sweep.timing import latency
 
@@ -40,6 +40,8 @@ class Sweep:
     baseline: Side | None
     memory: int
     cases: int = 0
+    # Why no further case can be run. Empty while the devices work.
+    failure: str = ""
 
     def run(self, case: Case) -> list[Row]:
         """A row for the forward, and one for the backward if it has one."""
@@ -54,6 +56,7 @@ class Sweep:
             if trial.draw_gradients():
                 rows.append(self._judged(case, trial, "backward", nbytes))
         except Exception as error:
+            self._test_devices(case, error)
             phase: Phase = "backward" if rows else "forward"
             return [*rows, self._unjudged(case, phase, *self._excuse(case, phase, error))]
         # A gradient that rests on a wrong forward is no speed-up either.
@@ -64,7 +67,17 @@ class Sweep:
             del trial
             return _timed(rows, _ready(case, self.baseline), self.baseline, "baseline")
         except Exception as error:
+            self._test_devices(case, error)
             return [replace(row, note=f"not timed: {_gist(error)}") for row in rows]
+
+    def _test_devices(self, case: Case, error: Exception) -> None:
+        """After an exception. On a device that has failed, every later case would look wrong, or very fast."""
+        for side in filter(None, (self.candidate, self.baseline)):
+            if not still_computes(side.device):
+                self.failure = (
+                    f"{side.device} stopped working in case {self.cases}, {case.label} ({_gist(error)}); "
+                    "sweep the later cases in a new command"
+                )
 
     def _judged(self, case: Case, trial: Trial, phase: Phase, nbytes: int) -> Row:
         notes: list[str] = []

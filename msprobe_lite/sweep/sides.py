@@ -1,6 +1,7 @@
 """A way to compute a case, and one case made ready on it."""
 
 import contextlib
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from msprobe_lite.capture.snapshots import unobserved
 from msprobe_lite.sweep import fills
 from msprobe_lite.sweep.cases import Case, Operand
 
@@ -28,6 +30,16 @@ class Side:
         """For every stream, since a kernel may use one of its own."""
         if self.device.type != "cpu":
             getattr(torch, self.device.type).synchronize(self.device)
+
+
+def still_computes(device: torch.device) -> bool:
+    """Returns whether the device gets a new sum right. After a failure, an NPU drops every launch in silence."""
+    terms = random.Random().sample(range(1, 1 << 20), 4)
+    try:
+        with unobserved():
+            return torch.tensor(terms, dtype=torch.float32, device="cpu").to(device).sum().item() == sum(terms)
+    except RuntimeError:
+        return False
 
 
 class Trial:

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from msprobe_lite.capture.interrupts import is_users
+
 # Where DDP, FSDP, `torch.compile` and the checkpoint wrapper keep the module that they wrap.
 _WRAPPED = ("module", "_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module")
 _PLAIN = (bool, int, float, str)
@@ -45,7 +47,9 @@ def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def _argument_names(kind: Any) -> tuple[str, ...]:
     try:
         parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
-    except (AttributeError, TypeError, ValueError):  # a scripted module has none
+    except (AttributeError, TypeError, ValueError) as error:  # a scripted module has none
+        if is_users(error):
+            raise
         return ()
     return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
