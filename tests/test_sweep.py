@@ -13,7 +13,10 @@ from typer.testing import CliRunner
 import msprobe_lite
 from msprobe_lite import MsprobeError
 from msprobe_lite.cli.commands import app
+from msprobe_lite.compare import check
 from msprobe_lite.config.sweeps import load_sweeps
+from msprobe_lite.records.origin import Origin
+from msprobe_lite.records.result import Status
 from msprobe_lite.sweep import fills, taking
 from msprobe_lite.sweep.cases import CPU, LAYOUTS, Operand
 from msprobe_lite.sweep.from_opinfo import cases_of_info, infos_named
@@ -22,6 +25,7 @@ from msprobe_lite.sweep.grid import Grid
 from msprobe_lite.sweep.rows import Row, timing_table
 from msprobe_lite.sweep.timing import latency
 from msprobe_lite.testing import inject
+from msprobe_lite.testing.device import _FaultyDevice
 
 SWEEPS = Path(__file__).parents[1] / "configs" / "sweeps"
 THREE = {"float32", "float16", "bfloat16"}
@@ -356,3 +360,11 @@ def test_a_wrong_flag_is_refused_with_the_way_out(sweep, flags, words):
 def test_names_may_be_typed_with_full_width_punctuation(sweep):
     status, rows = sweep("neg，aten：：abs", "--dtype", "fp32", "--shape", "4", "--device", "ｃｐｕ")  # noqa: RUF001
     assert (status, {row["operator"] for row in rows}) == (0, {"neg", "abs"})
+
+
+def test_a_wrong_shape_is_an_error_even_in_a_call_too_large_to_send():
+    sent = []
+    wrong = _FaultyDevice({"sum": lambda right, x: right(x).expand(2)})
+    with wrong, taking.Taker(sent.append, Origin(), CPU, memory=1000, largest=0):
+        torch.ones(4000).sum()
+    assert sent[-1].unrecorded and check(sent[-1]).status is Status.ERROR

@@ -89,8 +89,8 @@ class Births:
         if profile.written or (profile.returns_nothing and not profile.is_stock):
             named = profile.named(args, kwargs)
             written = [named.get(name) for name in profile.written] if profile.is_stock else named
-            for tensor in _with_storage(written):
-                storages.add(storage := storage_id(tensor))
+            for storage in map(storage_id, tensors_in(written)):
+                storages.add(storage)
                 self._contents.forget(storage)
         return Inputs(slots, storages, asked_for)
 
@@ -99,25 +99,20 @@ class Births:
     ) -> None:
         """Screens the outputs. Runs for every call, so it is written for speed."""
         with unobserved():
-            # Most calls give one tensor, of the same kind as the last time.
-            if type(result) is Tensor and result.dtype is traits.lone_dtype and result.numel():
-                outputs: list[tuple[Any, list[Tensor]]] = [(0, [result])]
-            else:
-                outputs = [*self._outputs(profile, traits, args, kwargs, result)]
             if not profile.is_stock:  # its schema may hide that it writes an argument and returns that
                 for tensor in _with_storage(result):
                     self._contents.forget(storage_id(tensor))
-            for label, group in outputs:
+            # Most calls give one tensor, of the same kind as the last time.
+            is_usual = type(result) is Tensor and result.dtype is traits.lone_dtype and result.numel()
+            for label, group in ((0, [result]),) if is_usual else self._outputs(profile, traits, args, kwargs, result):
                 if (slot := self._extremes.of_group(group)) is None:
                     continue
                 if traits.on_host and not self._extremes.is_finite_on_host(slot):
                     inputs.slots.extend(self._screen_inputs(_unwritten(profile, args, kwargs)))
                 self._flags.append((slot, label, inputs, traits, at))
                 # A kernel that we do not see, such as a Triton one, often fills what `zeros` has made.
-                for tensor in group if inputs.slots or traits.crosses else ():
-                    storage = storage_id(tensor)
-                    self._contents.note(tensor, slot, is_new=storage not in inputs.storages)
-                    inputs.storages.add(storage)  # two outputs may share one
+                if inputs.slots or traits.crosses:
+                    self._contents.note(group, slot, inputs.storages)
         if self._extremes.has_copies:
             self._send(ends_step=False)
 
@@ -142,8 +137,7 @@ class Births:
         for group in _groups(values) if len(values) > _FEW_INPUTS else ([each] for each in values):
             slots.append(slot := self._extremes.of_group(group))
             if slot is not None:
-                for tensor in group:
-                    self._contents.note(tensor, slot)
+                self._contents.note(group, slot)
         return slots
 
     def _outputs(
@@ -156,7 +150,8 @@ class Births:
         for label, output in labelled:
             tensors = [] if label in (traits.unscreened or ()) else tensors_in(output)
             # A copy to the host may still be on its way, so a device's call has only its own tensors screened.
-            values = (self._screening.values_of(tensor) for tensor in tensors if tensor.is_cpu == traits.on_host)
+            own = (tensor for tensor in tensors if tensor.is_cpu == traits.on_host)
+            values = [self._screening.values_of(tensor, just_written=True) for tensor in own]
             for group in _groups([each for each in values if each is not None]):
                 traits.lone_dtype = result.dtype if group[0] is result else None
                 yield label, group

@@ -101,7 +101,7 @@ def compiles_each_shape(device: torch.device) -> bool:
 
 def has_private_format(tensor: torch.Tensor) -> bool:
     """Operators on such a tensor are compiled for each shape, or refused. The caller hides this call from modes."""
-    if tensor.device.type != "npu":
+    if tensor.is_cpu or tensor.device.type != "npu":
         return False
     return _ask(lambda: torch.ops.npu.get_npu_format(tensor)) not in (None, *_PLAIN_FORMATS)
 

@@ -126,8 +126,8 @@ class Contents:
     def __init__(self) -> None:
         self._whole: dict[int, Slot] = {}
         self._views: dict[int, dict[tuple[Any, ...], Slot]] = {}
-        # A weak reference frees the memory, but keeps a new storage from getting the same address.
-        self._anchors: dict[int, StorageWeakRef] = {}
+        # With each one's bytes. A weak reference frees the memory, but keeps a new storage from getting the address.
+        self._anchors: dict[int, tuple[StorageWeakRef, int]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._anchors)
@@ -139,19 +139,23 @@ class Contents:
         views = self._views.get(storage)
         return views.get(_view_of(tensor)) if views else None
 
-    def note(self, tensor: Tensor, slot: Slot, *, is_new: bool = False) -> None:
-        """`is_new` says that the call has allocated the tensor, so that nothing else lies in its storage."""
-        storage = tensor.untyped_storage()
-        address = storage._cdata
-        if address not in self._anchors:
-            if len(self._anchors) >= _MOST_STORAGES:
-                self.clear()
-            self._anchors[address] = StorageWeakRef(storage)
-        if is_new or (tensor.is_contiguous() and tensor.numel() * tensor.element_size() == storage.nbytes()):
-            self._whole[address] = slot
-        else:
-            self._whole.pop(address, None)
-            self._views.setdefault(address, {})[_view_of(tensor)] = slot
+    def note(self, tensors: list[Tensor], slot: Slot, older: set[int] | None = None) -> None:
+        """`older` has the storages that existed before the call. A tensor in any other fills its storage."""
+        if len(self._anchors) >= _MOST_STORAGES:
+            self.clear()
+        for tensor in tensors:
+            address = storage_id(tensor)
+            if (anchor := self._anchors.get(address)) is None:
+                storage = tensor.untyped_storage()
+                anchor = self._anchors[address] = (StorageWeakRef(storage), storage.nbytes())
+            if older is not None and address not in older:
+                older.add(address)  # two outputs may share one
+                self._whole[address] = slot
+            elif tensor.nbytes == anchor[1] and tensor.is_contiguous():
+                self._whole[address] = slot
+            else:
+                self._whole.pop(address, None)
+                self._views.setdefault(address, {})[_view_of(tensor)] = slot
 
     def forget(self, storage: int) -> None:
         self._whole.pop(storage, None)

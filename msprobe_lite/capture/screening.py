@@ -24,16 +24,17 @@ _JIT = (
 )
 
 
-def readable(tensor: Tensor) -> Tensor | None:
+def readable(tensor: Tensor, *, just_written: bool = False) -> Tensor | None:
     """Returns the tensor's values as a real tensor that a reduction can read, or None if there is none."""
     if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH or tensor.layout is not torch.strided:
         return None
-    if tensor.is_nested or tensor.is_meta or not tensor.numel() or tensor._is_zerotensor():
+    if tensor.is_nested or not tensor.numel() or tensor._is_zerotensor():
         return None
-    if tensor.is_conj() or tensor.is_neg() or not torch._C._has_storage(tensor) or is_freed(tensor):
+    if not just_written and (tensor.is_meta or not torch._C._has_storage(tensor) or is_freed(tensor)):
         return None
-    values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return values if values.dtype in SCREENED else None
+    if tensor.dtype in SCREENED:
+        return tensor
+    return torch.view_as_real(tensor) if tensor.is_complex() and not (tensor.is_conj() or tensor.is_neg()) else None
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
@@ -86,9 +87,9 @@ class Screening:
             self._tested.add((device, dtype))
         return (device, dtype) not in self.blind
 
-    def values_of(self, tensor: Tensor) -> Tensor | None:
+    def values_of(self, tensor: Tensor, *, just_written: bool = False) -> Tensor | None:
         """Like `readable`, but also None for a private format, whose reductions are compiled for each shape."""
-        values = readable(tensor)
+        values = readable(tensor, just_written=just_written)
         if values is not None and devices.has_private_format(tensor):
             self._ledger.notes.add("Tensors in a private NPU format were not screened for NaN.")
             return None

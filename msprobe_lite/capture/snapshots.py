@@ -155,8 +155,8 @@ def is_freed(tensor: Tensor) -> bool:
     """Sharding and offloading shrink a storage under its tensors, which `zeros_like` and its like do not mind."""
     if not tensor.numel() or tensor._is_zerotensor():
         return False
-    needed = (tensor.storage_offset() + span_of(tensor.shape, tensor.stride())) * tensor.element_size()
-    return tensor.untyped_storage().nbytes() < needed
+    span = tensor.numel() if tensor.is_contiguous() else span_of(tensor.shape, tensor.stride())
+    return tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.element_size()
 
 
 def snapshot_of(tensor: Tensor) -> Snapshot:

@@ -11,9 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.cutting import Cutter, choose_cuts
 from msprobe_lite.capture.forwarding import forward
+from msprobe_lite.capture.outlines import with_layout
 from msprobe_lite.capture.profiles import Profile
 from msprobe_lite.capture.snapshots import MAX_CALL_BYTES, Copier, TooLarge, stored_bytes, unobserved
 from msprobe_lite.capture.staging import Unrecordable
+from msprobe_lite.capture.taking import defaults_left_out
 from msprobe_lite.operators.slicing import Misfit
 from msprobe_lite.records.call import Call, tensors_in
 from msprobe_lite.records.origin import Origin
@@ -55,10 +57,12 @@ class Taker(TorchDispatchMode):
             return forward(func, args, kwargs)
         call = Call(profile.name, self._origin, devices.describe(self._device))
         call = replace(call, signature=hash((call.op, self._origin.step)))
-        source = None
+        source, arguments = None, profile.named(args, kwargs)
+        if not profile.is_stock:
+            call = replace(call, defaults=defaults_left_out(func, arguments))
         try:
             with unobserved():
-                source = self._source(profile, profile.named(args, kwargs))
+                source = self._source(profile, arguments)
         except (Unrecordable, Misfit) as error:
             call = self._unrecorded(call, error)
         result = forward(func, args, kwargs)
@@ -67,7 +71,7 @@ class Taker(TorchDispatchMode):
                 call = self._finished(call, source, result, profile) if source else call
             except (Unrecordable, Misfit) as error:
                 call = self._unrecorded(call, error)
-            self._send(call)
+            self._send(with_layout(call, arguments, result) if call.unrecorded else call)
         return result
 
     def _source(self, profile: Profile, arguments: dict[str, Any]) -> Copier | Cutter:

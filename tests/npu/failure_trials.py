@@ -42,7 +42,7 @@ def sweep(server, tmp_path):
 def test_a_sweep_turns_the_queue_off_and_outlives_a_refusal(sweep):
     result = sweep()
     assert (result.exit_code, QUEUE.is_dead) == (2, False)
-    assert "| raised" in result.stdout and "| pass" in result.stdout
+    assert "refuses torch.complex64" in result.stdout and "bfloat16" in result.stdout
 
 
 def test_a_timed_sweep_stops_when_the_queue_has_died(sweep):

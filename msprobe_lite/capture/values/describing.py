@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from msprobe_lite.capture.interrupts import is_users
+from msprobe_lite.util.interrupts import is_users
 
 # Where DDP, FSDP, `torch.compile` and the checkpoint wrapper keep the module that they wrap.
 _WRAPPED = ("module", "_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module")
