@@ -211,3 +211,11 @@ def test_torch_is_left_as_it_was_and_exceptions_pass():
         (y := x * 2).register_hook(lambda grad: 1 / 0)
         y.backward()
     assert functions() == before
+
+
+def test_a_whole_step_may_run_under_autocast():
+    model = nn.Linear(3, 1).half()
+    model.weight.grad, model.bias.grad = torch.ones(1, 3).half(), torch.full((1,), math.inf).half()
+    with capturing(**UNWATCHED) as calls, torch.autocast("cpu", torch.bfloat16):
+        torch.optim.SGD(model.parameters(), 0.0).step()
+    assert traces(calls) == [(0, "its gradients are not finite")]

@@ -24,7 +24,7 @@ _DEVICE_SECONDS = 60.0
 
 @dataclass(eq=False, slots=True)
 class _Errand:
-    events: list[tuple[torch.device, Any]]
+    events: list[Any]
     action: Callable[[], None] | None
     # Zero for one that is quick, and runs on the thread that finds it ready.
     nbytes: int
@@ -46,6 +46,7 @@ class Courier:
         self._worker: queue.SimpleQueue[_Errand | None] | None = None
         # Errors that `on_fault` raised again on our thread. A training thread raises them.
         self._errors: deque[Exception] = deque(maxlen=1)
+        self._devices: frozenset[torch.device] = frozenset()
         self._bytes_in = self._bytes_out = self._lost = 0
 
     @property
@@ -53,7 +54,9 @@ class Courier:
         return self._bytes_in - self._bytes_out
 
     def when_copied(self, places: Iterable[torch.device], action: Callable[[], None], nbytes: int = 0) -> None:
-        events = [(device, devices.event_on(device)) for device in places if devices.has_events(device)]
+        asked = [device for device in places if devices.has_events(device)]
+        self._devices = self._devices.union(asked)
+        events = [*map(devices.event_on, asked)]
         total = self._bytes_in + nbytes
         self._waiting.append(_Errand(events, action, nbytes, total))
         self._bytes_in = max(self._bytes_in, total)
@@ -107,8 +110,7 @@ class Courier:
 
     def _start_ready(self) -> None:
         waiting, handed_over = self._waiting, self._handed_over
-        errands = waiting or handed_over
-        if not errands or any(devices.is_capturing_graph(device) for device, _ in errands[0].events):
+        if any(map(devices.is_capturing_graph, self._devices)):
             return
         while handed_over and handed_over[0].is_over:
             handed_over.popleft()
@@ -124,7 +126,7 @@ class Courier:
     def _is_copied(self, errand: _Errand) -> bool:
         """A device that has failed drops its copies, so what lies in their memory must not be judged."""
         try:
-            return all(event.query() for _, event in errand.events)
+            return all(event.query() for event in errand.events)
         except RuntimeError as error:
             if devices.is_earlier_failure(error):
                 self._give_up(self._waiting)

@@ -1,8 +1,9 @@
 """The check that every step gets: whether its loss and gradients are finite. It never waits for the device."""
 
+import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -142,7 +143,7 @@ class GradientCheck:
 
     def _check_loss(self, moment: Moment, root: Tensor) -> None:
         """Only copies it, so this works even where the screens are off."""
-        with unobserved(), torch.no_grad():
+        with _plain_torch():
             loss = readable(_local(root))
             if loss is None or loss.numel() != 1 or devices.is_capturing_graph(device := loss.device):
                 return
@@ -160,7 +161,7 @@ class GradientCheck:
     def _sizes_for_optimizer(self, parameters: list[Tensor]) -> list[_Sizes]:
         """Runs in every step, so it remembers how ordinary gradients are grouped."""
         grads = _gradients_of(parameters)
-        with unobserved(), torch.no_grad():
+        with _plain_torch():
             kinds = (None if grad is None else (grad.dtype, grad.device, grad.layout, grad.numel()) for grad in grads)
             key = (*map(id, parameters), *kinds)
             # Taken out while it is in use, so that one which no longer fits is made anew.
@@ -176,7 +177,7 @@ class GradientCheck:
         return sizes
 
     def _sizes_of(self, tensors: Sequence[Tensor | None], modules: list[str]) -> list[_Sizes]:
-        with unobserved(), torch.no_grad():
+        with _plain_torch():
             values = [*map(self._values_of, tensors)]
             return self._sizes(values, _grouped(values, modules))
 
@@ -208,6 +209,13 @@ class GradientCheck:
         self._unread += 1
         if self._unread > _MOST_UNREAD:
             self._courier.poll()
+
+
+@contextlib.contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Autocast would refuse to join gradients of the other 16-bit dtype."""
+    with unobserved(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
 def _local(tensor: Any) -> Any:

@@ -8,7 +8,7 @@ from support import capturing
 from torch import nn
 from trials import DEVICE, npu, randn
 
-from msprobe_lite.capture import reruns
+from msprobe_lite.capture import devices, reruns
 from msprobe_lite.capture.courier import Courier
 from msprobe_lite.capture.values.probes import Prober
 from msprobe_lite.records.gaps import GRADIENT_CHECK
@@ -192,3 +192,12 @@ def test_a_probe_does_not_wait_for_the_queue(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: pinned.append(1) or self)
     assert Prober().probe(x).elements is not None
     assert (waits, pinned) == ([], [1])
+
+
+def test_no_event_is_queried_while_a_graph_is_captured(monkeypatch):
+    courier, ran = Courier(pytest.fail), []
+    courier.when_copied((), lambda: None)
+    courier.when_copied([DEVICE], lambda: ran.append(1))
+    monkeypatch.setattr(devices, "is_capturing_graph", lambda device: True)
+    courier.poll()
+    assert ran == []
