@@ -55,13 +55,6 @@ class Detector(Mode):
         if threading.get_ident() == self.thread:
             self.stop()
 
-    # `__enter__` and `__exit__` save and restore flags that all threads share, and threads end in any order.
-    def _enter(self) -> None:
-        torch._C._push_on_torch_dispatch_stack(self)
-
-    def _exit(self) -> None:
-        torch.utils._python_dispatch._pop_mode()  # type: ignore[no-untyped-call,unused-ignore]
-
 
 @cache
 def _is_arithmetic(op: Overload) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _push_mode
 
 from msprobe_lite.capture.compiler import is_compiling, never_compiled
 from msprobe_lite.capture.old_dynamo import GUARDS_FAIL_UNDER_MODES, suspend_under_dynamo
@@ -39,7 +39,7 @@ def _pop_own_mode(*key: Any) -> Any:
     _torchs_pop_mode()
     _torchs_pop_mode()
     ours._beneath = stack[:-2]
-    ours._enter()
+    _push_mode(ours)
     return ending
 
 
@@ -114,21 +114,16 @@ class Mode(TorchDispatchMode):
         if self._beneath:
             _python_dispatch._pop_mode = _pop_own_mode  # type: ignore[assignment]
         self._joined_in_inference = torch.is_inference_mode_enabled()
-        self._change(self._enter)
+        self._change(lambda: _push_mode(self))
 
     def _pop(self) -> None:
-        self._change(self._exit)
+        self._change(_torchs_pop_mode)
 
-    def _change(self, action: Callable[[], None]) -> None:
+    def _change(self, action: Callable[[], object]) -> None:
+        """Pushes or pops in one step. `__enter__` and `__exit__` also save flags that all threads share."""
         try:
             action()
             self.on_stack = self._is_topmost()
         except BaseException:  # a signal handler has raised, before or after the stack changed
             self.on_stack = self._is_topmost()
             raise
-
-    def _enter(self) -> None:
-        TorchDispatchMode.__enter__(self)
-
-    def _exit(self) -> None:
-        TorchDispatchMode.__exit__(self, None, None, None)
