@@ -4,9 +4,11 @@ import contextlib
 
 import pytest
 import torch
+from functorch.experimental import control_flow
 from support import capturing
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import checkpoint
 
 STEPS = 5
 
@@ -34,6 +36,15 @@ class Broken(nn.Module):
         return x.cos()
 
 
+class Residual(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
 def a_function(model, backend):
     loss = torch.compile(lambda x: x.tanh().square().mean(), backend=backend, fullgraph=True)
     return lambda x, step: loss(model(x))
@@ -58,9 +69,18 @@ def the_model_with_a_graph_break(model, backend):
     return lambda x, step: compiled(x).mean()
 
 
+def nested_modules(model, backend):
+    return the_model(model.append(Residual(Residual(nn.Tanh()))), backend)
+
+
 def one_layer(model, backend):
     model[0] = torch.compile(model[0], backend=backend)
     return lambda x, step: model(x).mean()
+
+
+def a_checkpointed_model(model, backend):
+    compiled = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), backend=backend)
+    return lambda x, step: compiled(x).mean()
 
 
 def growing_batches(model, backend):
@@ -105,7 +125,9 @@ def train(compile_part, watched_steps=None, outside=0):
         the_model,
         the_model_with_its_backward,
         the_model_with_a_graph_break,
+        nested_modules,
         one_layer,
+        a_checkpointed_model,
         growing_batches,
     ],
 )
@@ -146,6 +168,13 @@ def test_a_compiled_training_step_runs_as_without_us():
         return backend.graphs, backend.runs, model.weight.tolist()
 
     assert train_compiled(capturing) == train_compiled(contextlib.nullcontext)
+
+
+def test_a_higher_order_operator_runs_and_is_reported_as_unseen():
+    x = torch.ones(3)
+    with capturing() as calls:
+        got = control_flow.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+    assert (got.tolist(), calls.tally.unseen, calls.tally.capture_faults) == (x.sin().tolist(), ("compiled code",), 0)
 
 
 def test_calls_are_watched_after_a_compiled_function_raises():

@@ -3,15 +3,17 @@
 There, a compiled function's guards fail under any dispatch mode. The function would be compiled again at every watched
 call until it reached the recompile limit, and would then run eagerly. So our mode leaves the stack while Dynamo
 intercepts Python frames. It returns wherever Dynamo is switched off, which includes the run of each compiled graph.
+Such a graph may hold higher-order operators, which torch 2.8 and older refuse to run under an unknown mode.
 """
 
 import sys
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _pop_mode_temporarily, _push_mode
 
 GUARDS_FAIL_UNDER_MODES = torch.__version__ < "2.10"
 
@@ -39,12 +41,35 @@ def suspend_under_dynamo(mode_class: type) -> None:
             set_callback(callback)
         return prior
 
-    if hasattr(native, "skip_code"):
-        native.skip_code(set_eval_frame.__code__)
-    else:
-        skip = native._FrameExecStrategy(native._FrameAction.SKIP, native._FrameAction.DEFAULT)
-        native.set_code_exec_strategy(set_eval_frame.__code__, skip)
+    _skip_frames_of(set_eval_frame)
     # Dynamo copies the function from the native module when it is imported.
     for module in (native, sys.modules.get("torch._dynamo.eval_frame")):
         if hasattr(module, "set_eval_frame"):
             vars(module)["set_eval_frame"] = set_eval_frame
+    if torch.__version__ < "2.9":
+        _accept_higher_order_operators(mode_class)
+
+
+def _accept_higher_order_operators(mode_class: type[Any]) -> None:
+    """Hands `torch.cond`, `flex_attention` and their like to the mode, as a newer torch does."""
+    operators: Any = torch._ops.HigherOrderOperator
+    torchs_dispatch = operators.dispatch
+
+    def dispatch(operator: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if key == torch._C.DispatchKey.Python and isinstance(_get_current_dispatch_mode(), mode_class):
+            with _pop_mode_temporarily() as mode:
+                return mode.__torch_dispatch__(operator, (), args, kwargs)
+        return torchs_dispatch(operator, key, *args, **kwargs)
+
+    _skip_frames_of(dispatch)
+    operators.dispatch = dispatch
+
+
+def _skip_frames_of(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo from compiling the function itself. What the function calls is treated as before."""
+    native: Any = torch._C._dynamo.eval_frame
+    if hasattr(native, "skip_code"):
+        native.skip_code(function.__code__)
+    else:
+        skip = native._FrameExecStrategy(native._FrameAction.SKIP, native._FrameAction.DEFAULT)
+        native.set_code_exec_strategy(function.__code__, skip)
