@@ -262,6 +262,19 @@ def test_a_node_that_is_killed_mid_run_changes_no_row(ray_server):
     wait_until(lambda: "is gone; its calls go to the other actors" in ray_server.output)
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "reason"), [("MSPROBE_STEPS", "soon", "soon"), ("MSPROBE_TLS", "no-certs", "no-certs")]
+)
+def test_a_worker_that_cannot_attach_or_connect_is_a_gap_of_the_others_run(head, server, variable, value, reason):
+    arguments = (head.address, server.address, server.certs, variable, value)
+    done = run(sys.executable, PROGRAMS / "ray_troubles.py", *arguments)
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout.splitlines()[-1])
+    assert (seen["ok"], seen["errors"], seen["faults"]) == (False, 0, 0)
+    assert re.match(rf"the Ray process \d+ on \S+ \(Troubled\) is not checked: .*{reason}", seen["gaps"][0])
+    assert "asynchronously" in seen["device failure"]
+
+
 def test_the_hook_checks_every_kind_of_worker_in_one_run(head, ray_server):
     done = run(sys.executable, PROGRAMS / "ray_job.py", head.address, ray_server.address)
     assert done.returncode == 0, done.stderr
@@ -275,8 +288,8 @@ def test_the_hook_checks_every_kind_of_worker_in_one_run(head, ray_server):
 
     tables = re.findall(r"^run (\S+): (.*)\n((?: .*\n)+)", ray_server.output, re.MULTILINE)
     doomed, job = sorted(tables)
-    assert (doomed[0], "incomplete: rank 0" in doomed[2]) == ("doomed", True)
-    assert (job[0][:4], job[1]) == ("ray-", "no wrong operator")
+    assert (doomed[0], doomed[1].partition(":")[0], "rank 0" in doomed[2]) == ("doomed", "incomplete", True)
+    assert (job[0][:4], job[1].partition(":")[0]) == ("ray-", "clean"), job
     files = re.search(r"(api_precision_compare_result_\d+_)\S+ and 2 more ranks", job[2])[1]
     rows = [row for path in ray_server.out.glob(f"{files}*") if "_own_" not in path.name for row in read_csv(path)]
     steps = defaultdict(list)

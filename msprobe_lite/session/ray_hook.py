@@ -5,8 +5,10 @@ import functools
 import inspect
 import logging
 import os
+import socket
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -14,9 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.config.options import attach_options, variable
+from msprobe_lite.session import process_log
 from msprobe_lite.session.announcing import speak_on_stderr
 from msprobe_lite.session.bootstrap.sitecustomize import AfterTorch
 from msprobe_lite.session.identity import JOB_VARIABLE
+from msprobe_lite.util import interrupts
 
 if TYPE_CHECKING:
     from msprobe_lite.session.session import Session
@@ -24,6 +28,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _Around = Callable[[], contextlib.AbstractContextManager[None]]
+_STORE_NAMESPACE, _STORE_TIMEOUT_SECONDS = b"msprobe_lite", 5
+# How often a worker that has sent nothing new asks whether another one is unchecked.
+_ASK_SECONDS = 2.0
 
 
 def ray_hook() -> None:
@@ -47,15 +54,50 @@ def ray_hook() -> None:
 
     def get_execution_info(job: Any, descriptor: Any) -> Any:
         info = look_up(job, descriptor)
-        if descriptor.function_name == "__init__" and descriptor.class_name:
-            worker.become_actor(descriptor.class_name.rpartition(".")[2])
-        return info._replace(function=_wrapped(info.function, worker.running_task))
+        new_actor = descriptor.class_name.rpartition(".")[2] if descriptor.function_name == "__init__" else ""
+        return info._replace(function=_wrapped(info.function, functools.partial(worker.running_task, new_actor)))
 
     functions.get_execution_info = get_execution_info
+    process_log.listeners.append(worker.unchecked.add)
     if "torch" in sys.modules:
         worker.torch_has_loaded()
     else:
         sys.meta_path.insert(0, AfterTorch(worker.torch_has_loaded))
+
+
+class _UncheckedWorkers:
+    """Keeps the job's first unchecked worker in Ray's key-value store.
+
+    Such a worker may have no way to the server. The other workers read the entry, and report it as a gap of their run.
+    """
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._asked_at, self._sent = 0.0, 0
+
+    def add(self, reason: str) -> None:
+        role, host = os.environ.get(variable("role"), "worker"), socket.gethostname()
+        text = f"the Ray process {os.getpid()} on {host} ({role}) is not checked: {reason}".encode(errors="replace")
+        try:
+            self._store.internal_kv_put(self._key, text, False, _STORE_NAMESPACE, _STORE_TIMEOUT_SECONDS)
+        except Exception as error:
+            if interrupts.is_users(error):
+                raise
+            log.warning("the job's other workers could not be told that this one is unchecked: %s", error)
+
+    def report_to(self, session: "Session") -> None:
+        if session._sink.sent != self._sent or time.monotonic() > self._asked_at + _ASK_SECONDS:
+            if text := self._store.internal_kv_get(self._key, _STORE_NAMESPACE, _STORE_TIMEOUT_SECONDS):
+                session._watcher.report_process(text.decode())
+            self._asked_at, self._sent = time.monotonic(), session._sink.sent
+
+    @property
+    def _store(self) -> Any:
+        return self._context.worker.gcs_client
+
+    @property
+    def _key(self) -> bytes:
+        return f"unchecked-{self._context.get_job_id()}".encode()
 
 
 class _Worker:
@@ -63,6 +105,7 @@ class _Worker:
 
     def __init__(self, context: Any) -> None:
         self._context = context
+        self.unchecked = _UncheckedWorkers(context)
         self._lock = threading.RLock()
         # How many tasks are under way, for each thread that has ever run one.
         self._tasks: Counter[threading.Thread] = Counter()
@@ -83,20 +126,24 @@ class _Worker:
                 if self._tasks:
                     self._watch()
 
-    def become_actor(self, class_name: str) -> None:
+    def _become_actor(self, class_name: str) -> None:
         os.environ.setdefault(variable("role"), class_name)
         with self._shielded(), self._lock:
             if session := self._session:  # from the tasks that this worker has run before
-                session.close()
                 self._should_attach = True
+                session.close()
 
     @contextlib.contextmanager
-    def running_task(self) -> Iterator[None]:
+    def running_task(self, new_actor: str) -> Iterator[None]:
+        """`new_actor` is the name of the class, if the task constructs an actor."""
+        if new_actor:
+            self._become_actor(new_actor)
         thread = threading.current_thread()
-        with self._shielded(), self._lock:
+        with self._lock:
             self._tasks[thread] += 1
-            self._watch()
         try:
+            with self._shielded(), self._lock:
+                self._watch()
             yield
         finally:
             with self._shielded(), self._lock:
@@ -110,7 +157,7 @@ class _Worker:
             self._should_attach = False
             # By name, since a job's run would end whenever none of its workers is connected.
             if not attach_options({}).run and JOB_VARIABLE not in os.environ:
-                cluster = self._context.get_session_name().removeprefix("session_")
+                cluster = self._context.worker.node.session_name.removeprefix("session_")
                 os.environ[variable("run")] = f"ray-{cluster}-{self._context.get_job_id()}"
             if self._session is None or self._session._closing:
                 self._attaching.attach_launched()
@@ -126,17 +173,23 @@ class _Worker:
             return
         session._watcher.finish()
         if outlet := session._sink.outlet:
+            with self._shielded():
+                self.unchecked.report_to(session)
             outlet.rest(session._watcher.tally)
 
     @contextlib.contextmanager
     def _shielded(self) -> Iterator[None]:
+        """Keeps our own errors from the task. A failure of the device or a signal handler's exception is passed on."""
         try:
             yield
         except Exception as error:
+            devices = sys.modules.get("msprobe_lite.capture.devices")  # loaded with torch
+            if interrupts.is_users(error) or (devices and devices.is_earlier_failure(error)):
+                raise
             if not self._has_failed:
-                is_ours = not isinstance(error, MsprobeError)
+                self._has_failed, is_ours = True, not isinstance(error, MsprobeError)
                 log.warning("%s; this Ray worker may go unchecked", error, exc_info=is_ours)
-            self._has_failed = True
+                process_log.note_unchecked(str(error))
 
 
 def _wrapped(function: Any, around: _Around) -> Any:
