@@ -1,13 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format docs
+# Old releases of torch live here, as CPU builds from conda-forge.
+ENVIRONMENTS ?= .environments
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
+TEST_TOOLS := expecttest hypothesis pytest pytest-timeout pytest-xdist
+# The tests of all that depends on torch's release in the training process.
+TORCH_TESTS := auto capture collectives compile gather mode_stack sharding steps
+# With these, every other dependency is used too.
+FLOOR_TESTS := certificates commands config sharing text_files views
+
+.PHONY: demo test test-torch-2.7 test-floor lint format docs
 
 demo: .venv/installed
 	$(BIN)/msprobe-lite demo
 
 test: .venv/installed .venv/upstream/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+test-torch-2.7: $(ENVIRONMENTS)/torch-2.7/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) $(TORCH_TESTS:%=tests/test_%.py)
+
+test-floor: $(ENVIRONMENTS)/floor/installed
+	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) $(TORCH_TESTS:%=tests/test_%.py) $(FLOOR_TESTS:%=tests/test_%.py)
 
 lint: .venv/installed
 	$(BIN)/ruff format --check .
@@ -33,4 +48,23 @@ docs: .venv/installed
 	$(BIN)/pip install --quiet --no-warn-conflicts --target .venv/upstream/libraries --requirement $<
 	$(BIN)/pip install --quiet --no-deps --target .venv/upstream/1.0.3 mindstudio-probe==1.0.3
 	$(BIN)/pip install --quiet --no-deps --target .venv/upstream/8.1.2 mindstudio-probe==8.1.2
+	touch $@
+
+# Makes the target's folder anew. The arguments are the versions of Python and torch.
+define create_environment
+	@command -v micromamba >/dev/null || { echo "Old releases of torch are installed with micromamba. Install it, and put it on PATH." >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		python=$(1) 'pytorch=$(2)=cpu_generic*' packaging pip tomli
+endef
+
+$(ENVIRONMENTS)/torch-2.7/installed: pyproject.toml
+	$(call create_environment,3.11,2.7.1)
+	$(@D)/bin/pip install --quiet $(TEST_TOOLS) --editable .
+	touch $@
+
+$(ENVIRONMENTS)/floor/installed: pyproject.toml scripts/floors.py
+	$(call create_environment,3.10,2.1.2)
+	$(@D)/bin/python scripts/floors.py > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet $(TEST_TOOLS) --requirement $(@D)/floors.txt --editable .
 	touch $@

@@ -1,4 +1,4 @@
-"""Prints each dependency of pyproject.toml pinned to its lowest allowed version, for `pip install --requirement`.
+"""Prints each dependency of pyproject.toml, and Ray, pinned to its lowest allowed version.
 
 Torch is left out, because the environment brings its own CPU build.
 """
@@ -9,7 +9,7 @@ import tomli
 from packaging.requirements import Requirement
 
 project = tomli.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-for line in project["dependencies"]:
+for line in project["dependencies"] + project["optional-dependencies"]["ray"]:
     requirement = Requirement(line)
     if [specifier.operator for specifier in requirement.specifier] != [">="]:
         raise SystemExit(f"pyproject.toml: `{line}` needs a floor, written as NAME>=VERSION")

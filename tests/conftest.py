@@ -20,6 +20,22 @@ if torch.__version__ < "2.2":
     for optimizer in torch.optim.Optimizer.__subclasses__():
         optimizer.step.hooked = False
 
+# Tests that use what an older torch lacks: a part of the test's name, and the first release that has it.
+NEEDS_TORCH = {
+    "test_the_demo_and_a_reproducer_of_its_fault": "2.13",  # a simulated NPU
+    "'fused': True": "2.4",  # fused optimizers on a CPU
+    "test_no_tensor_of_the_users_outlives_its_use": "2.3",  # a weak reference to a storage crashes torch 2.1
+    "test_tensors_without_data_are_passed_over": "2.2",  # FakeTensorMode beneath other modes
+    "test_higher_order_operators_and_function_transforms_run": "2.3",  # torch.cond
+    "test_our_handler_is_not_compiled_between_two_graphs": "2.10",  # torch._dynamo.disable of a builtin
+}
+
+
+def pytest_runtest_setup(item):
+    for part, release in NEEDS_TORCH.items():
+        if part in item.name and torch.__version__ < release:
+            pytest.skip(f"needs torch {release}")
+
 
 @pytest.fixture(autouse=True)
 def seeded_and_left_clean():
