@@ -165,12 +165,12 @@ def test_an_unwatched_step_runs_its_modules_without_hooks():
 
 
 def test_our_handler_is_not_compiled_between_two_graphs():
-    graphs = []
+    graphs, eager_tanh = [], torch._dynamo.disable(lambda y: y.tanh(), recursive=False)
 
     def broken(x):
         y = x.sin()
         torch._dynamo.graph_break()
-        return torch._dynamo.disable(torch.tanh, recursive=False)(y).cos()
+        return eager_tanh(y).cos()
 
     try:
         with capturing(everything=False) as calls:

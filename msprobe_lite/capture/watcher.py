@@ -198,13 +198,21 @@ class Watcher:
             return forward(op, args, kwargs)
         return self._recorder.handle(op, args, kwargs)
 
-    def _before_module(self, module: nn.Module, args: Any) -> None:
-        if not is_compiling() and (self._watching or not self._modules.is_inner(module)):
-            self._shielded(self._module_starts, module, args, sys._getframe(1))
+    def _register_module_hooks(self) -> list[Any]:
+        """They are plain functions, because torch 2.1 breaks a compiled graph at a hook that is a bound method."""
 
-    def _after_module(self, module: nn.Module, _args: Any, output: Any) -> None:
-        if not is_compiling() and (self._watching or not self._modules.is_inner(module)):
-            self._shielded(self._module_ends, module, output)
+        def before_module(module: nn.Module, args: Any) -> None:
+            if not is_compiling() and (self._watching or not self._modules.is_inner(module)):
+                self._shielded(self._module_starts, module, args, sys._getframe(1))
+
+        def after_module(module: nn.Module, _args: Any, output: Any) -> None:
+            if not is_compiling() and (self._watching or not self._modules.is_inner(module)):
+                self._shielded(self._module_ends, module, output)
+
+        return [
+            register_module_forward_pre_hook(before_module),
+            register_module_forward_hook(after_module, always_call=True),
+        ]
 
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not is_compiling():
@@ -267,10 +275,7 @@ class Watcher:
 
     def _follow_modules(self) -> None:
         if not self._module_hooks and not self._stopped:
-            self._module_hooks = [
-                register_module_forward_pre_hook(self._before_module),
-                register_module_forward_hook(self._after_module, always_call=True),
-            ]
+            self._module_hooks = self._register_module_hooks()
 
     def _can_do_without_modules(self) -> bool:
         """Until the optimizer ends this step. Compiled code would be compiled again without the hooks."""
