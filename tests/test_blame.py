@@ -160,12 +160,18 @@ def _forms_of_optimizers():
     for name, kind in vars(torch.optim).items():
         parameters = inspect.signature(kind).parameters if isinstance(kind, type) else {}
         if "foreach" in parameters:
-            forms = [{"foreach": False}, {"foreach": True}] + [{"fused": True}] * ("fused" in parameters)
+            forms = [{"foreach": False}, {"foreach": True}]
+            forms += [form | {"capturable": True} for form in forms if "capturable" in parameters]
+            forms += [{"fused": True}] * ("fused" in parameters)
             yield pytest.param(kind, forms, id=name)
 
 
 @pytest.mark.parametrize(("kind", "forms"), list(_forms_of_optimizers()))
-def test_no_optimizer_of_torch_gets_a_warning(kind, forms):
+def test_no_optimizer_of_torch_gets_a_warning(kind, forms, monkeypatch):
+    # The capturable forms are plain torch code, which only this list keeps off the CPU.
+    monkeypatch.setattr(
+        inspect.getmodule(kind.__mro__[-3]), "_get_capturable_supported_devices", lambda **_: ["cpu"], raising=False
+    )
     for form in forms:
         weight = nn.Parameter(torch.randn(4, 4))
         weight.grad = torch.randn(4, 4).relu()
@@ -225,6 +231,30 @@ def test_either_branch_is_right_for_the_gradient_at_a_nan():
     for value in (0.0, 1.0):
         assert_status(tampered(call, _with(value, 1)), Status.PASS)
     assert_status(tampered(call, _with(1.0, 2)), Status.ERROR)
+
+
+def test_a_pointwise_kernel_may_pass_a_nan_on_but_not_make_or_lose_one():
+    call = call_of(torch.pow, torch.tensor([1.0, 2.0, 2.0]), torch.tensor([math.nan, math.nan, 2.0]))
+    assert_status(tampered(call, _with(math.nan, 0)), Status.PASS)
+    assert_status(tampered(call, _with(0.0, 1)), Status.ERROR)
+    assert_status(tampered(call, _with(math.nan, 2)), Status.ERROR)
+
+
+def test_an_infinity_may_spoil_its_own_row_of_a_norm_and_no_other():
+    x = torch.randn(2, 8)
+    x[0, 0] = math.inf
+    right = [functional.rms_norm(x, [8], eps=1e-6), (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()]
+    call = answered("npu.npu_rms_norm", right, input=x, gamma=torch.ones(8), epsilon=1e-6)
+    assert_status(tampered(call, _with(math.nan, 0)), Status.PASS)
+    assert_status(tampered(call, _with(math.nan, 1)), Status.ERROR)
+
+
+def test_a_solver_is_judged_only_on_the_finite_matrices_of_a_batch():
+    matrices = torch.randn(2, 4, 4)
+    matrices[0, 0, 0] = math.nan
+    call = call_of(torch.linalg.inv_ex, matrices)
+    assert_status(tampered(call, _with(1.0, 0)), Status.PASS)
+    assert_status(tampered(call, _with(1.0, 1)), Status.ERROR)
 
 
 def test_only_the_finite_matrices_of_a_batch_have_specified_factors():

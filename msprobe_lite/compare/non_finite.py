@@ -9,7 +9,7 @@ from torch import Tensor
 from msprobe_lite.compare.numbers import all_finite, is_inexact, widen
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.replay import Replay, output_label
-from msprobe_lite.operators.kinds import CONVOLUTIONS, is_pointwise
+from msprobe_lite.operators.kinds import CONVOLUTIONS, OPTIMIZERS, is_pointwise
 from msprobe_lite.operators.names import family, namespace
 from msprobe_lite.records.call import Snapshot
 
@@ -30,17 +30,33 @@ def unspecified_elements(replay: Replay, output: Output, got: Tensor, due: Tenso
     """Return where `got` is as right as `due`, although one of them is not finite."""
     if got.is_complex():
         return ~got.isfinite() & ~due.isfinite()
-    inputs = poisoned_inputs(replay)
-    if not inputs or is_pointwise(replay.call.op):
+    if not (inputs := poisoned_inputs(replay)):
         return got.new_zeros((), dtype=torch.bool)
+    if is_pointwise(replay.call.op):
+        return got.isnan() & _has_nan_operand(replay, got)
     # Whether an overflow that has come in adds up to infinity or to NaN depends on the formula.
     has_nan = any(tensor.isnan().any() for tensor in inputs)
     free = (got.isnan() & due.isinf()) | (got.isinf() & due.isnan() & (not has_nan))
     if works_in_tiles(replay.call.op):
         free |= got.isnan() & _within_reach(replay, output, due)
         if (lost := got.isfinite() & due.isnan()).any():
-            free |= lost & _is_independent(replay, output)
+            free |= lost & _is_independent(replay, output, otherwise=False)
+    elif not has_nan and (made := got.isnan() & due.isfinite()).any() and any(each.isposinf().any() for each in inputs):
+        # The reference is finite only as a limit, as x / inf is in a norm. Another formula gives inf * 0.
+        free |= made & ~_is_independent(replay, output, otherwise=True)
     return free
+
+
+def _has_nan_operand(replay: Replay, got: Tensor) -> Tensor:
+    """Return where a pointwise kernel may pass a NaN on, although the formula may have a branch that drops it."""
+    found = got.new_zeros(got.shape, dtype=torch.bool)
+    if family(replay.call.op) in OPTIMIZERS:
+        return found  # a step that the loss scaler skips must keep the NaN from the weights
+    for label, operand in replay.tensors.items():
+        is_read = label not in replay.written or label.startswith("self")
+        if is_read and operand.shape == got.shape and is_inexact(operand.dtype):
+            found |= widen(replay.on(operand)).isnan()
+    return found
 
 
 def _within_reach(replay: Replay, output: Output, due: Tensor) -> Tensor:
@@ -51,8 +67,11 @@ def _within_reach(replay: Replay, output: Output, due: Tensor) -> Tensor:
     return ~due.isfinite().flatten(1).all(1).view(-1, *[1] * (due.dim() - 1))
 
 
-def _is_independent(replay: Replay, output: Output) -> Tensor:
-    """Return where the non-finite inputs enter only through a padding or a mask, which a kernel may skip."""
+def _is_independent(replay: Replay, output: Output, *, otherwise: bool) -> Tensor:
+    """Return the elements that do not depend on the non-finite inputs, or `otherwise` if that cannot be tried.
+
+    The reference may still be NaN there, through a padding or a mask that a kernel skips.
+    """
     keeps_masks = "attention" in replay.call.op
 
     def with_value(number: float) -> Any:
@@ -64,4 +83,4 @@ def _is_independent(replay: Replay, output: Output) -> Tensor:
         return replay.value(replay.altered(replaced) or {}, output.label)
 
     one, other = with_value(0.0), with_value(1.0)
-    return output.got.new_zeros((), dtype=torch.bool) if one is None or other is None else one == other
+    return torch.tensor(otherwise, device=replay.device) if one is None or other is None else one == other

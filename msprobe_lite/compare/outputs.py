@@ -12,8 +12,7 @@ from msprobe_lite.bench_functions import Partly, Unspecified
 from msprobe_lite.compare.numbers import same
 from msprobe_lite.compare.pieces import Source, source_of
 from msprobe_lite.compare.replay import Outcome, Replay, output_label
-from msprobe_lite.operators.kinds import BRANCHING_GRADIENTS
-from msprobe_lite.operators.names import family
+from msprobe_lite.compare.undefined import undefined_elements
 from msprobe_lite.operators.unspecified import SCRATCH_ARGUMENTS, unspecified_outputs
 from msprobe_lite.records.call import Snapshot, leaves, short_name, span_of
 from msprobe_lite.records.result import OutputResult, Status
@@ -87,10 +86,8 @@ def _output(replay: Replay, expected: Outcome, label: str, got: Any, overwrote: 
         with contextlib.suppress(IndexError, RuntimeError):
             output = replace(output, got=partly.pick(output.got))
         output = replace(output, free=free, returned_shape=got.shape)
-    if family(replay.call.op) in BRANCHING_GRADIENTS and isinstance(output.got, Tensor):
-        point = replay.tensors.get("self") or replay.tensors["self_or_result"]
-        if point.shape == output.got.shape and point.values.isnan().any():
-            output = replace(output, free=replay.on(point).isnan())
+    elif isinstance(output.got, Tensor):
+        output = replace(output, free=undefined_elements(replay, output.got.shape))
     if replay.call.pieces and isinstance(output.got, Tensor):
         output = replace(output, source=source_of(replay.call, label, output.got.shape))
     return output

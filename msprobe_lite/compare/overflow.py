@@ -10,7 +10,7 @@ from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.replay import Replay
 from msprobe_lite.operators.kinds import CASTS, EXACT
 from msprobe_lite.operators.names import family
-from msprobe_lite.records.call import leaves
+from msprobe_lite.records.call import Snapshot, leaves
 
 
 def overflow_in(replay: Replay, output: Output) -> str:
@@ -26,7 +26,7 @@ def overflow_in(replay: Replay, output: Output) -> str:
     born = ~got.isfinite() if output.free is None else ~got.isfinite() & ~output.free
     if not born.any() or (not got.is_complex() and (got[born] < 0).all() and _builds_a_mask(name, inputs, scalars)):
         return ""
-    if _is_pole_at_zero_scalar(replay, output, born):
+    if _is_optimizers_scalar(replay, got.shape) or _is_pole_at_zero_scalar(replay, output, born):
         return ""
     first = worst_index(born)
     where = f" that were checked, first at {output.source.index(first)}" if output.source else ""
@@ -34,6 +34,11 @@ def overflow_in(replay: Replay, output: Output) -> str:
         f"finite inputs become {show(got[first])} here, in {int(born.sum()):,} of {born.numel():,} elements{where}; "
         "the reference agrees, so look at the model and not at the kernel"
     )
+
+
+def _is_optimizers_scalar(replay: Replay, shape: tuple[int, ...]) -> bool:
+    """A capturable optimizer keeps its scalars in tensors, and computes both sides of each branch."""
+    return replay.call.origin.phase == "optimizer" and not shape
 
 
 def _is_pole_at_zero_scalar(replay: Replay, output: Output, born: Tensor) -> bool:
@@ -44,13 +49,15 @@ def _is_pole_at_zero_scalar(replay: Replay, output: Output, born: Tensor) -> boo
     """
 
     def is_zero(recorded: object) -> bool:
+        if isinstance(recorded, Snapshot):
+            return _is_optimizers_scalar(replay, recorded.shape) and not recorded.values.any()
         return isinstance(recorded, float) and recorded == 0
 
     if not any(is_zero(value) for _, value in leaves(replay.call.arguments)):
         return False
     if not replay.value(replay.wide, output.label)[born].isinf().all():
         return False
-    beside = replay.altered(lambda recorded, value: 1.0 if is_zero(recorded) else value)
+    beside = replay.altered(lambda recorded, value: value + 1 if is_zero(recorded) else value)
     return beside is not None and all_finite(replay.value(beside, output.label)[born])
 
 

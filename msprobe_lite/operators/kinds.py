@@ -64,6 +64,14 @@ BRANCHING_GRADIENTS = families("""
     hardswish_backward leaky_relu_backward elu_backward
 """)
 
+# Solvers and factorizations. LAPACK and its equivalents give no defined result for a matrix that is not finite.
+NEEDS_FINITE_MATRICES = families("""
+    _linalg_svd _linalg_eigh linalg_eig _linalg_eigvals linalg_eigvals linalg_qr geqrf ormqr linalg_householder_product
+    cholesky linalg_cholesky_ex cholesky_inverse cholesky_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve
+    linalg_ldl_factor_ex linalg_ldl_solve _linalg_solve_ex linalg_solve_triangular triangular_solve linalg_inv_ex
+    linalg_pinv linalg_lstsq _linalg_det _linalg_slogdet linalg_matrix_exp
+""")
+
 # Linear in their floating inputs. Devices add the contributions up in the output itself, in any order.
 ACCUMULATES_IN_OUTPUT = MOVES_UNLESS_REDUCING | families("""
     index_add scatter_add scatter_reduce index_reduce embedding_dense_backward _embedding_bag_backward
