@@ -103,10 +103,11 @@ def test_a_nan_behind_a_mask_blames_nobody_and_has_the_call_taken():
     assert (blamed(calls), [each.op for each in signatures if each.urgent == 0]) == ([], ["aten._softmax.default"])
 
 
-def test_the_minus_infinity_in_radams_scalars_is_no_finding():
-    model = nn.Linear(2, 2)
-    scalars = [torch.tensor(-1.0), torch.tensor(-2.0)]
+def test_infinities_that_an_optimizer_makes_on_purpose_are_no_finding():
+    model, scalars = nn.Linear(2, 2), [torch.tensor(-1.0), torch.tensor(-2.0)]
     with screening(model) as calls:
+        model(torch.ones(2)).sum().backward()
+        torch.optim.RAdam(model.parameters(), foreach=True).step()
         torch._foreach_div_(scalars, [torch.tensor(0.0)] * 2)
     assert (scalars[0], blamed(calls)) == (-math.inf, [])
 
@@ -221,3 +222,9 @@ def test_what_a_collective_of_torch_npus_receives_blames_nobody():
         buffer.sin()
     library._destroy()
     assert blamed(calls) == []
+
+
+def test_a_call_without_tensors_has_nothing_to_check():
+    with screening() as calls:
+        torch.ops.aten.promote_types(torch.float16, torch.int64)
+    assert (calls.tally.passed_over, calls.tally.not_sampled) == ({"no arithmetic": 1}, 0)

@@ -368,3 +368,9 @@ def test_a_wrong_shape_is_an_error_even_in_a_call_too_large_to_send():
     with wrong, taking.Taker(sent.append, Origin(), CPU, memory=1000, largest=0):
         torch.ones(4000).sum()
     assert sent[-1].unrecorded and check(sent[-1]).status is Status.ERROR
+
+
+def test_a_case_that_stock_torch_refuses_too_is_no_gap(sweep, toml):
+    table = toml('call = "linalg.inv"\narguments = [{ gradient = false }]\nshapes = ["3x3", "2x3"]\ndtypes = ["fp32"]')
+    status, _, (row,) = sweep(table)
+    assert (status, row["status"]) == (0, "SKIP")

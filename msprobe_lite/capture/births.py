@@ -43,8 +43,8 @@ class Inputs(NamedTuple):
     # None for an input that could not be screened.
     slots: list[Slot | None]
     storages: set[int]
-    # Whether an argument is itself a NaN or an infinity.
-    asked_for: bool
+    # The arguments that are floating numbers.
+    numbers: list[complex]
 
 
 class _Flag(NamedTuple):
@@ -74,7 +74,7 @@ class Births:
         """Screens the inputs that are not known yet. Runs for every call, so it is written for speed."""
         if compiler.has_compiled_code():  # its kernels write in place, unseen
             self._contents.clear()
-        tensors, asked_for = _read_by(profile, args, kwargs)
+        tensors, numbers = _read_by(profile, args, kwargs)
         slots: list[Slot | None] = []
         storages, unknown = set(), []
         for tensor in tensors:
@@ -83,7 +83,7 @@ class Births:
                 unknown.append(tensor)
             else:
                 slots.append(slot)
-        if unknown and not (asked_for or traits.crosses):
+        if unknown and not traits.crosses:
             with unobserved():
                 slots += self._screen_inputs(unknown)
         if profile.written or (profile.returns_nothing and not profile.is_stock):
@@ -92,7 +92,7 @@ class Births:
             for storage in map(storage_id, tensors_in(written)):
                 storages.add(storage)
                 self._contents.forget(storage)
-        return Inputs(slots, storages, asked_for)
+        return Inputs(slots, storages, numbers)
 
     def screen(
         self, profile: Profile, traits: Traits, args: Args, kwargs: Kwargs, result: Any, inputs: Inputs, at: Sighting
@@ -187,7 +187,12 @@ class Births:
         A -inf is how masks are written, so the call that made one is named only once it has become a NaN or a +inf.
         """
         name, is_minus = family(flag.traits.signature.op), highest < math.inf
-        if flag.inputs.asked_for or flag.traits.crosses or name in kinds.LEAVES_GAPS:
+        # The caller has asked for it by passing such a number, or by dividing by a zero, as RAdam does.
+        numbers = flag.inputs.numbers
+        asked_for = not all(map(cmath.isfinite, numbers)) or (
+            name == "div" and 0 in numbers and not math.isnan(highest)
+        )
+        if asked_for or flag.traits.crosses or name in kinds.LEAVES_GAPS:
             return
         # For each input that may not have been finite, the call that made its -inf, if that is known.
         sources: list[_Flag | None] = []
@@ -238,12 +243,12 @@ class Births:
             self._on_birth()
 
 
-def _read_by(profile: Profile, args: Args, kwargs: Kwargs) -> tuple[list[Tensor], bool]:
-    """Returns the floating tensors that the call reads, and whether a number among its arguments is not finite."""
+def _read_by(profile: Profile, args: Args, kwargs: Kwargs) -> tuple[list[Tensor], list[complex]]:
+    """Returns the floating tensors that the call reads, and the floating numbers among its arguments."""
     values = [*args[1:]] if profile.ignores_first_argument else [*args]
     if kwargs:
         values += [value for name, value in kwargs.items() if not (profile.is_stock and name in profile.written)]
-    tensors, asked_for = [], False
+    tensors, numbers = [], []
     for value in values:
         kind = type(value)
         if kind is int or value is None:
@@ -251,10 +256,10 @@ def _read_by(profile: Profile, args: Args, kwargs: Kwargs) -> tuple[list[Tensor]
         if kind is list:
             values += value
         elif kind is float or kind is complex:
-            asked_for = asked_for or not cmath.isfinite(value)
+            numbers.append(value)
         elif isinstance(value, Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex):
             tensors.append(value)
-    return tensors, asked_for
+    return tensors, numbers
 
 
 def _unwritten(profile: Profile, args: Args, kwargs: Kwargs) -> list[Tensor]:

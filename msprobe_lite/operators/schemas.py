@@ -24,7 +24,7 @@ _NO_ARITHMETIC = families("""
     _use_miopen_ctc_loss _cudnn_rnn_flatten_weight _cudnn_init_dropout_state
     npu::get_npu_format npu::get_storage_size npu::empty_with_format npu::npu_change_data_ptr
     _c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd c10d::barrier c10d::monitored_barrier
-    c10d::check_for_nan c10d_functional::wait_tensor
+    is_coalesced c10d::check_for_nan c10d_functional::wait_tensor
 """)
 _BOOKKEEPING_NAMESPACES = families("prim profiler streams debug_mode_ops")
 _COLLECTIVE_NAMESPACES = families("""
@@ -72,6 +72,9 @@ def why_nothing_to_check(op: Overload) -> str:
     """Empty for an operator that computes something."""
     name = family(str(op))
     if name in _NO_ARITHMETIC or namespace(str(op)) in _BOOKKEEPING_NAMESPACES:
+        return "no arithmetic"
+    has_tensors = any("Tensor" in str(value.type) for value in (*op._schema.arguments, *op._schema.returns))
+    if op.namespace == "aten" and not has_tensors:  # such as `promote_types`
         return "no arithmetic"
     if name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags or (op.is_view and name not in _MAY_COPY):
         return "views"

@@ -10,13 +10,15 @@ from msprobe_lite.capture.snapshots import stored_bytes, unobserved
 from msprobe_lite.capture.staging import Unrecordable
 from msprobe_lite.records.call import Call, tensors_in
 from msprobe_lite.records.origin import Origin, Phase
-from msprobe_lite.records.result import Result
+from msprobe_lite.records.result import Result, SkipCause
 from msprobe_lite.sweep import room, stand_ins
 from msprobe_lite.sweep.cases import CPU, Case, SweepError
 from msprobe_lite.sweep.rows import Row
 from msprobe_lite.sweep.sides import Side, Trial, still_computes
 from msprobe_lite.sweep.taking import JUDGING_COPIES, Taker
 from msprobe_lite.sweep.timing import latency
+
+_REFUSED_BY_TORCH = "stock torch refuses it too"
 
 
 class Judge(Protocol):
@@ -111,12 +113,15 @@ class Sweep:
                 if phase == "backward" and trial.incoming:
                     trial.backward()
         except Exception as refusal:
-            return "SKIP", f"stock torch refuses it too: {_gist(refusal)}"
+            return "SKIP", f"{_REFUSED_BY_TORCH}: {_gist(refusal)}"
         return "raised", f"{type(error).__name__}: {_gist(error)}"
 
     def _unjudged(self, case: Case, phase: Phase, status: str, reason: str) -> Row:
         """The reports list it too. A call before the one that raised may have been wrong."""
-        self.judge.send(replace(self._call(case, phase), unrecorded=reason))
+        call = replace(self._call(case, phase), unrecorded=reason)
+        if reason.startswith(_REFUSED_BY_TORCH):  # there is nothing to check, so it is no gap
+            call = replace(call, verdict=Result.skipped(call.op, call.origin, reason, SkipCause.NO_VALUES))
+        self.judge.send(call)
         return _row(case, phase, "error" if self.judge.verdict()[0] == "error" else status, reason)
 
     def _origin(self, case: Case, phase: Phase) -> Origin:
