@@ -39,7 +39,7 @@ def test_it_trains_with_no_error_and_as_if_unwatched(server):
     assert losses[-1] < 0.9 * losses[0]
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
 
-    assert session.summary.ok and not session.summary.never_judged and not session.summary.not_sampled
+    assert (session.summary.exit_status, session.summary.not_sampled) == (2, 0), "attention's dropout is a gap"
     assert findings(session) == {
         ("SKIP", f"NPU.npu_fusion_attention{side}_v3"): (
             "its dropout mask comes from the device's generator and is not returned"
