@@ -1,6 +1,7 @@
 """Tells where one training step ends and the next begins."""
 
 import gc
+import threading
 from types import FrameType
 
 import torch
@@ -20,6 +21,7 @@ class Steps:
         self._by_hand = False
         self._has_optimizer: bool | None = None
         self._optimizer_frame: FrameKey | None = None
+        self._optimizer_thread = 0
         self._models_run: set[int] = set()
         self._optimizers_stepped: set[int] = set()
         self._ends_at_forward = self._reopened = self._has_closure = False
@@ -61,7 +63,7 @@ class Steps:
         if self._optimizer_frame not in (None, key_of(frame)):
             return  # a wrapper steps the optimizer inside it
         self._optimizer_frame, self.optimizer_name = key_of(frame), type(optimizer).__name__
-        self._has_closure = has_closure
+        self._has_closure, self._optimizer_thread = has_closure, threading.get_ident()
         if id(optimizer) in self._optimizers_stepped:
             self._optimizers_stepped.clear()
         elif self._optimizers_stepped and not self._by_hand:
@@ -88,6 +90,9 @@ class Steps:
 
     def _forget_failed_optimizer(self) -> None:
         """An optimizer that raises never reports its end."""
+        # An accelerator runs a closure's backward pass on a thread of its own, whose stack lacks the optimizer.
+        if in_backward() and threading.get_ident() != self._optimizer_thread:
+            return
         if self._optimizer_frame is not None and not is_running(self._optimizer_frame):
             self._optimizer_frame, self.optimizer_name = None, ""
 

@@ -234,3 +234,13 @@ def test_attention_with_dropout_is_a_gap_even_beside_calls_without_it(server):
             for rate in rates:
                 functional.scaled_dot_product_attention(x, x, x, dropout_p=rate).exp()
         assert [gap.action for gap in session.summary.gaps] == ["set its dropout to 0 for the check"] * gaps
+
+
+def test_a_closure_whose_backward_runs_on_another_thread_keeps_its_steps(server):
+    model = nn.Linear(8, 8).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watching(server, model) as session:
+        for _ in range(3):
+            optimizer.step(lambda: model(randn(2, 8)).sum().backward())
+    rows = read_csv(session.summary.files[0])
+    assert {row["Step"] for row in rows if row["Phase"] == "optimizer"} == {"0", "1", "2"}
