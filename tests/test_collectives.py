@@ -52,7 +52,8 @@ def column(ranks, trial, key):
 @pytest.mark.parametrize("trial", ["every kind", "every kind, whole"])
 def test_every_kind_passes_on_every_member(ranks, trial):
     assert column(ranks, trial, "findings") == [[]] * 3
-    assert column(ranks, trial, "checked") == ([31, 32, 32] if GLOO_HAS_FLAT_FORMS else [25, 26, 26])
+    calls = (37 if GLOO_HAS_FLAT_FORMS else 31) - (trial == "every kind")  # `auto` leaves out the 4th of a kind
+    assert column(ranks, trial, "checked") == [calls, calls + 1, calls + 1]
     assert column(ranks, trial, "faults") == [0] * 3
 
 
@@ -94,6 +95,13 @@ def test_ddp_beside_a_subgroup_is_judged_or_skipped_with_a_reason(ranks):
     messages = {message for findings in column(ranks, "ddp beside a subgroup", "findings") for *_, message in findings}
     reason = f"torch {torch.__version__} does not tell which process group it uses; torch 2.3 does"
     assert messages == (set() if hasattr(torch.distributed.ProcessGroup, "unbox") else {reason})
+
+
+def test_a_wrong_gather_or_scatter_is_blamed_on_the_rank_that_received_it(ranks):
+    first, (gather, scatter), last = column(ranks, "lost element", "findings")
+    assert (first, last, column(ranks, "lost element", "checked")) == ([], [], [2] * 3)
+    assert (gather[:2], scatter[:2]) == (["C10d.gather_", "error"], ["C10d.scatter_", "error"])
+    assert "first at [3] of what rank 2 sent" in gather[2]
 
 
 def test_a_backends_refusal_reaches_the_caller_and_is_no_fault_of_ours(ranks):

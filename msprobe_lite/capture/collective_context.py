@@ -57,11 +57,11 @@ def context_of(arguments: dict[str, Any]) -> Context:
         named = (_REDUCTIONS[int(value.reduceOp.op)] for value in options if hasattr(value, "reduceOp"))
         reduction = next(named, "sum" if is_ddps else UNKNOWN_REDUCTION)
     if hasattr(distributed.ProcessGroup, "unbox"):
-        group = distributed.ProcessGroup.unbox(boxed)
-        return Context(group, group.group_name, _members(group), reduction, not is_async, is_ddps)
+        unboxed = distributed.ProcessGroup.unbox(boxed)
+        return Context(unboxed, unboxed.group_name, _members(unboxed), reduction, not is_async, is_ddps)
     if caller is None:
         return Context(None, "", _members_of_every_group(), reduction, is_ddps=is_ddps)
-    group = caller["group"] or distributed.group.WORLD
+    group: Any = caller["group"] or distributed.group.WORLD
     members = _members(group)
     return Context(group, f"{_world().pg_names[group]} from {members[0]}", members, reduction, not is_async)
 

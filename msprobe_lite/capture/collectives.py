@@ -65,7 +65,7 @@ class Collectives:
         """None if it is not sampled. Every member comes to the same choice, by counting."""
         context = context_of(arguments)
         members, origin = context.members, call.origin
-        first = tensors_in(arguments[collective.input])[0]
+        first = tensors_in([arguments[collective.input], arguments.get(collective.output)])[0]
         if first.layout != torch.strided:
             raise Unrecordable("a record cannot carry its sparse tensor")
         if origin.step != self._step:
@@ -87,6 +87,8 @@ class Collectives:
         key = repr((*job, *kind, origin.step, number, count))
         root = arguments.get("root_rank", arguments.get("src", 0))
         share = Share(key, members, collective.pattern, context.reduction, root, count, zlib.crc32(key.encode()))
+        if collective.roots_list:
+            arguments = _as_all_to_all(collective, arguments, len(members))
         source = _chosen(arguments[collective.input], collective, share)
         parts = len(members) if collective.pattern in SENDS_TO_EACH else 1
         sent, lengths = _sampled(source, parts, arguments.get("input_split_sizes"), share)
@@ -221,6 +223,16 @@ def _or_none(question: Callable[[], Any]) -> Any:
         return None
 
 
+def _as_all_to_all(collective: Collective, arguments: dict[str, Any], size: int) -> dict[str, Any]:
+    """Returns the lists of a gather or a scatter with a tensor for each member, empty where nothing is exchanged."""
+    (other,) = {collective.input, collective.output} - {collective.roots_list}
+    (own,) = arguments[other]
+    with unobserved():
+        nothing = own.new_empty(0)
+    with_root = [own if place == arguments["root_rank"] else nothing for place in range(size)]
+    return {other: with_root, collective.roots_list: tensors_in(arguments[collective.roots_list]) or [nothing] * size}
+
+
 def _chosen(value: Any, collective: Collective, share: Share) -> Any:
     return value[share.turn % len(value)] if collective.is_batch else value
 
@@ -232,7 +244,8 @@ def _sampled(
     with unobserved(), torch.no_grad():
         if isinstance(value, list):
             lengths = [tensor.numel() for tensor in value]
-            taken = torch.cat([_at(tensor, _places(tensor.numel(), share, tensor.device)) for tensor in value])
+            parts_taken = [_at(each, _places(each.numel(), share, each.device)) for each in value if each.numel()]
+            taken = torch.cat(parts_taken) if parts_taken else value[0].new_empty(0)
         elif rows:
             lengths = [count * value.shape[1:].numel() for count in rows]
             starts = accumulate(lengths, initial=0)

@@ -96,7 +96,7 @@ def _may_be_strangers(calls: Sequence[Call], verdicts: list[OutputResult], dues:
         return False
     members = zip(calls, verdicts, dues, strict=True)
     heard = [(call.result.tensor(), verdict, due) for call, verdict, due in members if call.result]
-    if sum(2 * verdict.outside > len(got) for got, verdict, _ in heard) < max(len(calls) - 1, 1):
+    if sum(2 * verdict.outside > len(got) for got, verdict, _ in heard) < max(sum(len(due) > 0 for due in dues) - 1, 1):
         return False
     # The values that are owed, though in other places, can only have come from this collective.
     return not _same_values(torch.cat([got for got, _, _ in heard]), torch.cat([due for _, _, due in heard]))

@@ -12,6 +12,8 @@ class Collective(NamedTuple):
     output: str = ""
     # Whether its arguments are lists of collectives that go together. One of them is checked.
     is_batch: bool = False
+    # Of a gather or a scatter, the list that only the root has. It is checked as an all-to-all with empty segments.
+    roots_list: str = ""
 
 
 COLLECTIVES = {
@@ -27,6 +29,8 @@ COLLECTIVES = {
     "c10d::reduce_scatter_tensor_coalesced": Collective("reduce_scatter", "inputs", "outputs", True),
     "c10d::alltoall": Collective("all_to_all", "input_tensors", "output_tensors"),
     "c10d::alltoall_base": Collective("all_to_all", "input", "output"),
+    "c10d::gather": Collective("all_to_all", "input_tensors", "output_tensors", roots_list="output_tensors"),
+    "c10d::scatter": Collective("all_to_all", "input_tensors", "output_tensors", roots_list="input_tensors"),
     "_c10d_functional::all_reduce": Collective("all_reduce", "input"),
     "_c10d_functional::all_reduce_coalesced": Collective("all_reduce", "inputs", is_batch=True),
     "_c10d_functional::broadcast": Collective("broadcast", "input"),

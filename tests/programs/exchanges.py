@@ -13,6 +13,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import msprobe_lite as msprobe
+from msprobe_lite.records.call import tensors_in
 from msprobe_lite.testing import FAULTS, inject
 
 dist.init_process_group("gloo")
@@ -36,6 +37,8 @@ def every_kind(last_two):
         dist.all_to_all_single(torch.empty_like(x), x)
         functional.all_gather_tensor(x, 0, dist.group.WORLD).sum()
         functional.all_reduce(x, "sum", dist.group.WORLD).sum()
+        dist.gather(x, [torch.empty_like(x) for _ in range(SIZE)] if RANK == 1 else None, 1)
+        dist.scatter(x.new_empty(length), list(x.chunk(SIZE)) if RANK == 2 else None, 2)
     uneven = torch.randn(sum(range(1, SIZE + 1)), 3)
     dist.all_to_all_single(torch.empty(SIZE * (RANK + 1), 3), uneven, [RANK + 1] * SIZE, list(range(1, SIZE + 1)))
     if RANK >= SIZE - 2:
@@ -67,6 +70,23 @@ class Averaging(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         result[-1].wait()
         tensor.copy_(torch.stack(parts).mean(0))
+        return result
+
+
+def gather_and_scatter():
+    x = torch.randn(SIZE, 4)
+    dist.gather(x[0], list(torch.empty_like(x)) if RANK == 1 else None, 1)
+    dist.scatter(torch.empty(4), list(x) if RANK == 1 else None, 1)
+
+
+class LosingAnElement(TorchDispatchMode):
+    """A backend whose gather and scatter deliver a zero as the last element, on rank 1."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op in (torch.ops.c10d.gather_.default, torch.ops.c10d.scatter_.default) and RANK == 1:
+            (result[-1] if isinstance(result, tuple) else result).wait()
+            tensors_in(args[0])[-1][-1] = 0
         return result
 
 
@@ -122,6 +142,7 @@ found = {
     "reductions": session_of(reductions, sample="all"),
     "reductions, averaged": session_of(reductions, Averaging(), sample="all"),
     "ddp, averaged": session_of(data_parallel, Averaging()),
+    "lost element": session_of(gather_and_scatter, LosingAnElement(), sample="all"),
     "refused": session_of(refused),
     "overlapped": session_of(overlapped),
     "ddp": session_of(data_parallel, sample="all"),
