@@ -1,5 +1,6 @@
 """The NaN screen names a call only if that call's inputs were finite."""
 
+import inspect
 import math
 
 import pytest
@@ -110,6 +111,19 @@ def test_infinities_that_an_optimizer_makes_on_purpose_are_no_finding():
         torch.optim.RAdam(model.parameters(), foreach=True).step()
         torch._foreach_div_(scalars, [torch.tensor(0.0)] * 2)
     assert (scalars[0], blamed(calls)) == (-math.inf, [])
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_the_unused_branch_of_a_capturable_optimizer_is_no_finding(foreach, monkeypatch):
+    radam = inspect.getmodule(torch.optim.RAdam)
+    monkeypatch.setattr(radam, "_get_capturable_supported_devices", lambda **_: ["cpu"])
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.RAdam(model.parameters(), foreach=foreach, capturable=True)
+    with screening(model) as calls:
+        for _ in range(6):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    assert blamed(calls) == []
 
 
 def test_a_finite_part_of_a_storage_does_not_vouch_for_the_rest():

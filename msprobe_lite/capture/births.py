@@ -55,6 +55,8 @@ class _Flag(NamedTuple):
     inputs: Inputs
     traits: Traits
     sighting: Sighting
+    # The values that the call may make on purpose.
+    may_mean: tuple[str, ...]
 
 
 class Births:
@@ -109,7 +111,8 @@ class Births:
                     continue
                 if traits.on_host and not self._extremes.is_finite_on_host(slot):
                     inputs.slots.extend(self._screen_inputs(_unwritten(profile, args, kwargs)))
-                self._flags.append((slot, label, inputs, traits, at))
+                may_mean = _meant_by_optimizer(profile, args, group[0]) if at[2] == "optimizer" else ()
+                self._flags.append((slot, label, inputs, traits, at, may_mean))
                 # A kernel that we do not see, such as a Triton one, often fills what `zeros` has made.
                 if inputs.slots or traits.crosses:
                     self._contents.note(group, slot, inputs.storages)
@@ -204,6 +207,8 @@ class Births:
                     return  # it has only passed a NaN or a +inf on
                 sources.append(slot[0].sources.get(slot[1]))
         source = next(filter(None, sources), None) if sources else flag
+        if ("nan" if math.isnan(highest) else "inf") in flag.may_mean:
+            source = None
         only_moves = name in kinds.EXACT and name not in kinds.CASTS
         if is_minus:
             flag.slot[0].sources[flag.slot[1]] = None if only_moves and source is flag else source
@@ -260,6 +265,14 @@ def _read_by(profile: Profile, args: Args, kwargs: Kwargs) -> tuple[list[Tensor]
         elif isinstance(value, Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex):
             tensors.append(value)
     return tensors, numbers
+
+
+def _meant_by_optimizer(profile: Profile, args: Args, output: Tensor) -> tuple[str, ...]:
+    """A capturable optimizer keeps its scalars in tensors, computes both sides of each branch, and divides by zeros."""
+    if not output.dim():
+        return "nan", "inf"
+    divisors = tensors_in(args[1:2]) if family(profile.name) == "div" else ()
+    return ("inf",) if divisors and not divisors[0].dim() else ()
 
 
 def _unwritten(profile: Profile, args: Args, kwargs: Kwargs) -> list[Tensor]:
