@@ -20,10 +20,15 @@ if torch.__version__ < "2.2":
     for optimizer in torch.optim.Optimizer.__subclasses__():
         optimizer.step.hooked = False
 
-# Tests that use what an older torch lacks: a part of the test's name, and the first release that has it.
+# Tests that use what an older torch lacks: a part of the test's name, and a release that has it.
 NEEDS_TORCH = {
     "test_the_demo_and_a_reproducer_of_its_fault": "2.13",  # a simulated NPU
     "'fused': True": "2.4",  # fused optimizers on a CPU
+    "test_a_loss_scalers_skips": "2.3",  # a GradScaler on a CPU
+    "found_in_the_first_step[F02]": "2.3",  # the faulty operator
+    "found_in_the_first_step[F09]": "2.3",  # fp16 autocast on a CPU
+    "found_in_the_first_step[F16]": "2.3",  # the faulty operator
+    "found_in_the_first_step[F21]": "2.3",  # gloo's reduce-scatter
     "test_no_tensor_of_the_users_outlives_its_use": "2.3",  # a weak reference to a storage crashes torch 2.1
     "test_tensors_without_data_are_passed_over": "2.2",  # FakeTensorMode beneath other modes
     "test_higher_order_operators_and_function_transforms_run": "2.3",  # torch.cond

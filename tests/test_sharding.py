@@ -59,7 +59,8 @@ def copy_in(ops, x):
     """Up to torch 2.8 it allocates the buffer itself."""
     given = {"all_gather_inputs": [x[0], x[1, :2]], "inp_split_sizes": [6, 2], "all_gather_input_numel": 8, "rank": 1}
     given |= {"all_gather_output": torch.zeros(16), "world_size": 2, "dtype": x.dtype, "device": x.device}
-    given |= {"group_name": "", "allocate_memory_from_process_group": False}
+    if "group_name" in str(ops.all_gather_copy_in.default._schema):
+        pytest.skip("in torch 2.8 it needs a process group, as the tests above have")
     ops.all_gather_copy_in(*(given[each.name] for each in ops.all_gather_copy_in.default._schema.arguments))
 
 
