@@ -6,9 +6,10 @@ ENVIRONMENTS ?= .environments
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 TEST_TOOLS := expecttest hypothesis pytest pytest-timeout pytest-xdist
 # The tests of all that depends on torch's release in the training process.
-TORCH_TESTS := auto capture collectives compile gather mode_stack sharding steps
+TORCH_TESTS := auto capture collectives compile gaps gather mode_stack sharding steps undisturbed
 # With these, every other dependency is used too.
 FLOOR_TESTS := certificates commands config sharing text_files views
+RAY_TEST := tests/test_ray.py::test_the_hook_checks_every_kind_of_worker_in_one_run
 
 .PHONY: demo test test-torch-2.7 test-floor lint format docs
 
@@ -22,7 +23,7 @@ test-torch-2.7: $(ENVIRONMENTS)/torch-2.7/installed
 	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) $(TORCH_TESTS:%=tests/test_%.py)
 
 test-floor: $(ENVIRONMENTS)/floor/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) $(TORCH_TESTS:%=tests/test_%.py) $(FLOOR_TESTS:%=tests/test_%.py)
+	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) $(patsubst %,tests/test_%.py,$(TORCH_TESTS) $(FLOOR_TESTS)) $(RAY_TEST)
 
 lint: .venv/installed
 	$(BIN)/ruff format --check .
