@@ -70,7 +70,7 @@ def test_what_was_there_before_the_step_blames_nobody(place, value):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-@pytest.mark.parametrize("name", ["addmm", "tanh_backward", "_foreach_addcdiv_"])
+@pytest.mark.parametrize("name", ["addmm", "tanh_backward", "_foreach_addcdiv_", "_foreach_add_"])
 def test_the_source_is_named_and_none_of_the_calls_after_it(name, value):
     model, _, _, step = training()
     times = []

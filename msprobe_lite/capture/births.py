@@ -22,7 +22,7 @@ from msprobe_lite.capture.sampling import Signature
 from msprobe_lite.capture.screening import Screening
 from msprobe_lite.capture.snapshots import unobserved
 from msprobe_lite.operators import kinds
-from msprobe_lite.operators.names import family
+from msprobe_lite.operators.names import families, family
 from msprobe_lite.records.call import tensors_in
 from msprobe_lite.records.origin import Phase
 
@@ -30,6 +30,8 @@ from msprobe_lite.records.origin import Phase
 _MOST_BIRTHS = 8
 # Up to this many inputs of one call are screened one by one, and more as a group.
 _FEW_INPUTS = 4
+# These are not defined for every finite input.
+_PARTIAL = families("div reciprocal sqrt rsqrt pow log")
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -269,7 +271,7 @@ def _read_by(profile: Profile, args: Args, kwargs: Kwargs) -> tuple[list[Tensor]
 
 def _meant_by_optimizer(profile: Profile, args: Args, output: Tensor) -> tuple[str, ...]:
     """A capturable optimizer keeps its scalars in tensors, computes both sides of each branch, and divides by zeros."""
-    if not output.dim():
+    if not output.dim() and family(profile.name) in _PARTIAL:
         return "nan", "inf"
     divisors = tensors_in(args[1:2]) if family(profile.name) == "div" else ()
     return ("inf",) if divisors and not divisors[0].dim() else ()

@@ -86,6 +86,8 @@ def is_collective(op: str) -> bool:
 
 
 def communicates(op: Overload) -> bool:
+    if op.namespace == "fsdp":  # its copies name a group only to choose an allocator
+        return False
     return is_collective(str(op)) or any(
         argument.name.startswith(_COMMUNICATOR_ARGUMENTS) and "str" in str(argument.type)
         for argument in op._schema.arguments
