@@ -7,6 +7,7 @@ import pytest
 import torch
 from hostile import LAYOUTS
 from pieces import computed
+from reproducers import drafted, exit_status, written
 from slice_cases import FAMILIES
 from support import Captured, call_of, capturing, tampered
 from test_gpu_calls import CALLS
@@ -177,3 +178,13 @@ def test_an_uncuttable_call_is_sent_as_an_outline(spoil, status):
         x.sum()
     result = check(calls.one("sum"))
     assert (result.status, result.skip_cause) == (status, SkipCause.TOO_LARGE)
+
+
+@pytest.mark.parametrize("fault", ["too short", "transposed", "fp64"])
+def test_a_sliced_calls_wrong_layout_is_reproduced_at_full_size(fault, tmp_path):
+    device, x = _FaultyDevice({"gelu": lambda op, x: LAYOUTS[fault](op(x))}), torch.randn(96, 64)
+    with device, capturing(everything=False, step_bytes=SMALL_STEP) as calls:
+        functional.gelu(x)
+    draft = drafted(calls.one("gelu"))
+    script = written(draft, tmp_path)
+    assert (draft.call.arguments["self"].shape, exit_status(script, device), exit_status(script)) == ((96, 64), 1, 0)

@@ -1,5 +1,6 @@
 """Turns the rules into values and bounds that a script can test a device against, without a reference of its own."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,13 +16,13 @@ from msprobe_lite.compare.draws import DROPOUTS
 from msprobe_lite.compare.exact import exact_bounds
 from msprobe_lite.compare.floating import widest_bounds
 from msprobe_lite.compare.habits import habit_in
-from msprobe_lite.compare.layouts import due_dtype
+from msprobe_lite.compare.layouts import MetaReplay, due_dtype, without_values
 from msprobe_lite.compare.numbers import same, ulp, widen
-from msprobe_lite.compare.outputs import outputs_of
+from msprobe_lite.compare.outputs import Output, outputs_of
 from msprobe_lite.compare.pieces import parts_of
 from msprobe_lite.compare.policy import tolerance_for
 from msprobe_lite.compare.pooled import SIGNIFICANT, gain_limits
-from msprobe_lite.compare.replay import CPU, Replay, outcome_of, output_label
+from msprobe_lite.compare.replay import CPU, CannotJudge, Replay, outcome_of, output_label
 from msprobe_lite.compare.sensitivity import Sensitivities
 from msprobe_lite.operators import kinds
 from msprobe_lite.operators.lists import positionwise
@@ -49,9 +50,17 @@ class Judged(NamedTuple):
         worst = (each for each in self.result.outputs if each.status is self.result.status > Status.PASS)
         return [each for each in worst if each.status is Status.ERROR or each.picture][:_MOST_OUTPUTS]
 
+    @property
+    def is_misshapen(self) -> bool:
+        """Whether this is a whole sliced call with a wrong layout. Its labels are then those of the whole call."""
+        is_whole = bool(self.call.pieces) and not self.call.arguments
+        return is_whole and any(fault.rule == "layout" for fault in self.faults)
+
 
 def worst_part(call: Call, policy: Policy) -> Judged:
     policy = Policy(tolerances=policy.tolerances)
+    if call.pieces and (whole := Judged(replace(call, pieces=call.pieces[:1]), check(call, CPU, policy))).is_misshapen:
+        return whole
     parts = []
     for part in parts_of(call):
         unnamed = tuple(replace(piece, wholes={}) for piece in part.pieces)
@@ -61,6 +70,8 @@ def worst_part(call: Call, policy: Policy) -> Judged:
 
 def expectations_of(judged: Judged, policy: Policy) -> tuple[Expectation, ...]:
     call = judged.call
+    if judged.is_misshapen:
+        return tuple(_of_layouts(judged))
     arguments = with_defaults(overload, call.arguments) if (overload := find(call.op)) else call.arguments
     before = _tensors(call.arguments)
     recorded = outcome_of(before, _tensors(call.result)) | _tensors(call.changed)
@@ -75,6 +86,21 @@ def expectations_of(judged: Judged, policy: Policy) -> tuple[Expectation, ...]:
         else:
             found.append(Expectation(fault.label, recorded[fault.label], _equal_to(dict(leaves(before))[fault.label])))
     return tuple(found)
+
+
+def _of_layouts(judged: Judged) -> Iterator[Expectation]:
+    """Yield nothing where the shapes depend on values."""
+    wrong = {fault.label for fault in judged.faults if fault.rule == "layout"}
+    with contextlib.suppress(CannotJudge):
+        replay = MetaReplay(without_values(judged.call), "")
+        for output in outputs_of(replay, replay.wide, as_declared=True):
+            if output.label in wrong and isinstance(due := replay.value(replay.wide, output.label), Tensor):
+                yield Expectation(output.label, None, _layout_test(replay, output, due))
+
+
+def _layout_test(replay: Replay, output: Output, expected: Tensor) -> Tests:
+    dtype = due_dtype(replay, output, expected)
+    return {"layout": {"shape": list(expected.shape), "dtype": dtype and short_name(dtype)}}
 
 
 def _tensors(value: Any) -> Any:
@@ -115,8 +141,7 @@ def _tests_as(replay: Replay, label: str, fault: OutputResult, got: Any, policy:
     if isinstance(got, Tensor) and not (got.shape == output.got.shape and same(got, output.got).all()):
         return {}
     if fault.rule == "layout":
-        dtype = due_dtype(replay, output, expected)
-        return {"layout": {"shape": list(expected.shape), "dtype": dtype and short_name(dtype)}}
+        return _layout_test(replay, output, expected)
     if fault.rule == ties.RULE and family(op) != "mode":
         return {"bounds": {"readings": [ties.index_bounds(replay, output)]}}
     if fault.rule == "exact" and not ties.in_any_order(replay):

@@ -34,7 +34,7 @@ def at_full_size(call: Call, expectations: tuple[Expectation, ...] = ()) -> Repr
             # It may have been worked out from all of the indices, as a mean's divisor is.
             require(not any(isinstance(each, Blank) and each.dtype == torch.int64 for each in outlined.values()))
     placed = (_placed(piece, expectation) for expectation in expectations)
-    return Reproduction(replace(call, arguments=arguments, pieces=(), outline={}), patches, tuple(placed))
+    return Reproduction(replace(call, arguments=arguments, result=None, pieces=(), outline={}), patches, tuple(placed))
 
 
 def on_its_own(call: Call) -> Call:
@@ -49,7 +49,9 @@ def on_its_own(call: Call) -> Call:
 
 
 def _placed(piece: Piece, expectation: Expectation) -> Expectation:
-    require(isinstance(expectation.recorded, Tensor) and "layout" not in expectation.tests)
+    if "layout" in expectation.tests:
+        return expectation  # it is about the whole output already
+    require(isinstance(expectation.recorded, Tensor))
     at = _places(piece, expectation.label, expectation.recorded.shape)
     return replace(expectation, label=piece.wholes[expectation.label].label, at=at)
 
