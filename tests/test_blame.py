@@ -226,6 +226,16 @@ def test_attention_may_skip_a_nan_that_its_mask_hides():
     assert_status(answered(op, [right], **given), Status.PASS)
 
 
+def test_a_mask_of_minus_infinity_excuses_no_nan_in_attentions_gradients():
+    query = torch.randn(1, 1, 6, 8, requires_grad=True)
+    with capturing() as calls:
+        mask = torch.full((6, 6), -math.inf).triu(1)
+        functional.scaled_dot_product_attention(query, query, query, mask).sum().backward()
+    call = calls.one("_scaled_dot_product_flash_attention_for_cpu_backward")
+    assert_status(call, Status.PASS)
+    assert_status(tampered(call, _with(math.nan, (0, 0, 1, 1)), 1), Status.ERROR)
+
+
 def test_either_branch_is_right_for_the_gradient_at_a_nan():
     call = call_of(torch.ops.aten.threshold_backward, torch.ones(3), torch.tensor([1.0, math.nan, -1.0]), 0)
     for value in (0.0, 1.0):

@@ -173,9 +173,7 @@ def _excuse(replay: Replay, output: Output, bound: Bound, reference: Tensor, err
         return f"explained by {switch}"
     got, right = widen(output.got), error <= allowed
     if works_in_tiles(replay.call.op) and (right | got.isnan()).all() and poisoned_inputs(replay):
-        return (
-            "its inputs are not finite, and a kernel that works in tiles has spread that to other samples of the batch"
-        )
+        return "its inputs are not finite, and a kernel that works in tiles may spread that further"
     for device_type, peer in bound.stock_results():
         peers_error = (peer - reference).abs()
         # The bound grows with the value, so it shrinks beside a peer that has lost most of that.

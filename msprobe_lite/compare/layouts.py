@@ -94,7 +94,10 @@ def due_dtype(replay: Replay, output: Output, expected: object) -> torch.dtype |
     if isinstance(native, Tensor):
         return native.dtype
     if not is_alike:
-        return narrowest if inputs else torch.float32
+        real = real_dtype(narrowest) if inputs else torch.float32
+        return torch.promote_types(real, torch.complex64) if expected.is_complex() else real
+    if replay.arguments.get("half_to_float"):
+        return torch.float32
     if output.label != output_label(0):
         is_too_narrow = real_dtype(got.dtype).itemsize < real_dtype(narrowest).itemsize
         return narrowest if is_too_narrow else _dtype_of_operand(replay, got.dtype)
@@ -120,9 +123,10 @@ def _names_a_dtype(replay: Replay) -> bool:
 
 
 def _dtype_of_operand(replay: Replay, got: torch.dtype) -> torch.dtype | None:
-    """A fused operator that we have a reference for returns one of its inputs' dtypes, unless it quantises or casts."""
+    """An operator returns one of its inputs' dtypes, unless it quantises or casts. A user's may do so unannounced."""
     first = next(iter(replay.dtypes), None)
-    if not replay.has_built_in_reference or first is None or _names_a_dtype(replay):
+    is_users = replay.has_reference and not replay.has_built_in_reference
+    if is_users or first is None or _names_a_dtype(replay):
         return None
     if real_dtype(got) in map(real_dtype, replay.dtypes):
         return None

@@ -15,9 +15,12 @@ from msprobe_lite.records.call import Snapshot
 
 
 def poisoned_inputs(replay: Replay) -> list[Tensor]:
-    """In a forward call, minus infinity alone is a mask and not an overflow."""
-    inputs = [widen(snapshot.values) for snapshot in replay.tensors.values() if not all_finite(snapshot.values)]
-    if replay.call.origin.phase == "backward":
+    """In a forward call and in attention, minus infinity alone is a mask and not an overflow."""
+    # What `out` held is overwritten, and a backend may pad `logsumexp` with infinities.
+    unread = {label for label in replay.written if label.startswith("out")} | {"logsumexp"}
+    read = (snapshot for label, snapshot in replay.tensors.items() if label not in unread)
+    inputs = [widen(snapshot.values) for snapshot in read if not all_finite(snapshot.values)]
+    if replay.call.origin.phase == "backward" and "attention" not in replay.call.op:
         return inputs
     return [tensor for tensor in inputs if tensor.is_complex() or not (tensor < math.inf).all()]
 
@@ -61,9 +64,10 @@ def _has_nan_operand(replay: Replay, got: Tensor) -> Tensor:
 
 def _within_reach(replay: Replay, output: Output, due: Tensor) -> Tensor:
     """A kernel that works in tiles multiplies a NaN by zeros of its own, but keeps the samples of a batch apart."""
-    has_batch_first = namespace(replay.call.op) == "aten" and output.label == output_label(0) and due.dim() > 2
-    if not has_batch_first or "rnn" in replay.call.op:
-        return due.new_ones((), dtype=torch.bool)
+    op = replay.call.op
+    has_batch_first = "attention" in op or (output.label == output_label(0) and "rnn" not in op)
+    if not has_batch_first or namespace(op) != "aten" or due.dim() < 3:
+        return ~due.isfinite().all()
     return ~due.isfinite().flatten(1).all(1).view(-1, *[1] * (due.dim() - 1))
 
 
