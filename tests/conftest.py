@@ -29,7 +29,7 @@ NEEDS_TORCH = {
     "found_in_the_first_step[F09]": "2.3",  # fp16 autocast on a CPU
     "found_in_the_first_step[F16]": "2.3",  # the faulty operator
     "found_in_the_first_step[F21]": "2.3",  # gloo's reduce-scatter
-    "test_no_tensor_of_the_users_outlives_its_use": "2.3",  # a weak reference to a storage crashes torch 2.1
+    "test_no_tensor_of_the_users_outlives_its_use": "2.13",  # weak references to storages, under two modes
     "test_tensors_without_data_are_passed_over": "2.2",  # FakeTensorMode beneath other modes
     "test_higher_order_operators_and_function_transforms_run": "2.3",  # torch.cond
     "test_our_handler_is_not_compiled_between_two_graphs": "2.10",  # torch._dynamo.disable of a builtin

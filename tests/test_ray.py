@@ -301,4 +301,4 @@ def test_the_hook_checks_every_kind_of_worker_in_one_run(head, ray_server):
 
 
 def links_of(server):
-    return psutil.Process(server.process.pid).net_connections("tcp")
+    return [link for link in psutil.net_connections("tcp") if link.pid == server.process.pid]
