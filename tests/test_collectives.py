@@ -133,6 +133,11 @@ def test_memory_order_taken_for_logical_order_is_blamed(ranks):
     assert wrong == [["C10d._reduce_scatter_base_"]] * 2 + [["C10d.allreduce_", "C10d._reduce_scatter_base_"]]
 
 
+def test_a_step_that_one_rank_watches_alone_is_a_gap_only_if_no_collective_is_judged(ranks):
+    assert [status for _, status, _ in ranks[0]["more steps"]["findings"]] == ["SKIP"]
+    assert (column(ranks, "more steps", "ok"), ranks[0]["other steps"]["ok"]) == ([True] * 3, False)
+
+
 def test_a_share_whose_peers_never_come_is_a_skip(ranks):
     ((_, status, message),) = ranks[0]["other steps"]["findings"]
     assert (status, message) == ("SKIP", "it needs all its members, and rank 1 and 1 more did not send it")

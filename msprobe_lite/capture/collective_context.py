@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import dropwhile
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -98,10 +99,7 @@ def _members_of_every_group() -> tuple[int, ...]:
 
 
 def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    return (frame for frame, _ in walk_stack(sys._getframe(1)))
 
 
 def _module_of(frame: FrameType) -> str:

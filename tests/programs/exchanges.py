@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import msprobe_lite as msprobe
 from msprobe_lite.records.call import tensors_in
+from msprobe_lite.session.attaching import current_session
 from msprobe_lite.testing import FAULTS, inject
 
 dist.init_process_group("gloo")
@@ -90,6 +91,12 @@ class LosingAnElement(TorchDispatchMode):
         return result
 
 
+def another_size_in_step_1():
+    dist.all_reduce(torch.ones(3))
+    current_session().step()
+    dist.all_reduce(torch.ones(40))
+
+
 def refused():
     """Returns whether the caller got the backend's error. No gloo reduces floats bitwise."""
     try:
@@ -131,6 +138,7 @@ def session_of(work, fault=None, **options):
     findings = [(each.operator, each.status, each.message) for each in summary.findings]
     return {
         "checked": summary.checked,
+        "ok": summary.ok,
         "errors": summary.errors,
         "findings": findings,
         "faults": summary.tally.capture_faults,
@@ -148,6 +156,7 @@ found = {
     "ddp": session_of(data_parallel, sample="all"),
     "ddp, unwatched": data_parallel(),
     "ddp, faulty": session_of(data_parallel, inject("F21")),
+    "more steps": session_of(another_size_in_step_1, steps=[0] if RANK else [0, 1]),
     "other steps": session_of(lambda: dist.all_reduce(torch.ones(3)), steps=RANK),
 }
 if GLOO_HAS_FLAT_FORMS:
