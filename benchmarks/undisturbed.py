@@ -2,8 +2,9 @@
 
 python benchmarks/undisturbed.py --device cuda
 
-Each sample runs forward and backward, out of place and in place. The bits, strides, versions, exceptions, warnings and
-generator state must be the same. A sample that does not repeat itself without watching is compared without its bits.
+Each sample runs forward and backward, out of place and in place, and also under autocast and `inference_mode`. Bits,
+strides, versions, exceptions, warnings and generator state must be the same. A result that does not repeat itself
+without watching is left out.
 
 Under any dispatch mode, torch takes other formulas for some gradients. A gradient that differs exactly as it does under
 a mode that does nothing is listed as torch's own doing, and does not fail the run.
@@ -12,12 +13,13 @@ a mode that does nothing is listed as torch's own doing, and does not fail the r
 import argparse
 import contextlib
 import itertools
+import logging
 import multiprocessing
 import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -29,8 +31,11 @@ from msprobe_lite.capture.watcher import Watcher
 
 # With so few bytes for a step, even these small calls are cut and screened.
 WAYS = {"all": Selection(everything=True), "auto": Selection(), "sliced": Selection(step_bytes=1 << 17)}
+# Whether autocast and `inference_mode` are on.
+SETTINGS = {"plain": (False, False), "autocast": (True, False), "inference": (False, True), "both": (True, True)}
 # Their results are uninitialised memory, or they compile kernels of their own.
 NOT_OPERATORS = ("empty", "new_empty", "jiterator", "resize_")
+REPEATS = 20
 TORCHS_OWN = {f"{what} of gradient, as under any mode" for what in ("bits", "layout", "version")}
 
 
@@ -88,20 +93,23 @@ def copied(value):
 def describe(label, value):
     if not isinstance(value, torch.Tensor):
         return {f"bits of {label}": repr(value)}
-    dense = value.detach().to_dense().resolve_conj().resolve_neg().cpu()
+    with torch.inference_mode():
+        dense = value.detach().to_dense().resolve_conj().resolve_neg().cpu()
     flat = torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.reshape(-1))
     strides = (value.stride(), value.storage_offset()) if value.layout == torch.strided else value.layout
     return {
         f"bits of {label}": flat.view(torch.uint8).numpy().tobytes(),
         f"layout of {label}": (value.dtype, value.shape, strides, value.is_conj(), value.is_neg()),
-        f"version of {label}": value._version,
+        f"version of {label}": None if value.is_inference() else value._version,
         f"requires_grad of {label}": value.requires_grad,
     }
 
 
-def observe(function, sample, in_place, context):
+def observe(function, sample, in_place, device, setting, context):
     """Returns all that a program could notice of one call and its backward pass."""
     given = tree_map(copied, (sample.input, sample.args, sample.kwargs))
+    if setting == "inference":  # some composites choose their kernels by `requires_grad`
+        given = tree_map(lambda value: value.detach() if torch.is_tensor(value) else value, given)
     leaves = [tensor for tensor in tensors_in(given) if tensor.requires_grad]
     first = (
         tree_map(lambda value: value.clone() if torch.is_tensor(value) else value, given[0]) if in_place else given[0]
@@ -111,8 +119,11 @@ def observe(function, sample, in_place, context):
     with warnings.catch_warnings(record=True) as caught, context:
         warnings.simplefilter("always")
         try:
-            outputs = tree_flatten(function(first, *given[1], **given[2]))[0]
-            if roots := [output for output in tensors_in(outputs) if output.requires_grad]:
+            autocasts, infers = SETTINGS[setting]
+            block = torch.inference_mode() if infers else contextlib.nullcontext()
+            with torch.autocast(device, torch.bfloat16, enabled=autocasts), block:
+                outputs = tree_flatten(function(first, *given[1], **given[2]))[0]
+            if roots := [output for output in tensors_in(outputs) if output.requires_grad and not infers]:
                 torch.autograd.backward(roots, [torch.randn_like(root.detach()) for root in roots])
         except Exception as error:
             seen["exception"] = (type(error), str(error).partition("\n")[0])
@@ -140,31 +151,42 @@ def samples_of(info, device, dtype, count):
     return chosen
 
 
-def differences(info, device="cpu", dtypes=(torch.float32,), count=1, ways=tuple(WAYS)):
+def differences_in(run, way):
+    """`run(context)` observes one call. Other bits count only if the call repeats itself and they keep differing."""
+    run(contextlib.nullcontext())  # this uses up the warnings that torch gives only once
+    bare, faults = run(contextlib.nullcontext()), []
+    watched = run(watching(WAYS[way], faults))
+    keys = differing(bare, watched)
+    for _ in range(REPEATS if any(key.startswith("bits") for key in keys) else 0):
+        unsteady = differing(bare, run(contextlib.nullcontext()))
+        again = differing(bare, run(watching(WAYS[way], faults)))
+        keys = {key for key in keys if key in again and key not in unsteady}
+    idle = run(Idle()) if keys else {}
+    is_torchs = {key: "gradient" in key and idle.get(key) == watched.get(key) for key in keys}
+    found = {key.rstrip(" 0123456789") + ", as under any mode" * is_torchs[key] for key in keys}
+    return found | ({"a fault of ours"} if any(faults) else set())
+
+
+def differences(info, device="cpu", dtypes=(torch.float32,), count=1, ways=tuple(WAYS), settings=tuple(SETTINGS)):
     """Returns the number of comparisons, and what differed in them."""
     compared, found = 0, set()
     for dtype in (dtype for dtype in dtypes if info.supports_dtype(dtype, device)):
         torch.manual_seed(0)
         for sample in samples_of(info, device, dtype, count):
             in_place_too = info.inplace_variant is not None and not sample.broadcasts_input
-            for function, in_place in [(info.op, False), *[(info.inplace_variant, True)] * in_place_too]:
-                # The first run uses up the warnings that torch gives only once.
-                first, bare = (observe(function, sample, in_place, contextlib.nullcontext()) for _ in range(2))
-                repeats = not differing(first, bare) - {"warnings"}
-                idle = observe(function, sample, in_place, Idle())
-                for way in ways:
-                    faults = []
-                    watched = observe(function, sample, in_place, watching(WAYS[way], faults))
-                    for key in (key for key in differing(bare, watched) if repeats or not key.startswith("bits")):
-                        is_torchs = "gradient" in key and idle.get(key) == watched.get(key)
-                        found.add(key.rstrip(" 0123456789") + ", as under any mode" * is_torchs)
-                    found |= {"a fault of ours"} if any(faults) else set()
+            forms = [(info.op, False), *[(info.inplace_variant, True)] * in_place_too]
+            for (function, in_place), setting in itertools.product(forms, settings):
+                run = partial(observe, function, sample, in_place, device, setting)
+                for way in ways if setting == "plain" else ways[-1:]:
+                    kinds = differences_in(run, way)
+                    found |= {kind if kind in TORCHS_OWN else f"{kind} ({setting})" for kind in kinds}
                     compared += 1
     return compared, found
 
 
 def trial(position, options):
     torch.set_num_threads(1)
+    logging.getLogger("msprobe_lite.capture.non_finite_steps").disabled = True  # many samples give a NaN
     info, dtypes = database()[position], [getattr(torch, name) for name in options.dtypes]
     if options.only and info.name not in options.only:
         return "", 0, set()

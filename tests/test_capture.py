@@ -108,12 +108,12 @@ def test_a_write_that_the_schema_hides_is_recorded():
     assert set(calls.one("native_batch_norm").changed) == {"running_mean", "running_var"}
 
 
-def test_composites_arrive_whole_under_inference_mode():
+def test_composites_are_seen_as_their_kernels_under_inference_mode():
     model, x = Net().eval(), torch.randn(5, 4)
     with capturing(model) as calls, torch.inference_mode():
         model(x).to(torch.float16)
-    assert [call.origin.module for call in calls.named("linear")] == ["stem", "block.up", "block.down"]
-    assert calls.named("layer_norm") and calls.named("to")
+    assert [call.origin.module for call in calls.named("addmm")] == ["stem", "block.up", "block.down"]
+    assert calls.named("native_layer_norm") and calls.named("_to_copy")
     assert calls.not_passing() == []
 
 

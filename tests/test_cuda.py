@@ -175,7 +175,7 @@ def test_a_whole_step_can_be_captured_while_copies_are_on_their_way():
         graph.replay()
     assert not torch.equal(model.weight, before)
     assert (calls.tally.unseen, calls.tally.capture_faults, calls.tally.dropped) == (("graph replays",), 0, 0)
-    assert calls.not_passing() == []
+    assert [found[:2] for found in calls.not_passing()] == [("unseen.graph_replay.default", "SKIP")]
 
 
 def test_nccls_collectives_are_read_only_once_they_are_done():

@@ -40,6 +40,29 @@ def test_opinfo_samples_are_the_same_with_and_without_watching(monkeypatch, part
     assert {name: kinds for name, kinds in found.items() if kinds - benchmark.TORCHS_OWN} == {}
 
 
+UNDER_AUTOCAST = {
+    "lstm": lambda x: nn.LSTM(8, 8)(x)[0],
+    "gru": lambda x: nn.GRU(8, 8)(x)[0],
+    "bilinear": lambda x: nn.Bilinear(8, 8, 4)(x, x),
+    "pinv": torch.linalg.pinv,
+    "nuclear norm": lambda x: torch.linalg.matrix_norm(x, "nuc"),
+}
+
+
+@pytest.mark.parametrize("name", UNDER_AUTOCAST)
+@pytest.mark.parametrize("block", [torch.enable_grad, torch.inference_mode])
+def test_autocast_still_reaches_the_calls_inside_an_operator(name, block):
+    def compute():
+        torch.manual_seed(0)
+        with block(), torch.autocast("cpu", torch.bfloat16):
+            return UNDER_AUTOCAST[name](torch.randn(8, 8, requires_grad=True))
+
+    with capturing() as calls:
+        got = compute()
+    torch.testing.assert_close(got, compute(), rtol=0, atol=0)
+    assert [found for found in calls.not_passing() if found[1] != "SKIP"] == []
+
+
 WRITES = {
     "foreach": lambda x: torch._foreach_mul_([x], 2.0),
     "foreach of lists": lambda x: torch._foreach_addcdiv_([x], [torch.ones(3)], [torch.ones(3)]),

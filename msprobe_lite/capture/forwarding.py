@@ -4,8 +4,10 @@ Torch turns off every dispatch key above Python while a mode's handler runs. The
 already, but the calls that its kernel makes have not.
 """
 
+import threading
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,47 +25,90 @@ _AUTOCASTS = ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 _AUTOGRADS = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1", "CompositeImplicitAutograd")
 
 
-def forward(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    wanted = (*_LAZY_VIEWS, _Key.ADInplaceOrView) if bumps_versions_inside(op) else _LAZY_VIEWS
-    if op.namespace != "aten":
-        wanted = (*wanted, *_keys_of_foreign_kernel(op))
-    keys = [key for key in wanted if _is_excluded(key)]
-    for key in keys:
-        _set_excluded(key, False)
+# Stock kernels that call a matrix product themselves, each with the operator that users call to reach it.
+_PRODUCTS_INSIDE = {"_trilinear": "bilinear", "linalg_pinv": "linalg_pinv", "_foreach_mm": "_foreach_mm"}
+# They make their views with torch calls, and have no ADInplaceOrView kernel of their own.
+_VIEWS_INSIDE = ("unsafe_split", "unsafe_split_with_sizes")
+
+
+class _Outer(threading.local):
+    """The autocast keys that are still on inside the composite that this thread is running, if it is running one."""
+
+    keys: list[Any] | None = None
+
+
+_outer = _Outer()
+
+
+def forward(
+    op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any], kernel: Callable[..., Any] | None = None
+) -> Any:
+    """Calls the operator, or its composite `kernel` in its place."""
+    needs = _needs_of(op)
+    autocasts = autocasts_inside(op) if needs.autocasts else []
+    is_inference = torch.is_inference_mode_enabled()
+    wanted = [*_LAZY_VIEWS, *autocasts]
+    if needs.version_bumps or (needs.views and is_inference):
+        wanted.append(_Key.ADInplaceOrView)
+    if needs.autograd and torch.is_grad_enabled() and not is_inference:
+        wanted += _RECORDING
+    keys, outer_keys = [key for key in wanted if _is_excluded(key)], _outer.keys
     try:
-        return op(*args, **kwargs)
+        for key in keys:
+            _set_excluded(key, False)
+        if kernel is None:
+            return op(*args, **kwargs)
+        _outer.keys = autocasts
+        return kernel(*args, **kwargs)
     finally:
+        _outer.keys = outer_keys
         for key in keys:
             _set_excluded(key, True)
 
 
-@cache
-def bumps_versions_inside(op: Overload) -> bool:
-    """Returns whether the kernel's own in-place calls are what raises the `_version` of the tensors that it writes.
-
-    That is so for the `_foreach_` operators. Autograd needs the version to refuse a saved tensor that has changed.
-    """
-    if not torch._C._dispatch_has_kernel(op.name()) or (op.namespace == "aten" and op._schema.returns):
-        return False
-    return not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
+def needs_keys(op: Overload) -> bool:
+    """Returns False if the operator runs the same without `forward`, for real tensors that are no lazy views."""
+    return any(_needs_of(op))
 
 
-def _keys_of_foreign_kernel(op: Overload) -> list[Any]:
-    """A kernel made of torch calls counts on them to autocast, and to record the graph if it has no derivative."""
-    has_derivative, autocasts = _registrations(op)
+def autocasts_inside(op: Overload) -> list[Any]:
+    """Returns the keys of the autocasts that apply to the kernel's own torch calls. Only a handler may ask."""
+    keys = _needs_of(op).autocasts
+    if _outer.keys is not None or not keys:
+        return [key for key in keys if key in (_outer.keys or ())]
     with torch.overrides.enable_reentrant_dispatch():  # type: ignore[no-untyped-call,unused-ignore]
-        keys = [key for key in autocasts if not _is_excluded(key)]
-    if not has_derivative and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        keys += _RECORDING
-    return keys
+        return [key for key in keys if not _is_excluded(key)]
+
+
+class _Needs(NamedTuple):
+    """What the calls inside a kernel need switched on."""
+
+    # Its in-place calls are what raises the `_version` of the tensors that it writes, as in the `_foreach_` operators.
+    version_bumps: bool = False
+    views: bool = False
+    # It has no derivative of its own, so its calls record the graph.
+    autograd: bool = False
+    # The keys for which it has no autocast rule of its own.
+    autocasts: tuple[Any, ...] = ()
 
 
 @cache
-def _registrations(op: Overload) -> tuple[bool, list[Any]]:
-    def has_kernel(key: str) -> bool:
-        return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
-
+def _needs_of(op: Overload) -> _Needs:
     if not torch._C._dispatch_has_kernel(op.name()):
-        return True, []
-    autocasts = [getattr(_Key, key) for key in _AUTOCASTS if hasattr(_Key, key) and not has_kernel(key)]
-    return any(map(has_kernel, _AUTOGRADS)), autocasts
+        return _Needs()
+    name = op.overloadpacket.__name__ if op.namespace == "aten" else ""
+    is_made_of_calls = not name or has_kernel(op, "CompositeImplicitAutograd")
+    caller = getattr(torch.ops.aten, _PRODUCTS_INSIDE[name]).default if name in _PRODUCTS_INSIDE else op
+    known = _AUTOCASTS if is_made_of_calls or name in _PRODUCTS_INSIDE else ()
+    return _Needs(
+        version_bumps=(is_made_of_calls or not op._schema.returns) and not has_kernel(op, "ADInplaceOrView"),
+        views=name in _VIEWS_INSIDE,
+        autograd=not name and not any(has_kernel(op, key) for key in _AUTOGRADS),
+        autocasts=tuple(getattr(_Key, key) for key in known if hasattr(_Key, key) and not has_kernel(caller, key)),
+    )
+
+
+@cache
+def has_kernel(op: Overload, key: str) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from msprobe_lite.capture import devices
-from msprobe_lite.capture.forwarding import bumps_versions_inside
+from msprobe_lite.capture.forwarding import has_kernel, needs_keys
 from msprobe_lite.capture.sampling import Signature
 from msprobe_lite.operators.collectives import COLLECTIVES
 from msprobe_lite.operators.kinds import CASTS
@@ -48,6 +48,8 @@ class Profile:
         undeclared = () if "backward" in self.name else _WRITTEN_UNDECLARED.intersection(self.argument_names)
         self.written = written_arguments(op).union(undeclared)
         self.only_written = {"out"} if self.is_stock else set()
+        self.needs_keys = needs_keys(op)
+        self.is_composite = has_kernel(op, "CompositeImplicitAutograd")
         self.returns_nothing = not op._schema.returns
         self.collective, self.is_wait = COLLECTIVES.get(family(self.name)), family(self.name).endswith("::wait_tensor")
         self.leaves_values_alone = bool(self.nothing_to_check) and family(self.name) not in _READ_ON_THE_HOST
@@ -88,8 +90,8 @@ class Traits:
         is_plain, unscreened = False, None
         if profile is not None and has_data and ordinary:
             real = not any(tensor.is_complex() for tensor in tensors)
-            needs_keys = bumps_versions_inside(profile.op) or any(word in profile.name for word in _SPECTRAL)
-            is_plain = profile.is_stock and real and not needs_keys
+            is_special = profile.needs_keys or any(word in profile.name for word in _SPECTRAL)
+            is_plain = profile.is_stock and real and not is_special
             if not profile.communicates:
                 unscreened = unscreened_outputs(profile.name, with_defaults(profile.op, arguments))
         question = devices.capture_question(device) if has_data else None

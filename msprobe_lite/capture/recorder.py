@@ -20,7 +20,7 @@ from msprobe_lite.capture.collectives import Collectives
 from msprobe_lite.capture.courier import Courier
 from msprobe_lite.capture.draws import Draws
 from msprobe_lite.capture.filtering import CallFilter
-from msprobe_lite.capture.forwarding import forward
+from msprobe_lite.capture.forwarding import autocasts_inside, forward
 from msprobe_lite.capture.gradient_check import GradientCheck
 from msprobe_lite.capture.ledger import Ledger, Sink
 from msprobe_lite.capture.modules import Modules
@@ -125,7 +125,7 @@ class Recorder:
                 if _is_grad_enabled():
                     self.places.note(self.places.phase(self._steps.is_updating), profile.name)
                 self.ledger.passed_over[profile.nothing_to_check] += 1
-                is_plain = profile.is_stock
+                is_plain = profile.is_stock and not profile.needs_keys
             else:
                 phase = self.places.phase(self._steps.is_updating)
                 values = (*args, *kwargs, *kwargs.values()) if kwargs else args
@@ -323,6 +323,8 @@ class Recorder:
             call = replace(call, device=devices.describe(traits.device))
             if profile.communicates:
                 raise Unrecordable("it communicates with other ranks, in a way that is not checked")
+            if profile.is_stock and autocasts_inside(profile.op) and not profile.is_composite:
+                raise Unrecordable("autocast lowers the precision of the calls inside it, which a replay cannot repeat")
             if self._is_swapped(profile, args, kwargs):
                 raise Unrecordable("one of its tensors lies in swapped memory, which cannot be copied safely")
             arguments = profile.named(args, kwargs)

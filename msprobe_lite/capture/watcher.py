@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from msprobe_lite.capture import compiler, training_hooks
+from msprobe_lite.capture import compiler, composites, training_hooks
 from msprobe_lite.capture.compiler import is_compiling, never_compiled
 from msprobe_lite.capture.forwarding import forward
 from msprobe_lite.capture.ledger import Sink
@@ -38,6 +38,7 @@ from msprobe_lite.util import interrupts
 log = logging.getLogger(__name__)
 
 _OVERLOAD = torch._ops.OpOverload
+_is_inference_mode_enabled = torch.is_inference_mode_enabled
 # Of a step that shows no backward pass, so many forwards are watched whatever they cost.
 _WATCHED_FORWARDS = 4
 # More than any call costs us that is not taken.
@@ -190,6 +191,8 @@ class Watcher:
             return NotImplemented
         if not self._watching:
             return forward(op, args, kwargs)
+        if _is_inference_mode_enabled() and composites.is_composite(op, args, kwargs):
+            return composites.run_in_parts(self._mode, op, args, kwargs)
         if self._values.timeline is not None:
             self._values.see(op, args, kwargs)
         if self._recorder.sampler.overdue:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from msprobe_lite.operators.names import family
+from msprobe_lite.operators.names import family, is_foreach
 from msprobe_lite.util import interrupts
 
 
@@ -60,6 +60,8 @@ _PRODUCTS: dict[str, Callable[[Arguments], list[Factors]]] = {
 
 def factors_of(op: str, arguments: Arguments) -> list[Factors]:
     """By output. Empty for anything but a product of real matrices, or of batches of them."""
+    if is_foreach(op):
+        return []
     try:
         found = _PRODUCTS[family(op)](arguments)
     except (KeyError, RuntimeError, IndexError) as error:
