@@ -44,7 +44,7 @@ UNDER_AUTOCAST = {
     "lstm": lambda x: nn.LSTM(8, 8)(x)[0],
     "gru": lambda x: nn.GRU(8, 8)(x)[0],
     "bilinear": lambda x: nn.Bilinear(8, 8, 4)(x, x),
-    "pinv": torch.linalg.pinv,
+    "pinverse": torch.pinverse,
     "nuclear norm": lambda x: torch.linalg.matrix_norm(x, "nuc"),
 }
 

@@ -25,8 +25,9 @@ _AUTOCASTS = ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 _AUTOGRADS = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1", "CompositeImplicitAutograd")
 
 
-# Stock kernels that call a matrix product themselves, each with the operator that users call to reach it.
-_PRODUCTS_INSIDE = {"_trilinear": "bilinear", "linalg_pinv": "linalg_pinv", "_foreach_mm": "_foreach_mm"}
+# Stock kernels that call a matrix product themselves, each with an operator that calls them in turn.
+# If that one has an autocast rule, autocast is off inside it. A handler cannot tell who called, so it then stays off.
+_PRODUCTS_INSIDE = {"_trilinear": "bilinear", "linalg_pinv": "pinverse", "_foreach_mm": "_foreach_mm"}
 # They make their views with torch calls, and have no ADInplaceOrView kernel of their own.
 _VIEWS_INSIDE = ("unsafe_split", "unsafe_split_with_sizes")
 
