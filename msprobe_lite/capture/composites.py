@@ -15,8 +15,8 @@ from msprobe_lite.operators.schemas import Overload, why_nothing_to_check
 from msprobe_lite.records.call import tensors_in
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# Under a dispatch mode, these also compute singular vectors or eigenvectors, which moves the last bits of the result.
-_KEPT_WHOLE = ("linalg_", "nuclear_norm")
+# Under a dispatch mode these choose other kernels, which moves the last bits of the result.
+_KEPT_WHOLE = ("matmul.", "linalg_", "nuclear_norm")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 

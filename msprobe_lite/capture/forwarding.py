@@ -25,9 +25,11 @@ _AUTOCASTS = ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 _AUTOGRADS = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1", "CompositeImplicitAutograd")
 
 
-# Stock kernels that call a matrix product themselves, each with an operator that calls them in turn.
-# If that one has an autocast rule, autocast is off inside it. A handler cannot tell who called, so it then stays off.
-_PRODUCTS_INSIDE = {"_trilinear": "bilinear", "linalg_pinv": "pinverse", "_foreach_mm": "_foreach_mm"}
+# Stock kernels that make calls to which autocast applies. Some have an operator that calls them in turn. If that one
+# has an autocast rule, autocast is off inside it. A handler cannot tell who called, so autocast then stays off.
+_AUTOCAST_INSIDE = {"_trilinear": "bilinear", "linalg_pinv": "pinverse"} | dict.fromkeys(
+    ("_foreach_mm", "ldexp", "ldexp_", "linalg_matrix_exp", "mvlgamma", "mvlgamma_", "trace"), ""
+)
 # They make their views with torch calls, and have no ADInplaceOrView kernel of their own.
 _VIEWS_INSIDE = ("unsafe_split", "unsafe_split_with_sizes")
 
@@ -99,8 +101,8 @@ def _needs_of(op: Overload) -> _Needs:
         return _Needs()
     name = op.overloadpacket.__name__ if op.namespace == "aten" else ""
     is_made_of_calls = not name or has_kernel(op, "CompositeImplicitAutograd")
-    caller = getattr(torch.ops.aten, _PRODUCTS_INSIDE[name]).default if name in _PRODUCTS_INSIDE else op
-    known = _AUTOCASTS if is_made_of_calls or name in _PRODUCTS_INSIDE else ()
+    caller = getattr(torch.ops.aten, outer).default if (outer := _AUTOCAST_INSIDE.get(name)) else op
+    known = _AUTOCASTS if is_made_of_calls or name in _AUTOCAST_INSIDE else ()
     return _Needs(
         version_bumps=(is_made_of_calls or not op._schema.returns) and not has_kernel(op, "ADInplaceOrView"),
         views=name in _VIEWS_INSIDE,
