@@ -24,6 +24,8 @@ LIBRARY = torch.library.Library("undisturbed", "DEF")
 LIBRARY.define("double_(Tensor(a!) x) -> ()")
 LIBRARY.impl("double_", lambda x: x.mul_(2) is None or None, "CPU")
 
+# docs/watching.md lists it: under the CPU's autocast, a watched `linalg.pinv` stays in fp32.
+KNOWN = {"linalg.pinv": {"layout of output (autocast)", "layout of output (both)"}}
 SAMPLING = pytest.mark.parametrize("everything", [True, False], ids=["all", "auto"])
 
 
@@ -37,7 +39,8 @@ def test_opinfo_samples_are_the_same_with_and_without_watching(monkeypatch, part
         count, found[info.name] = benchmark.differences(info, ways=("sliced",))
         compared += count
     assert compared > 40
-    assert {name: kinds for name, kinds in found.items() if kinds - benchmark.TORCHS_OWN} == {}
+    differences = {name: own for name, kinds in found.items() if (own := kinds - benchmark.TORCHS_OWN)}
+    assert differences == {name: KNOWN[name] for name in differences.keys() & KNOWN}
 
 
 UNDER_AUTOCAST = {
