@@ -32,7 +32,7 @@ NEEDS_TORCH = {
     "test_no_tensor_of_the_users_outlives_its_use": "2.13",  # weak references to storages, under two modes
     "test_tensors_without_data_are_passed_over": "2.2",  # FakeTensorMode beneath other modes
     "test_higher_order_operators_and_function_transforms_run": "2.3",  # torch.cond
-    "test_our_handler_is_not_compiled_between_two_graphs": "2.10",  # torch._dynamo.disable of a builtin
+    "test_an_evaluation_under_inference_mode_is_watched": "2.5",  # `.data` of an inference tensor, under a mode
 }
 
 

@@ -144,6 +144,14 @@ def test_a_thread_that_was_started_before_attach_is_a_gap(server):
     assert open_names(summary) == ["Unseen.thread"]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_is_clean(server):
+    model = torch.jit.script(small_model())
+    with msprobe.attach(model, **server.options) as session:
+        train(model)
+    assert (session.summary.gaps, session.summary.tally.steps_with_values) == ((), 1)
+
+
 def test_a_thread_that_only_prepares_batches_is_no_gap(server):
     def prepare():
         rows = torch.randn(8, 8)[torch.randperm(8)]

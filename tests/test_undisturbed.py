@@ -44,11 +44,11 @@ def test_opinfo_samples_are_the_same_with_and_without_watching(monkeypatch, part
 
 
 UNDER_AUTOCAST = {
-    "lstm": lambda x: nn.LSTM(8, 8)(x)[0],
-    "gru": lambda x: nn.GRU(8, 8)(x)[0],
-    "bilinear": lambda x: nn.Bilinear(8, 8, 4)(x, x),
-    "pinverse": torch.pinverse,
-    "nuclear norm": lambda x: torch.linalg.matrix_norm(x, "nuc"),
+    "lstm": lambda: nn.LSTM(8, 8),
+    "gru": lambda: nn.GRU(8, 8),
+    "bilinear": lambda: functools.partial(nn.Bilinear(8, 8, 4), torch.ones(8, 8)),
+    "pinverse": lambda: torch.pinverse,
+    "nuclear norm": lambda: functools.partial(torch.linalg.matrix_norm, ord="nuc"),
 }
 
 
@@ -57,8 +57,9 @@ UNDER_AUTOCAST = {
 def test_autocast_still_reaches_the_calls_inside_an_operator(name, block):
     def compute():
         torch.manual_seed(0)
+        function, x = UNDER_AUTOCAST[name](), torch.randn(8, 8, requires_grad=True)
         with block(), torch.autocast("cpu", torch.bfloat16):
-            return UNDER_AUTOCAST[name](torch.randn(8, 8, requires_grad=True))
+            return function(x)
 
     with capturing() as calls:
         got = compute()

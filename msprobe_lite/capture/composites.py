@@ -17,6 +17,7 @@ from msprobe_lite.records.call import tensors_in
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Under a dispatch mode these choose other kernels, which moves the last bits of the result.
 _KEPT_WHOLE = ("matmul.", "linalg_", "nuclear_norm")
+_BACKEND_KEYS = {"cpu": "CPU", "cuda": "CUDA", "npu": "PrivateUse1"}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -29,8 +30,8 @@ def is_composite(op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     tensors = tensors_in([args, kwargs])
     if any(type(each) not in _PLAIN_TYPES or _has_own_kernels(each) for each in tensors):
         return False
-    backend = torch._C._dispatch_key_for_device(device_of(tensors, kwargs.get("device")).type)
-    return not has_kernel(op, backend)
+    backend = _BACKEND_KEYS.get(device_of(tensors, kwargs.get("device")).type)
+    return backend is not None and not has_kernel(op, backend)
 
 
 def run_in_parts(mode: Any, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -45,6 +45,11 @@ _WATCHED_FORWARDS = 4
 _MOST_SECONDS_A_CALL = 300e-6
 
 
+def _may_join_in_inference() -> bool:
+    """In an old torch, `.data` of an inference tensor raises under any dispatch mode."""
+    return _is_inference_mode_enabled() and torch.__version__ >= "2.5"
+
+
 def _remove(hooks: list[Any]) -> None:
     while hooks:
         hooks.pop().remove()
@@ -247,7 +252,7 @@ class Watcher:
                 _remove(self._module_hooks)
         elif outermost:
             self._settle()
-        if outermost and self._watching and not self._mode.on_stack and torch.is_inference_mode_enabled():
+        if outermost and self._watching and not self._mode.on_stack and _may_join_in_inference():
             # The end of that block would switch our mode off, so the mode stays only for this forward.
             self._mode.join(even_in_inference=True)
             self._joined_for = id(module) if self._mode.on_stack else None

@@ -54,7 +54,9 @@ class _Weight(NamedTuple):
 
     def tensor(self) -> Tensor | None:
         module = self.module()
-        return None if module is None else module._parameters.get(self.name, module._buffers.get(self.name))
+        # A scripted module's tables have no `get`.
+        tables = () if module is None else (module._parameters, module._buffers)
+        return next((table[self.name] for table in tables if self.name in table), None)
 
 
 @dataclass(slots=True)
