@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 
 import torch
 from harness import DAMAGES, body_of, capturing, damaged, save_bodies, share, start_worker, verdicts
@@ -21,7 +22,7 @@ CHECKERS = ("ours", "assert_close", "upstream")
 
 def calls_of_a_step(name, precision, device, seed, step_bytes):
     """The third step, when the optimizer has state and the weights have moved."""
-    from zoo import OPTIMIZERS, build
+    from zoo import OPTIMIZERS, build, train_step
 
     torch.manual_seed(seed)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
@@ -32,16 +33,8 @@ def calls_of_a_step(name, precision, device, seed, step_bytes):
     choice = sum(name.encode()) + PRECISIONS.index(precision) + seed
     optimizer = OPTIMIZERS[choice % len(OPTIMIZERS)](model.parameters())
     scaler = torch.amp.GradScaler(device, init_scale=256, enabled=precision == "fp16")
-
-    def step():
-        optimizer.zero_grad()
-        with torch.autocast(device, AUTOCASTS.get(precision), enabled=precision in AUTOCASTS):
-            loss = model(**batch)["loss"]
-        scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        scaler.step(optimizer)
-        scaler.update()
+    autocast = torch.autocast(device, AUTOCASTS.get(precision), enabled=precision in AUTOCASTS)
+    step = partial(train_step, model, batch, optimizer, scaler, autocast)
 
     step()
     step()

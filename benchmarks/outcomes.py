@@ -23,7 +23,7 @@ STEPS = 12
 
 
 def trial(name, precision, device, link):
-    from zoo import OPTIMIZERS, build
+    from zoo import OPTIMIZERS, build, train_step
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -37,14 +37,7 @@ def trial(name, precision, device, link):
     run = f"{name} {precision}"
     with contextlib.redirect_stderr(io.StringIO()), msprobe.attach(model, run=run, **link) as session:
         for _ in range(STEPS):
-            optimizer.zero_grad()
-            with autocast:
-                loss = model(**batch)["loss"]
-            scaler.scale(loss).backward()
-            scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            scaler.step(optimizer)
-            scaler.update()
+            train_step(model, batch, optimizer, scaler, autocast)
         with torch.inference_mode(), autocast:
             model.eval()(**batch)
     return run, session.summary

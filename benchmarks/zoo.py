@@ -152,6 +152,17 @@ def build(name):
     return ZOO[name]()
 
 
+def train_step(model, batch, optimizer, scaler, autocast):
+    optimizer.zero_grad()
+    with autocast:
+        loss = model(**batch)["loss"]
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+
+
 OPTIMIZERS = (
     lambda parameters: torch.optim.AdamW(parameters, 1e-3, foreach=True),
     lambda parameters: torch.optim.AdamW(parameters, 1e-4, fused=True),

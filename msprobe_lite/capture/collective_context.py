@@ -4,17 +4,15 @@ The dispatcher passes these as opaque objects, and an older torch cannot open th
 reduction before 2.10. They are then read from the frame of the `torch.distributed` function that made the call.
 """
 
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import dropwhile
-from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as distributed
 
+from msprobe_lite.capture.frames import frames
 from msprobe_lite.capture.mode import in_backward
 from msprobe_lite.capture.staging import Unrecordable
 from msprobe_lite.operators.collectives import UNKNOWN_REDUCTION
@@ -98,17 +96,13 @@ def _members_of_every_group() -> tuple[int, ...]:
     return candidates.pop()
 
 
-def _frames() -> Iterator[FrameType]:
-    return (frame for frame, _ in walk_stack(sys._getframe(1)))
-
-
 def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
 def _c10d_locals() -> dict[str, Any] | None:
-    frames = (frame for frame in _frames() if _module_of(frame) == _C10D_MODULE)
-    return next((frame.f_locals for frame in frames if "group" in frame.f_code.co_varnames), None)
+    callers = (frame for frame in frames() if _module_of(frame) == _C10D_MODULE)
+    return next((frame.f_locals for frame in callers if "group" in frame.f_code.co_varnames), None)
 
 
 def _is_called_by_ddp() -> bool:
@@ -117,7 +111,7 @@ def _is_called_by_ddp() -> bool:
     def is_dispatch(frame: FrameType) -> bool:
         return frame.f_code.co_name == "__torch_dispatch__" or _module_of(frame).startswith(_WRAPPER_MODULES)
 
-    caller = next(map(_module_of, dropwhile(is_dispatch, _frames())), None)
+    caller = next(map(_module_of, dropwhile(is_dispatch, frames())), None)
     if caller in _DDP_MODULES:
         return True
     if not in_backward() or caller not in (None, *_ENGINE_MODULES):

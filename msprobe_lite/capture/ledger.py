@@ -10,7 +10,6 @@ from msprobe_lite.capture import devices
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.origin import Device, Origin
 from msprobe_lite.records.result import OutputResult, Result, Status
-from msprobe_lite.util import interrupts
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ class Ledger:
 
     def fault(self, where: str, error: Exception) -> None:
         """Counts a fault of ours. An error from the user's signal handler or kernels is raised again."""
-        if interrupts.is_users(error) or devices.is_earlier_failure(error):
+        if devices.must_reach_user(error):
             raise error
         self.counts["faults"] += 1
         if self._first_fault.acquire(blocking=False):

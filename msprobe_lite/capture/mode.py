@@ -9,10 +9,8 @@ import torch
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _push_mode
 
-from msprobe_lite.capture.compiler import is_compiling, never_compiled
+from msprobe_lite.capture.compiler import never_compiled
 from msprobe_lite.capture.old_dynamo import GUARDS_FAIL_UNDER_MODES, suspend_under_dynamo
-
-__all__ = ["Mode", "in_backward", "is_compiling", "is_wrapper_subclass"]
 
 Handler = Callable[[Any, tuple[type, ...], tuple[Any, ...], dict[str, Any]], Any]
 

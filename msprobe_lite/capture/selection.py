@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-from msprobe_lite.operators.patterns import any_match, module_and_holders, operator_spellings
+from msprobe_lite.operators.patterns import any_match, operator_spellings
 from msprobe_lite.records.policy import DEFAULT_OVERHEAD, DEFAULT_STEP_BYTES
 
 
@@ -17,10 +17,9 @@ class Selection:
     overhead: float = DEFAULT_OVERHEAD
     step_bytes: int = DEFAULT_STEP_BYTES
 
-    def admits(self, op: str, module: str) -> bool:
+    def admits(self, op: str) -> bool:
         """For a check of our own, such as `Step.values`. `CallFilter` decides on calls."""
-        names = [*operator_spellings(op), *module_and_holders(module)]
-        return (not self.include or any_match(names, self.include)) and not any_match(names, self.exclude)
+        return (not self.include or any_match(operator_spellings(op), self.include)) and not self.excludes(op)
 
     def excludes(self, op: str) -> bool:
         """For a check of our own that `include` does not turn off."""

@@ -94,10 +94,6 @@ CONVOLUTIONS = families("""
 """)
 
 # They leave parts of their output as they found them, which may be memory that nobody has written yet.
-WRITES_IN_PART = MOVES_UNLESS_REDUCING | families("""
-    index_copy index_fill masked_fill masked_scatter npu::npu_scatter_nd_update npu::scatter_update
-    npu::npu_scatter_pa_kv_cache atb::_npu_reshape_and_cache
-""")
 LEAVES_GAPS = families("""
     _grouped_mm npu::npu_grouped_matmul npu::npu_moe_init_routing_v2 npu::npu_fused_infer_attention_score
     npu::npu_fused_infer_attention_score_v2

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from msprobe_lite.capture.mode import is_compiling
+from msprobe_lite.capture.compiler import is_compiling
 from msprobe_lite.config.errors import MsprobeError
 from msprobe_lite.session import attaching
 from msprobe_lite.session.port_binding import Port, state_of

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.compiler import is_compiling
 from msprobe_lite.capture.courier import Courier
+from msprobe_lite.capture.filtering import STEP_VALUES
 from msprobe_lite.capture.ledger import Ledger
-from msprobe_lite.capture.mode import in_backward, is_compiling
+from msprobe_lite.capture.mode import in_backward
 from msprobe_lite.capture.modules import Modules
 from msprobe_lite.capture.selection import Selection
 from msprobe_lite.capture.snapshots import unobserved
@@ -21,7 +23,6 @@ from msprobe_lite.capture.values.timeline import Timeline
 from msprobe_lite.operators.schemas import Overload
 from msprobe_lite.records.values import MOST_STEPS, Values
 
-NAME = "step.values.default"
 SendValues = Callable[[Values, bytes], None]
 
 _FAKE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
@@ -91,7 +92,7 @@ class Keeper:
         selection, number = self._selection, self._steps.number
         is_named = selection.everything if selection.steps is None else number in selection.steps
         is_common = not self._kept or (is_named and number not in self._kept and len(self._kept) < MOST_STEPS)
-        return is_common and self._send is not None and selection.admits(NAME, "")
+        return is_common and self._send is not None and selection.admits(STEP_VALUES)
 
     def _enter(self, timeline: Timeline, module: nn.Module, args: Any, frame: FrameType, is_watched: bool) -> None:
         module = unwrapped(module)
