@@ -5,25 +5,27 @@ BIN := .venv/bin
 ENVIRONMENTS ?= .environments
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 TEST_TOOLS := expecttest hypothesis pytest pytest-timeout pytest-xdist
-# The tests of all that depends on torch's release in the training process.
-TORCH_TESTS := auto capture collectives compile gaps gather mode_stack sharding steps undisturbed
-# With these, every other dependency is used too.
-FLOOR_TESTS := certificates commands config sharing text_files views
-RAY_TEST := tests/test_ray.py::test_the_hook_checks_every_kind_of_worker_in_one_run
+# The files with a marker. Old environments cannot import the other files, so `-m` alone would not do.
+marked = $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests)
 
-.PHONY: demo test test-torch-2.7 test-floor lint format docs
+.PHONY: demo test test-unit test-torch-2.7 test-floor lint format docs
 
 demo: .venv/installed
 	$(BIN)/msprobe-lite demo
 
 test: .venv/installed .venv/upstream/installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest tests/npu_sim
+
+test-unit: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m unit
 
 test-torch-2.7: $(ENVIRONMENTS)/torch-2.7/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) $(TORCH_TESTS:%=tests/test_%.py)
+	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m all_torch_versions $(call marked,all_torch_versions)
 
 test-floor: $(ENVIRONMENTS)/floor/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) $(patsubst %,tests/test_%.py,$(TORCH_TESTS) $(FLOOR_TESTS)) $(RAY_TEST)
+	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m 'all_torch_versions or oldest_dependencies' \
+		$(sort $(call marked,all_torch_versions) $(call marked,oldest_dependencies))
 
 lint: .venv/installed
 	$(BIN)/ruff format --check .

@@ -1,6 +1,6 @@
 """Is each fault of the catalogue blamed on its operator, and on no other?
 
-python benchmarks/faults.py --device cuda --judge cpu
+python benchmarks/faults.py --device cuda --check-on cpu
 """
 
 import argparse
@@ -16,17 +16,17 @@ from msprobe_lite.testing import FAULTS, inject
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--judge", default="cpu")
+    parser.add_argument("--check-on", default="cpu")
     options = parser.parse_args()
     start_worker()
     right = Counter()
     for name, fault in FAULTS.items():
         torch.manual_seed(0)
-        with inject(name), capturing(everything=True) as calls:
+        with inject(name), capturing(sample_all=True) as calls:
             fault.workload(options.device)
         blamed, message = defaultdict(set), ""
         for call in calls:
-            result, wrong = verdicts(call, options.judge)
+            result, wrong = verdicts(call, options.check_on)
             message = message or (result.message if wrong["ours"] else "")
             for checker in filter(wrong.get, wrong):
                 blamed[checker].add(bare_name(call.op))

@@ -8,20 +8,21 @@ from dataclasses import replace
 
 import torch
 
-from msprobe_lite.capture import sampling
-from msprobe_lite.capture.selection import Selection
-from msprobe_lite.capture.watcher import Watcher
-from msprobe_lite.compare import check
+from msprobe_lite.capture.controller import CaptureController
+from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.compare.checking import check
 from msprobe_lite.compare.outputs import outputs_of
-from msprobe_lite.compare.replay import Replay
-from msprobe_lite.operators.kinds import is_random
-from msprobe_lite.records.call import Snapshot, leaves, map_leaves
-from msprobe_lite.records.call_codec import encode_call
+from msprobe_lite.compare.replay.operator import Replay
+from msprobe_lite.operators.registry import lookup
+from msprobe_lite.records.call import TensorSnapshot
+from msprobe_lite.records.codec.call import encode_call
 from msprobe_lite.records.result import Status
+from msprobe_lite.records.tree import leaves, map_leaves
 
 
 class Calls(list):
     suspects = {}  # noqa: RUF012 (never written)
+    backlog = 0
     send = list.append
 
     def has_room(self, nbytes):
@@ -29,26 +30,23 @@ class Calls(list):
 
 
 @contextlib.contextmanager
-def watching(models, selection, send_values=None):
+def captured(models, options, send_values=None):
     calls = Calls()
-    watcher = Watcher(models, selection, calls, lambda: None, send_values)
-    watcher.start()
+    controller = CaptureController(models, options, calls, lambda: None, send_values)
+    controller.start()
     try:
         yield calls
     finally:
-        watcher.stop(same_block_as_start=True)
-        watcher.finish()
+        controller.stop()
+        controller.finish()
 
 
 @contextlib.contextmanager
-def capturing(*models, everything=False, step_bytes=2**40):
-    """Without `everything`, the first call of each signature."""
-    share, sampling.REPEAT_SHARE = sampling.REPEAT_SHARE, 0
-    try:
-        with watching(models, Selection(everything, steps=range(10**6), step_bytes=step_bytes)) as calls:
-            yield calls
-    finally:
-        sampling.REPEAT_SHARE = share
+def capturing(*models, sample_all=False, step_bytes=2**40):
+    """Capture the first call of each signature, or with `sample_all` every call."""
+    options = CaptureOptions(sample_all, steps=range(10**6), step_bytes=step_bytes, repeat_share=0)
+    with captured(models, options) as calls:
+        yield calls
 
 
 def start_worker(threads=1):
@@ -57,30 +55,30 @@ def start_worker(threads=1):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
 
-def verdicts(call, judge):
+def verdicts(call, check_on):
     """Our result, and whether each of the three checkers calls it wrong. None where one has no opinion."""
-    result = check(call, judge)
+    result = check(call, check_on)
     standards = [output.standard.passed for output in result.outputs if output.standard]
     wrong = {
         "ours": None if result.status is Status.SKIP else result.status is Status.ERROR,
-        "assert_close": _assert_close_fails(call, judge),
+        "assert_close": _assert_close_fails(call, check_on),
         "upstream": not all(standards) if standards else None,
     }
     return result, wrong
 
 
-def _assert_close_fails(call, judge):
-    """With its default tolerances, against the judge's result in the call's own dtypes."""
-    if call.pieces:
+def _assert_close_fails(call, check_on):
+    """With its default tolerances, against the checking device's result in the call's own dtypes."""
+    if call.slices:
         return None
     try:
-        replay = Replay(call, torch.device(judge))
-        if is_random(call.op, replay.arguments):
+        replay = Replay(call, torch.device(check_on))
+        if lookup(call.op).is_random(replay.arguments):
             return None
         pairs = [(output, replay.value(replay.peer, output.label)) for output in outputs_of(replay, replay.peer)]
         for output, peer in pairs:
             if isinstance(output.got, torch.Tensor):
-                kept = ... if output.free is None else ~output.free
+                kept = ... if output.ignored is None else ~output.ignored
                 torch.testing.assert_close(output.got[kept], peer.to(output.got.dtype)[kept], equal_nan=True)
     except AssertionError:
         return True
@@ -110,7 +108,9 @@ DAMAGES = {
 
 def damaged(call, damage, generator):
     """The call with its main floating output damaged. None if it has none, or the damage changes no value."""
-    outputs = [value for _, value in leaves([call.result, list(call.changed.values())]) if isinstance(value, Snapshot)]
+    outputs = [
+        value for _, value in leaves([call.result, list(call.mutated.values())]) if isinstance(value, TensorSnapshot)
+    ]
     old = next((output for output in outputs if output.dtype.is_floating_point and output.nbytes), None)
     if old is None:
         return None
@@ -119,9 +119,9 @@ def damaged(call, damage, generator):
     if torch.equal(values.double().nan_to_num(), old.values.double().nan_to_num()):
         return None
     new = replace(old, values=values)
-    result, changed = map_leaves(lambda value: new if value is old else value, [call.result, call.changed])
+    result, changed = map_leaves(lambda value: new if value is old else value, [call.result, call.mutated])
     changed |= {label: new for label, value in leaves(call.arguments) if value is old}
-    return replace(call, result=result, changed=changed)
+    return replace(call, result=result, mutated=changed)
 
 
 def body_of(call):

@@ -1,6 +1,6 @@
 """False alarms on a healthy device, and misses when its calls are damaged. Needs transformers.
 
-python benchmarks/healthy.py --device cuda --judge cpu
+python benchmarks/healthy.py --device cuda --check-on cpu
 """
 
 import argparse
@@ -12,8 +12,9 @@ from functools import partial
 import torch
 from harness import DAMAGES, body_of, capturing, damaged, save_bodies, share, start_worker, verdicts
 
-from msprobe_lite.records.call import Snapshot, leaves
+from msprobe_lite.records.call import TensorSnapshot
 from msprobe_lite.records.result import Status
+from msprobe_lite.records.tree import leaves
 
 AUTOCASTS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = ("fp32", *AUTOCASTS, "tf32", "pure-bf16")
@@ -52,12 +53,12 @@ def trial(name, precision, options):
         return counts, [f"{name} {precision} does not run on {options.device}: {str(error)[:150]}"], bodies
     generator = torch.Generator().manual_seed(options.seed)
     for number, call in enumerate(calls, sum(name.encode())):
-        result, wrong = verdicts(call, options.judge)
-        counts.update([result.status.word, "calls", *_tallied("healthy", wrong)])
+        result, wrong = verdicts(call, options.check_on)
+        counts.update([result.status.label, "calls", *_tallied("healthy", wrong)])
         if result.status is not Status.PASS:
-            notes.append(f"{result.status.word} {call.op} [{name} {precision}] {result.message}")
+            notes.append(f"{result.status.label} {call.op} [{name} {precision}] {result.message}")
         if options.keep and result.status is not Status.SKIP:
-            tensors = [value for _, value in leaves([call.arguments, call.result]) if isinstance(value, Snapshot)]
+            tensors = [value for _, value in leaves([call.arguments, call.result]) if isinstance(value, TensorSnapshot)]
             kind = (call.op, frozenset(tensor.dtype for tensor in tensors), result.status)
             if (
                 options.keep_all and sum(tensor.nbytes for tensor in tensors) > 2000
@@ -66,27 +67,27 @@ def trial(name, precision, options):
         is_damaged = options.damage_every and number % options.damage_every == 0
         for damage in DAMAGES if result.status is not Status.SKIP and is_damaged else ():
             if (broken := damaged(call, damage, generator)) is not None:
-                after, wrong = verdicts(broken, options.judge)
+                after, wrong = verdicts(broken, options.check_on)
                 counts.update(_tallied(damage, wrong))
                 if not wrong["ours"]:
                     first = after.outputs[0] if after.outputs else None
                     what = f"{first.dtype} {first.shape} used {first.bound_used}" if first else after.message
-                    notes.append(f"missed {call.op} [{name} {precision}] {damage}: {after.status.word} {what}")
+                    notes.append(f"missed {call.op} [{name} {precision}] {damage}: {after.status.label} {what}")
     counts["trials"] += 1
     return counts, notes, bodies
 
 
 def _tallied(what, wrong):
-    judged = [(what, checker, "judged") for checker in CHECKERS if wrong[checker] is not None]
-    return judged + [(what, checker, "wrong") for checker in CHECKERS if wrong[checker]]
+    checked = [(what, checker, "checked") for checker in CHECKERS if wrong[checker] is not None]
+    return checked + [(what, checker, "wrong") for checker in CHECKERS if wrong[checker]]
 
 
 def print_totals(counts, options):
-    print(f"\n{options.device} judged by {options.judge}: {counts['trials']} trials, torch {torch.__version__}")
+    print(f"\n{options.device} checked by {options.check_on}: {counts['trials']} trials, torch {torch.__version__}")
     for status in ("error", "Warning", "SKIP"):
         print(f"{status}: {share(counts[status], counts['calls'])}")
     for what in ("healthy", *DAMAGES):
-        figures = (f"{c} {share(counts[what, c, 'wrong'], counts[what, c, 'judged'])}" for c in CHECKERS)
+        figures = (f"{c} {share(counts[what, c, 'wrong'], counts[what, c, 'checked'])}" for c in CHECKERS)
         print(f"{what}, called wrong: {'; '.join(figures)}", flush=True)
 
 
@@ -95,12 +96,12 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--judge", default="cpu")
+    parser.add_argument("--check-on", default="cpu")
     parser.add_argument("--models", nargs="+", default=list(ZOO))
     parser.add_argument("--precisions", nargs="+", default=PRECISIONS[:3], choices=PRECISIONS)
     parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--damage-every", type=int, default=1, help="damage one call in so many; 0 for none")
-    parser.add_argument("--step-bytes", type=int, default=2**40, help="a low figure has the calls cut into pieces")
+    parser.add_argument("--step-bytes", type=int, default=2**40, help="a low figure has the calls sliced")
     parser.add_argument("--progress", action="store_true", help="print the totals after each trial")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", metavar="FILE", help="save a call of each kind that did not pass")

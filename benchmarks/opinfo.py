@@ -1,6 +1,6 @@
 """PyTorch's own OpInfo samples, forward and backward. Needs expecttest.
 
-python benchmarks/opinfo.py --device cuda --judge cpu
+python benchmarks/opinfo.py --device cuda --check-on cpu
 """
 
 import argparse
@@ -30,7 +30,7 @@ def calls_of(info, dtype, options):
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes(options.device)
     samples = list(info.sample_inputs(options.device, dtype, requires_grad=differentiable))
     for sample in samples[:: max(1, len(samples) // options.samples)][: options.samples]:
-        with capturing(everything=True) as calls, contextlib.suppress(RuntimeError, TypeError, ValueError):
+        with capturing(sample_all=True) as calls, contextlib.suppress(RuntimeError, TypeError, ValueError):
             outputs = tree_flatten(info.op(sample.input, *sample.args, **sample.kwargs))[0]
             if outputs := [output for output in outputs if getattr(output, "requires_grad", False)]:
                 torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
@@ -48,14 +48,14 @@ def trial(position, options):
             notes[f"no samples for {info.name} {dtype}: {str(error)[:80]}"] += 1
             continue
         for number, call in enumerate(calls):
-            result, wrong = verdicts(call, options.judge)
+            result, wrong = verdicts(call, options.check_on)
             op = call.op.rpartition(".")[0]
-            counts.update(["calls", result.status.word, ("reached", op), *((c, "wrong") for c in wrong if wrong[c])])
-            counts.update([(checker, "judged") for checker in wrong if wrong[checker] is not None])
-            counts["judged", op] += result.status is not Status.SKIP
+            counts.update(["calls", result.status.label, ("reached", op), *((c, "wrong") for c in wrong if wrong[c])])
+            counts.update([(checker, "checked") for checker in wrong if wrong[checker] is not None])
+            counts["checked", op] += result.status is not Status.SKIP
             born = "the reference agrees" in result.message
             if result.status is not Status.PASS and not born:
-                notes[f"{result.status.word} {call.op} [{info.name} {dtype}] {result.message}"] += 1
+                notes[f"{result.status.label} {call.op} [{info.name} {dtype}] {result.message}"] += 1
             counts["overflows"] += born
             if options.keep and ((result.status is not Status.PASS and not born) or number % 16 == 0):
                 bodies.append(body_of(call))
@@ -65,7 +65,7 @@ def trial(position, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--judge", default="cpu")
+    parser.add_argument("--check-on", default="cpu")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "float16", "int64", "complex64"])
     parser.add_argument("--samples", type=int, default=8, help="for each operator and dtype, evenly spread")
     parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
@@ -80,14 +80,14 @@ def main():
             bodies += more_bodies
     print(*(f"{note} (x{count})" for note, count in sorted(notes.items())), sep="\n")
     reached = [key[1] for key in counts if key[0] == "reached"]
-    unjudged = sorted(op for op in reached if not counts["judged", op])
-    print(f"\n{options.device} judged by {options.judge}, torch {torch.__version__}; never judged: {unjudged}")
-    print(f"operators judged: {share(len(reached) - len(unjudged), len(reached))}")
+    unchecked = sorted(op for op in reached if not counts["checked", op])
+    print(f"\n{options.device} checked by {options.check_on}, torch {torch.__version__}; never checked: {unchecked}")
+    print(f"operators checked: {share(len(reached) - len(unchecked), len(reached))}")
     for status in ("error", "Warning", "SKIP"):
         print(f"{status}: {share(counts[status], counts['calls'])}")
     print(f"of the Warnings, {counts['overflows']:,} report a NaN or infinity that the reference has too")
     for checker in ("assert_close", "upstream"):
-        print(f"{checker}, called wrong: {share(counts[checker, 'wrong'], counts[checker, 'judged'])}")
+        print(f"{checker}, called wrong: {share(counts[checker, 'wrong'], counts[checker, 'checked'])}")
     if options.keep:
         save_bodies(options.keep, bodies, 15 << 20)
 

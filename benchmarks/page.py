@@ -1,7 +1,7 @@
 """Opens the HTML report in Chromium: python benchmarks/page.py [--shots DIR]
 
-It needs `pip install ".[browser]"` and `chromium` on PATH. One page is of a real run with faults. The other has 100,000
-made-up calls, on which the filters are checked and timed.
+It needs `pip install ".[browser]"` and `chromium` on PATH. One page is of a real run with faults. One has 100,000
+made-up steps. The last has 100,000 made-up calls, on which the filters are checked and timed.
 """
 
 import argparse
@@ -14,18 +14,18 @@ import torch
 from playwright.sync_api import sync_playwright
 
 import msprobe_lite
-from msprobe_lite.records.origin import Origin
+from msprobe_lite.records.metadata import Origin
 from msprobe_lite.records.result import OutputResult, Result, Status
-from msprobe_lite.records.summary import Tally
-from msprobe_lite.report.page import write_page
-from msprobe_lite.report.run_report import RunReport
+from msprobe_lite.records.tally import Tally
+from msprobe_lite.report.html.page import write_page
+from msprobe_lite.report.run_writer import RunWriter
 from msprobe_lite.testing import inject
 from msprobe_lite.testing.stripes import StripeNet, train
 
 CALLS = 100_000
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- & {{ 7 * 7 }}'
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-TYPE = """([id, value]) => {
+CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+SET_CONTROL = """([id, value]) => {
     const control = document.getElementById(id), start = performance.now();
     control.value = control.options ? [...control.options].find((option) => option.text === value).value : value;
     control.dispatchEvent(new Event("input", { bubbles: true }));
@@ -43,26 +43,49 @@ def real_page(folder):
 
 
 def large_page(folder):
-    report = RunReport(folder, "large")
+    writer = RunWriter(folder, "large")
     for call in range(CALLS):
         status = Status.ERROR if call % 250 == 7 else Status.SKIP if call % 1000 == 3 else Status.PASS
         message = {Status.ERROR: f"element {call} is off {MARKUP}", Status.SKIP: "no reference"}.get(status, "")
         module = f"layers.{call % 32}.{('attention', 'mlp', 'norm')[call % 3]}"
         origin = Origin(call % 8, call // 200, "forward", module, f"model.py:{call % 90}")
         outputs = (OutputResult("output 0", status, "bound", message, "bfloat16", (8, 64)),)
-        report.add("client", call + 1, Result(f"aten.op{call % 50}.default", origin, status, message, outputs))
+        writer.add("client", call + 1, Result(f"aten.op{call % 50}.default", origin, status, message, outputs))
     tally = Tally(CALLS, 912_345, steps=9000, watched_steps=500, too_large={"Aten.sort": 4}, coverage=(90, 100, 7, 9))
-    report.set_client("client", 0, "host", tally, True)
-    report.close()
+    writer.set_client("client", 0, "host", tally, True)
+    return timed_page(writer, f"{CALLS:,} calls")
+
+
+def long_page(folder):
+    """Return the page of a run that checks one call in each of its steps, and never checks one layer's attention."""
+    writer, names = RunWriter(folder, "long"), ("attention.q", "attention.k", "mlp.up", "mlp.down", "norm")
+    modules = ["", "embed", *(f"layers.{layer}.{name}" for layer in range(22) for name in names), "head"]
+    checked = [module for module in modules if not module.startswith("layers.9.attention")]
+    for step in range(CALLS):
+        module = checked[step // 30 % len(checked)]
+        status = Status.ERROR if module == "layers.14.mlp.up" and step > 60_000 else Status.PASS
+        outputs = (OutputResult("output 0", status, "bound", "", "bfloat16", (8, 64)),)
+        writer.add("client", step + 1, Result("aten.mm.default", Origin(0, step, module=module), status, "", outputs))
+    sites = {module: (30 * (module in checked), 30) for module in modules}
+    steps = {"steps": CALLS, "watched_steps": CALLS, "window_steps": CALLS - 1, "rotations": 30, "rotation_steps": 3330}
+    tally = Tally(CALLS, coverage=(90, 90, 30 * len(checked), 30 * len(modules)), module_coverage=sites, **steps)
+    writer.set_client("client", 0, "host", tally, True)
+    return timed_page(writer, f"{CALLS:,} steps")
+
+
+def timed_page(writer, size):
+    writer.close()
     start = time.perf_counter()
-    page, _ = write_page(report.path)
-    print(f"{CALLS:,} calls: written in {time.perf_counter() - start:.1f} s, {page.stat().st_size / 1e6:.1f} MB")
+    page, _ = write_page(writer.path)
+    print(f"{size}: written in {time.perf_counter() - start:.1f} s, {page.stat().st_size / 1e6:.1f} MB")
+    section = page.read_text("utf-8").partition('id="coverage"')[2].partition("</section>")[0]
+    print(f"  of which the coverage is {len(section) / 1e3:.0f} kB")
     return page
 
 
-def try_filters(tab):
+def check_filters(tab):
     def found(control, value):
-        print(f"{control} = {value!r}: {tab.evaluate(TYPE, [control, value]):.0f} ms")
+        print(f"{control} = {value!r}: {tab.evaluate(SET_CONTROL, [control, value]):.0f} ms")
         return tab.inner_text("#found")
 
     assert tab.inner_text("#found") == "1 to 50 of 100,000"
@@ -86,13 +109,14 @@ def main():
     parser.add_argument("--shots", type=Path, help="where to put screenshots")
     shots = parser.parse_args().shots
     with tempfile.TemporaryDirectory() as folder:
-        pages = {"real": real_page(Path(folder, "real")), "large": large_page(Path(folder, "large"))}
+        makers = {"real": real_page, "long": long_page, "large": large_page}
+        pages = {name: make(Path(folder, name)) for name, make in makers.items()}
         with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-            tab, requests, complaints = browser.new_page(viewport={"width": 1100, "height": 830}), [], []
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS)
+            tab, requests, errors = browser.new_page(viewport={"width": 1100, "height": 830}), [], []
             tab.on("request", lambda request: requests.append(request.url))
-            tab.on("console", lambda message: complaints.append(message.text))
-            tab.on("pageerror", complaints.append)
+            tab.on("console", lambda message: errors.append(message.text))
+            tab.on("pageerror", errors.append)
             for name, page in pages.items():
                 start = time.perf_counter()
                 tab.goto(page.as_uri())
@@ -101,9 +125,10 @@ def main():
                 if shots:
                     tab.screenshot(path=shots / f"{name}.png")
                     tab.screenshot(path=shots / f"{name}-whole.png", full_page=True)
-            try_filters(tab)
+                    tab.locator("#coverage").screenshot(path=shots / f"{name}-coverage.png")
+            check_filters(tab)
             assert requests == [page.as_uri() for page in pages.values()]
-            assert not complaints, complaints
+            assert not errors, errors
 
 
 if __name__ == "__main__":

@@ -5,9 +5,8 @@ import transformers as hf
 
 
 def _gpt2(small):
-    # Attention with dropout cannot be judged; the model's other dropouts stay on.
     sizes = {"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 5003} if small else {}
-    config = hf.GPT2Config(attn_pdrop=0, use_cache=False, **sizes)
+    config = hf.GPT2Config(use_cache=False, **sizes)
     return hf.GPT2LMHeadModel(config), (4, 128) if small else (8, 1024)
 
 
@@ -46,3 +45,20 @@ class Training:
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.item()
+
+
+class Decoding:
+    """Greedy decoding with `generate`, in bf16 with a batch of one. A step is one call that makes `TOKENS` tokens."""
+
+    TOKENS = 100
+
+    def __init__(self, name, device, small=False):
+        torch.manual_seed(0)
+        with torch.device(device):
+            self.model, self.device = MODELS[name](small)[0].bfloat16().eval(), device
+
+    def step(self):
+        prompt = torch.randint(self.model.config.vocab_size, (1, 64), device=self.device)
+        lengths = {"min_new_tokens": self.TOKENS, "max_new_tokens": self.TOKENS}
+        options = {"attention_mask": torch.ones_like(prompt), "use_cache": True, "do_sample": False, "pad_token_id": 0}
+        return self.model.generate(prompt, **lengths, **options)[0, -1].item()

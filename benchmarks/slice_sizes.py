@@ -1,4 +1,4 @@
-"""The size of the pieces for each large signature of a training step, on fake tensors. Needs transformers.
+"""Prints the size of the slices for each large signature of a training step, on fake tensors. Needs transformers.
 
 python benchmarks/slice_sizes.py
 """
@@ -11,9 +11,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from msprobe_lite.capture.snapshots import stored_bytes
-from msprobe_lite.operators.schemas import why_nothing_to_check
-from msprobe_lite.operators.slicing import cuts, positions
+from msprobe_lite.capture.snapshot.host_copy import stored_bytes
+from msprobe_lite.operators.registry import lookup
+from msprobe_lite.operators.schema import bind_arguments
+from msprobe_lite.operators.slicing.arguments import BoundArguments, schema_info
+from msprobe_lite.operators.slicing.slicer import position_count, slicers_for
 
 MB = 1 << 20
 LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 1, "num_key_value_heads": 4}
@@ -25,25 +27,30 @@ MODELS = {
 
 
 class Sizing(TorchDispatchMode):
+    """Records the whole size and the sliced sizes of each new signature."""
+
     def __init__(self, budget):
         super().__init__()
-        self.budget, self.sizes = budget, {}
+        self.budget, self.sizes, self.others = budget, {}, set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        arguments = {each.name: value for each, value in zip(op._schema.arguments, args, strict=False)} | (kwargs or {})
+        arguments = bind_arguments(op, args, kwargs or {})
         signature = f"{op} {tree_map_only(torch.Tensor, lambda each: (each.dtype, *each.shape), arguments)}"
-        if not why_nothing_to_check(op) and signature not in self.sizes:
+        late = lookup(op).late_slicing
+        if lookup(op).attention or (late and late.applies(BoundArguments(schema_info(op), arguments))):
+            self.others.add(str(op))
+        elif lookup(op).computes and signature not in self.sizes:
             whole = sum(stored_bytes(each) for each in tree_leaves((arguments, result)) if torch.is_tensor(each))
-            self.sizes[signature] = (whole, [whole] if whole <= self.budget else self.pieces(op, arguments))
+            self.sizes[signature] = (whole, [whole] if whole <= self.budget else self.slice_sizes(op, arguments))
         return result
 
-    def pieces(self, op, arguments):
-        """At the position of a list where they come out largest."""
-        sizes = []
-        for position in range(positions(op, arguments)):
-            found = cuts(op, arguments, position)
-            sizes.append([cut.nbytes(cut.counts_within(self.budget)) for cut in found])
+    def slice_sizes(self, op, arguments):
+        """Return the size of each slice, at the list position where they are largest."""
+        rule, sizes = lookup(op).slicing, []
+        for position in range(position_count(rule, op, arguments)):
+            slicers = slicers_for(rule, op, arguments, position)
+            sizes.append([slicer.nbytes(slicer.counts_near(self.budget // len(slicers), 2 * MB)) for slicer in slicers])
         return max(sizes)
 
 
@@ -61,15 +68,16 @@ def step(config, shape, sizing):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", type=float, default=4, help="MiB for a piece")
+    parser.add_argument("--budget", type=float, default=0.125, help="MiB for the slices of a call")
     budget = int(parser.parse_args().budget * MB)
     for name, (config, shape) in MODELS.items():
         step(config, shape, sizing := Sizing(budget))
         whole, sent = (sum(each) / MB for each in zip(*((w, sum(p)) for w, p in sizing.sizes.values()), strict=True))
-        print(f"{name}: {len(sizing.sizes)} signatures, {whole:,.0f} MiB whole, {sent:,.0f} MiB in pieces")
-        for signature, (whole, pieces) in sizing.sizes.items():
-            if not pieces or max(pieces) > budget:
-                words = " and ".join(f"{piece / MB:.1f}" for piece in pieces) or "no cut"
+        print(f"{name}: {len(sizing.sizes)} signatures, {whole:,.0f} MiB whole, {sent:,.0f} MiB in slices")
+        print(f"  sliced in ways of their own, and not counted: {', '.join(sorted(sizing.others))}")
+        for signature, (whole, slices) in sizing.sizes.items():
+            if not slices or max(slices) > budget:
+                words = " and ".join(f"{size / MB:.2f}" for size in slices) or "not sliced"
                 print(f"  {words} of {whole / MB:.0f} MiB: {signature.replace('torch.', '')[:170]}")
 
 

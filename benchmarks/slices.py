@@ -1,6 +1,6 @@
-"""Proves a random piece of every call that PyTorch's OpInfo samples make, in fp64. Needs expecttest.
+"""Compares a random slice of every call that PyTorch's OpInfo samples make with the whole call, in fp64.
 
-python benchmarks/slices.py
+python benchmarks/slices.py    (needs expecttest)
 """
 
 import argparse
@@ -10,31 +10,30 @@ import random
 import sys
 import warnings
 from collections import Counter
-from pathlib import Path
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map_only
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from opinfo import NOT_OPERATORS
-from pieces import by_name, prove
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from msprobe_lite.operators.kinds import is_random
-from msprobe_lite.operators.schemas import with_defaults
-from msprobe_lite.operators.slicing import cuts
+from msprobe_lite.operators.registry import lookup
+from msprobe_lite.operators.schema import bind_arguments, call_by_name, with_defaults
+from msprobe_lite.operators.slicing.slicer import position_count, slicers_for
+from msprobe_lite.records.call import TensorLayout
 
 
-class Collecting(TorchDispatchMode):
+class SliceableCalls(TorchDispatchMode):
+    """Collects a copy of each deterministic call that can be sliced."""
+
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        arguments = by_name(op, args, kwargs or {})
+        spec, arguments = lookup(op), bind_arguments(op, args, kwargs or {})
         try:
-            kept = cuts(op, arguments) and not is_random(str(op), with_defaults(op, arguments))
-        except Exception as error:  # it must not pass for a sample that torch refuses
+            kept = slicers_for(spec.slicing, op, arguments) and not spec.is_random(with_defaults(op, arguments))
+        except Exception as error:  # it must not be mistaken for a sample that torch refuses
             raise AssertionError(f"the rule for {op} raised") from error
         before = copy.deepcopy(tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)) if kept else None
         result = op(*args, **(kwargs or {}))
@@ -42,9 +41,27 @@ class Collecting(TorchDispatchMode):
         return result
 
 
-def variants(info, sample):
-    """Forward and backward; whole under inference_mode; into `out`; in place."""
-    with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError), Collecting() as mode:
+def compare_slices(op, arguments):
+    """Run one random slice of each slicer with torch's kernel, and raise if it differs from the whole call."""
+    rule = lookup(op).slicing
+    position = random.randrange(position_count(rule, op, arguments))
+    for number in range(len(slicers_for(rule, op, arguments, position))):
+        whole = copy.deepcopy(arguments)
+        slicer = slicers_for(rule, op, whole, position)[number]
+        indices = {axis: torch.randperm(length)[: random.randint(1, length)] for axis, length in slicer.axes.items()}
+        small = copy.deepcopy(slicer.slice_arguments(whole, indices))
+        from_whole = [slicer.slice_result(call_by_name(op, whole), indices), slicer.slice_arguments(whole, indices)]
+        for got, expected in zip(*map(tree_leaves, ([call_by_name(op, small), small], from_whole)), strict=True):
+            if isinstance(expected, torch.Tensor):
+                tolerance = 1e-9 if expected.dtype in (torch.float64, torch.complex128) else 1e-4
+                torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+            elif isinstance(expected, TensorLayout):
+                raise AssertionError(f"an output of shape {expected.shape} lacks the axes of its slice")
+
+
+def calls_of(info, sample):
+    """Return the calls of a sample: forward and backward, under inference_mode, into `out`, and in place."""
+    with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError), SliceableCalls() as mode:
         outputs = tree_flatten(info(sample.input, *sample.args, **sample.kwargs))[0]
         if outputs := [output for output in outputs if getattr(output, "requires_grad", False)]:
             torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
@@ -67,21 +84,21 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     lists = [getattr(database, f"foreach_{kind}_op_db") for kind in ("unary", "binary", "pointwise", "reduce", "other")]
-    proven, failures = Counter(), Counter()
+    agreeing, failures = Counter(), Counter()
     for info in (info for infos in (database.op_db, *lists) for info in infos):
         usable = info.supports_dtype(torch.float64, "cpu") and not info.name.startswith(NOT_OPERATORS)
         if options.only not in info.name or not usable:
             continue
         samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=info.supports_autograd))
         for sample in random.sample(samples, min(len(samples), options.samples)):
-            for op, arguments in variants(info, sample):
+            for op, arguments in calls_of(info, sample):
                 try:
-                    prove(op, arguments)
-                    proven[op] += 1
+                    compare_slices(op, arguments)
+                    agreeing[op] += 1
                 except Exception as error:
                     failures[f"{op} [{info.name}] {type(error).__name__}: {' '.join(str(error).split())[:130]}"] += 1
     print(*(f"{failure} (x{count})" for failure, count in sorted(failures.items())), sep="\n")
-    print(f"{proven.total():,} calls of {len(proven)} operators proven, {failures.total()} failed")
+    print(f"{agreeing.total():,} calls of {len(agreeing)} operators agree, {failures.total()} failed")
     return bool(failures)
 
 

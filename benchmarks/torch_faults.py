@@ -26,11 +26,11 @@ for dtype in (torch.bfloat16, torch.float16):
             f"grid_sample {len(shape)}d backward, {dtype}: off by {worst / torch.finfo(dtype).eps:.0f} eps of the rms"
         )
 
-    got, due = (
+    got, expected = (
         torch.logspace(4.3, 1, 9, base=1.1 if dtype == torch.half else 10, device="cuda", dtype=d)
         for d in (dtype, torch.float64)
     )
-    print(f"logspace, {dtype}: off by {((got - due) / due).abs().max() / torch.finfo(dtype).eps:.1f} eps")
+    print(f"logspace, {dtype}: off by {((got - expected) / expected).abs().max() / torch.finfo(dtype).eps:.1f} eps")
 
 x = torch.full((1,), 9.0, device="cuda", dtype=torch.float64)
 print(f"hardsigmoid(9) in fp64: {functional.hardsigmoid(x).item()!r}; hardswish(9): {functional.hardswish(x).item()!r}")
@@ -46,7 +46,7 @@ for layout in (torch.contiguous_format, torch.channels_last):
     print(f"avg_pool2d backward with padding, {layout}: {wrong.float().mean():.0%} of the elements are not the CPU's")
 
 signal, weight = torch.randn(3, 128, 37), torch.randn(128, 8, 128)
-got, due = (
+got, expected = (
     functional.conv1d(signal.to(d), weight.to(d), padding=64, groups=16) for d in (torch.bfloat16, torch.float64)
 )
-print(f"grouped conv1d in bf16 on this CPU: off by {(got - due).norm() / due.norm():.1%}")
+print(f"grouped conv1d in bf16 on this CPU: off by {(got - expected).norm() / expected.norm():.1%}")

@@ -1,10 +1,10 @@
-"""Runs torch's OpInfo samples with and without watching, and lists every difference. Needs expecttest.
+"""Runs torch's OpInfo samples with and without capture, and lists every difference. Needs expecttest.
 
 python benchmarks/undisturbed.py --device cuda
 
 Each sample runs forward and backward, out of place and in place, and also under autocast and `inference_mode`. Bits,
 strides, versions, exceptions, warnings and generator state must be the same. A result that does not repeat itself
-without watching is left out.
+without capture is left out.
 
 Under any dispatch mode, torch takes other formulas for some gradients. A gradient that differs exactly as it does under
 a mode that does nothing is listed as torch's own doing, and does not fail the run.
@@ -25,27 +25,29 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
-from msprobe_lite.capture.forwarding import forward
-from msprobe_lite.capture.selection import Selection
-from msprobe_lite.capture.watcher import Watcher
+from msprobe_lite.capture.controller import CaptureController
+from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.capture.torch_compat.redispatching import redispatch
 
-# With so few bytes for a step, even these small calls are cut and screened.
-WAYS = {"all": Selection(everything=True), "auto": Selection(), "sliced": Selection(step_bytes=1 << 17)}
+# With so few bytes for a step, even these small calls are sliced and screened.
+WAYS = {"all": CaptureOptions(sample_all=True), "auto": CaptureOptions(), "sliced": CaptureOptions(step_bytes=1 << 17)}
 # Whether autocast and `inference_mode` are on.
 SETTINGS = {"plain": (False, False), "autocast": (True, False), "inference": (False, True), "both": (True, True)}
 # Their results are uninitialised memory, or they compile kernels of their own.
 NOT_OPERATORS = ("empty", "new_empty", "jiterator", "resize_")
 REPEATS = 20
-TORCHS_OWN = {f"{what} of gradient, as under any mode" for what in ("bits", "layout", "version")}
+TORCHS_OWN = {f"{what} of gradient, as under any mode" for what in ("layout", "version")}
 
 
 class Idle(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return forward(func, args, kwargs or {})
+        return redispatch(func, args, kwargs or {})
 
 
 class Discarding:
     suspects = {}  # noqa: RUF012
+
+    backlog = 0
 
     def has_room(self, nbytes):
         return True
@@ -63,16 +65,18 @@ def database():
 
 
 @contextlib.contextmanager
-def watching(selection, faults):
-    watcher = Watcher([], selection, Discarding(), lambda: None)
-    watcher._recorder._trains_on_cpu = True  # so that CPU samples are watched on a host with a GPU too
-    watcher.start()
+def captured(options, faults):
+    controller = CaptureController([], options, Discarding(), lambda: None)
+    controller._pipeline._device_filter._trains_on_cpu = (
+        True  # so that CPU samples are checked on a host with a GPU too
+    )
+    controller.start()
     try:
         yield
     finally:
-        watcher.stop(same_block_as_start=True)
-        watcher.finish()
-        faults.append(watcher.tally().capture_faults)
+        controller.stop()
+        controller.finish()
+        faults.append(controller.tally().capture_faults)
 
 
 def tensors_in(values):
@@ -155,14 +159,14 @@ def differences_in(run, way):
     """`run(context)` observes one call. Other bits count only if the call repeats itself and they keep differing."""
     run(contextlib.nullcontext())  # this uses up the warnings that torch gives only once
     bare, faults = run(contextlib.nullcontext()), []
-    watched = run(watching(WAYS[way], faults))
-    keys = differing(bare, watched)
+    checked = run(captured(WAYS[way], faults))
+    keys = differing(bare, checked)
     for _ in range(REPEATS if any(key.startswith("bits") for key in keys) else 0):
         unsteady = differing(bare, run(contextlib.nullcontext()))
-        again = differing(bare, run(watching(WAYS[way], faults)))
+        again = differing(bare, run(captured(WAYS[way], faults)))
         keys = {key for key in keys if key in again and key not in unsteady}
     idle = run(Idle()) if keys else {}
-    is_torchs = {key: "gradient" in key and idle.get(key) == watched.get(key) for key in keys}
+    is_torchs = {key: "gradient" in key and idle.get(key) == checked.get(key) for key in keys}
     found = {key.rstrip(" 0123456789") + ", as under any mode" * is_torchs[key] for key in keys}
     return found | ({"a fault of ours"} if any(faults) else set())
 
@@ -186,12 +190,12 @@ def differences(info, device="cpu", dtypes=(torch.float32,), count=1, ways=tuple
 
 def trial(position, options):
     torch.set_num_threads(1)
-    logging.getLogger("msprobe_lite.capture.non_finite_steps").disabled = True  # many samples give a NaN
+    logging.getLogger("msprobe_lite.capture.monitors.step_warnings").disabled = True  # many samples give a NaN
     info, dtypes = database()[position], [getattr(torch, name) for name in options.dtypes]
     if options.only and info.name not in options.only:
         return "", 0, set()
     try:
-        return info.name, *differences(info, options.device, dtypes, options.samples)
+        return info.name, *differences(info, options.device, dtypes, options.samples, options.ways)
     except Exception as error:
         return info.name, 0, {f"not compared ({error!r:.80})"}
 
@@ -201,13 +205,17 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "int64", "complex64"])
     parser.add_argument("--samples", type=int, default=3, help="for each operator and dtype, evenly spread")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth operator")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS), help="how the calls are captured")
     parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
     options = parser.parse_args()
 
     counts = Counter()
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
-        for name, compared, found in pool.map(trial, range(len(database())), itertools.repeat(options)):
+        for name, compared, found in pool.map(
+            trial, range(0, len(database()), options.every), itertools.repeat(options)
+        ):
             counts.update(operators=bool(compared), compared=compared, differ=bool(found - TORCHS_OWN))
             counts.update(found & TORCHS_OWN)
             if found - {"version of gradient, as under any mode"}:

@@ -1,9 +1,9 @@
-"""Judges the APIs that mindstudio-probe wraps, healthy and tampered with, on torch's own sample inputs.
+"""Checks the APIs that mindstudio-probe wraps, healthy and tampered with, on torch's own sample inputs.
 
-    python benchmarks/upstream_apis.py .venv/upstream/8.1.2 [--device cuda --judge cuda] [--samples 4] [--only NAME]
+    python benchmarks/upstream_apis.py .venv/upstream/8.1.2 [--device cuda --check-on cuda] [--samples 4] [--only NAME]
 
 Each call is made in two ways: by the device's kernels, and in fp32 with one rounding, as a fused kernel
-does. It is judged as a client sends it, as a dump holds its gradients, and as 8.1.2 sends its backward operators.
+does. It is checked as a client sends it, as a dump holds its gradients, and as 8.1.2 sends its backward operators.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from msprobe_lite.records.result import Status
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from upstream_frames import verdict_on, verdict_on_dumped
+from helpers.upstream import check_dumped, check_sent
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -94,39 +94,39 @@ def gradients_of(function, args, kwargs):
     return args, kwargs, *seen, operators.calls
 
 
-def verdict_on_sent(api, args, kwargs, result, judge):
-    return verdict_on(api, *on_tensors(torch.Tensor.cpu, (args, kwargs, result)), device=judge)
+def check_on_cpu_copies(api, args, kwargs, result, check_on):
+    return check_sent(api, *on_tensors(torch.Tensor.cpu, (args, kwargs, result)), device=check_on)
 
 
-def trials(api, function, args, kwargs, judge):
+def trials(api, function, args, kwargs, check_on):
     """Yields the kind of trial, the API and the verdict."""
     after = on_tensors(torch.clone, (args, kwargs))
     try:
         native = function(*after[0], **after[1])
     except Exception:
         return
-    healthy = verdict_on_sent(api, *after, native, judge)
+    healthy = check_on_cpu_copies(api, *after, native, check_on)
     yield "healthy forward", api, healthy
     if healthy.status is not Status.SKIP:
         with contextlib.suppress(RuntimeError, ValueError, TypeError):
-            is_narrow = any(getattr(value, "dtype", None) in DTYPES[1:] for value in tree_leaves(args))
-            if is_narrow and "nextafter" not in api:  # which means something else in fp32
+            is_16_bit = any(getattr(value, "dtype", None) in DTYPES[1:] for value in tree_leaves(args))
+            if is_16_bit and "nextafter" not in api:  # which means something else in fp32
                 fused = rounding_once(function, args, kwargs, native)
-                yield "healthy forward", api, verdict_on_sent(api, *after, fused, judge)
+                yield "healthy forward", api, check_on_cpu_copies(api, *after, fused, check_on)
         if wrong := tampered(native):
-            yield "tampered forward", api, verdict_on_sent(api, *after, wrong, judge)
+            yield "tampered forward", api, check_on_cpu_copies(api, *after, wrong, check_on)
     try:
         args, kwargs, given, produced, operators = gradients_of(function, args, kwargs)
     except Exception:
         return
     if any(each is not None and each.layout != torch.strided for each in produced):
         return
-    healthy = verdict_on_dumped(api, args, kwargs, given, produced, judge)
+    healthy = check_dumped(api, args, kwargs, given, produced, check_on)
     yield "healthy dumped backward", api, healthy
     if healthy.status is not Status.SKIP and (wrong := tampered([each for each in produced if each is not None])):
-        yield "tampered dumped backward", api, verdict_on_dumped(api, args, kwargs, given, wrong, judge)
+        yield "tampered dumped backward", api, check_dumped(api, args, kwargs, given, wrong, check_on)
     for name, *call in operators if api.startswith(("Functional", "Torch")) else ():
-        yield "healthy Aten", name, verdict_on_sent(name, *call, judge)
+        yield "healthy Aten", name, check_on_cpu_copies(name, *call, check_on)
 
 
 def verdicts_of(position, wrapped, options):
@@ -140,8 +140,8 @@ def verdicts_of(position, wrapped, options):
             values = tree_leaves([sample.input, sample.args, sample.kwargs])
             if any(callable(value) or getattr(value, "layout", torch.strided) != torch.strided for value in values):
                 continue
-            judged = trials(api, function, (sample.input, *sample.args), sample.kwargs, options.judge)
-            found += [(kind, name, result.status, f"{dtype}: {result.message[:170]}") for kind, name, result in judged]
+            checked = trials(api, function, (sample.input, *sample.args), sample.kwargs, options.check_on)
+            found += [(kind, name, result.status, f"{dtype}: {result.message[:170]}") for kind, name, result in checked]
     return found
 
 
@@ -149,7 +149,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("package", type=Path)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--judge", default="cpu")
+    parser.add_argument("--check-on", default="cpu")
     parser.add_argument("--samples", type=int, default=4)
     parser.add_argument("--only", default="")
     parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
@@ -160,10 +160,10 @@ def main():
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn"), start_worker) as pool:
         found = pool.map(partial(verdicts_of, wrapped=wrapped, options=options), positions)
         for kind, name, status, message in itertools.chain.from_iterable(found):
-            counts[kind][status.word] += 1
+            counts[kind][status.label] += 1
             names[kind].add(name)
             if status is not (Status.ERROR if kind.startswith("tampered") else Status.PASS):
-                odd[kind, status.word, name].append(message)
+                odd[kind, status.label, name].append(message)
     for (kind, status, name), messages in sorted(odd.items()):
         print(f"{kind}, {status}: {name} x{len(messages)}, {messages[0]}")
     for kind, count in counts.items():

@@ -1,4 +1,4 @@
-"""What keeping values adds to the checked steps of a narrow Llama with the layers of a real one. Needs transformers.
+"""Measures what recording values adds to the checked steps of a Llama with many small layers. Needs transformers.
 
 python benchmarks/values_cost.py
 """
@@ -10,36 +10,37 @@ from functools import cache
 
 import torch
 import transformers as hf
-from harness import body_of, watching
+from harness import body_of, captured
 from torch.profiler import ProfilerActivity, profile
 
-from msprobe_lite.capture.selection import Selection
-from msprobe_lite.operators.schemas import why_nothing_to_check
-from msprobe_lite.records.values import encode_values
+from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.operators.registry import lookup
+from msprobe_lite.records.module_values import encode_values
 
 STEPS = {0: "first", 5: "unchecked", 10: "later checked"}
 
 
 @cache
 def is_kernel(name):
-    """False for a view, an allocation, or a composite, whose parts are counted."""
+    """Return False for a view, an allocation, or a composite, whose inner calls are counted instead."""
     if not name.startswith("aten::"):
         return False
     packet = getattr(torch.ops.aten, name.removeprefix("aten::"))
     overloads = [getattr(packet, each) for each in packet.overloads()]
     op = next((op for op in overloads if torch._C._dispatch_has_kernel(op.name())), overloads[0])
-    return not (op._can_decompose() or why_nothing_to_check(op))
+    return lookup(op).computes and not op._can_decompose()
 
 
 def kernels_in(event):
+    """Count the kernels under a profiler event, by name."""
     is_handed_to_mode = any(child.name == "PythonDispatchMode" for child in event.cpu_children)
     if is_kernel(event.name) and not is_handed_to_mode:
         return Counter([event.name])
     return sum(map(kernels_in, event.cpu_children), Counter())
 
 
-def costs(layers, keeps, counts):
-    """By step, its kernels if `counts` and else its seconds. Then the bytes of calls and of values in the first."""
+def costs(layers, records, count_kernels):
+    """Return each step's kernels or seconds, the bytes of the first step's calls, and those of each step's values."""
     torch.manual_seed(0)
     sizes = {"vocab_size": 500, "hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": layers}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=2, use_cache=False))
@@ -53,13 +54,13 @@ def costs(layers, keeps, counts):
         optimizer.step()
         optimizer.zero_grad()
 
-    def keep(values, numbers):
+    def add_body(values, numbers):
         bodies.append(encode_values(values, numbers, 1))
 
-    # So little that no call is taken twice: how many are depends on the clock.
-    with watching([model], Selection(overhead=1e-9), keep if keeps else None) as calls:
+    # No call is captured twice, since how many would be depends on the clock.
+    with captured([model], CaptureOptions(overhead=1e-9, repeat_share=0), add_body if records else None) as calls:
         for number in range(max(STEPS) + 1):
-            if counts and number in STEPS:
+            if count_kernels and number in STEPS:
                 with profile(activities=[ProfilerActivity.CPU]) as profiler:
                     step()
                 spent[number] = sum((kernels_in(each) for each in profiler.events() if not each.cpu_parent), Counter())
@@ -71,16 +72,19 @@ def costs(layers, keeps, counts):
 
 
 def main():
+    """Print the costs with and without values."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=22)
     layers = parser.parse_args().layers
-    (without, _, _), (kept, of_calls, of_values) = (costs(layers, keeps, counts=True) for keeps in (False, True))
-    timed = [[costs(layers, keeps, counts=False)[0] for keeps in (False, True)] for _ in range(3)]
+    (without, _, _), (with_values, of_calls, of_values) = (
+        costs(layers, records, count_kernels=True) for records in (False, True)
+    )
+    timed = [[costs(layers, records, count_kernels=False)[0] for records in (False, True)] for _ in range(3)]
     for number, name in STEPS.items():
-        before, after = without[number].total(), kept[number].total()
+        before, after = without[number].total(), with_values[number].total()
         seconds = [min(each[side][number] for each in timed) for side in (0, 1)]
         print(f"{name} step: {before:,} kernels without values, {after:,} with ({after / before - 1:+.1%})")
-        print(f"  added: {dict((kept[number] - without[number]).most_common(4))}")
+        print(f"  added: {dict((with_values[number] - without[number]).most_common(4))}")
         print("  processor time, the least of 3: {:.2f} s without, {:.2f} s with".format(*seconds))
     print(f"bytes of the first step's calls: {of_calls:,}; of each step's values: {of_values}")
 

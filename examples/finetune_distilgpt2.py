@@ -4,7 +4,7 @@
     msprobe-server --port 8000 --tls certs/
     python examples/finetune_distilgpt2.py --server localhost:8000 --tls certs/
 
-It trains twice from one seed, unwatched and watched, and confirms that watching changed no bit.
+It trains twice from one seed, without and with `attach`, and confirms that the results are bit-identical.
 """
 
 import argparse
@@ -54,20 +54,22 @@ def main() -> int:
     batches = tokens[: len(tokens) // (BATCH * LENGTH) * BATCH * LENGTH].view(-1, BATCH, LENGTH).to(options.device)
 
     outcomes = []
-    for watched in (False, True):
+    for attached in (False, True):
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_pretrained(MODEL).to(options.device).train()
-        session = msprobe.attach(model, server=options.server, tls=options.tls) if watched else contextlib.nullcontext()
+        session = (
+            msprobe.attach(model, server=options.server, tls=options.tls) if attached else contextlib.nullcontext()
+        )
         with session:
             losses = fine_tune(model, batches)
         generators = {torch, torch if options.device == "cpu" else getattr(torch, model.device.type)}
         states = [generator.get_rng_state() for generator in sorted(generators, key=str)]
         outcomes.append({"losses": losses, "weights": digest(list(model.parameters())), "random state": digest(states)})
-        print("watched:  " if watched else "unwatched:", outcomes[-1])
+        print("attached:" if attached else "plain:   ", outcomes[-1])
 
     summary = session.summary
     print(f"bit-identical: {outcomes[0] == outcomes[1]}")
-    print(f"judged: {summary.checked / max(summary.tally.sent, 1):.1%} of {summary.tally.sent} sampled calls")
+    print(f"checked: {summary.checked / max(summary.tally.sent, 1):.1%} of {summary.tally.sent} sampled calls")
     return summary.exit_status or (0 if outcomes[0] == outcomes[1] else 2)
 
 

@@ -1,1 +1,3 @@
+"""Holds the number of this release."""
+
 __version__ = "0.1.0"

@@ -1,38 +1,38 @@
-"""Rewrites the tables of docs/operators.md from the registry. `make docs` runs it."""
+"""Rewrites the tables of docs/operators.md from the references' docstrings. `make docs` runs it."""
 
 import inspect
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from msprobe_lite import bench_functions
-from msprobe_lite.bench_functions.registry import REFERENCES
+from msprobe_lite.operators.registry import built_in_references
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 MARK = "<!-- `make docs` writes the rest of this page from the references' docstrings. -->\n"
 
 
-def first_line(thing):
-    if not (text := inspect.getdoc(thing)):
-        raise ValueError(f"{thing.__name__} needs a docstring that says what it covers")
+def summary(documented):
+    """Return the first line of a module's or function's docstring."""
+    if not (text := inspect.getdoc(documented)):
+        raise ValueError(f"{documented.__name__} needs a docstring that says what it covers")
     return text.splitlines()[0]
 
 
-def tables():
-    families = defaultdict(lambda: defaultdict(list))
-    for name, reference in REFERENCES.items():
-        function = getattr(reference.function, "func", reference.function)  # out of its `partial`
-        if function.__module__.startswith(f"{bench_functions.__name__}."):  # and so no user's
-            families[function.__module__][function].append(f"`{name}`")
-    for module, functions in sorted(families.items()):
-        yield f"\n### {module.rpartition('.')[2].replace('_', ' ').capitalize()}\n\n{first_line(sys.modules[module])}\n"
-        yield "\n| Operator | What is covered |\n|---|---|\n"
-        for function, names in functions.items():
-            yield f"| {', '.join(sorted(names))} | {first_line(function)} |\n"
+def tables(references):
+    """Yield the text of one table for each module, with one row for each function in the order of its source."""
+    modules = defaultdict(lambda: defaultdict(list))
+    for name, reference in references.items():
+        modules[reference.module][reference.plain_function].append(f"`{name}`")
+    for module, functions in sorted(modules.items()):
+        yield f"\n### {module.rpartition('.')[2].replace('_', ' ').capitalize()}\n\n{summary(sys.modules[module])}\n"
+        yield "\n| Operator | What the reference does |\n|---|---|\n"
+        for function in sorted(functions, key=lambda function: function.__code__.co_firstlineno):
+            yield f"| {', '.join(sorted(functions[function]))} | {summary(function)} |\n"
 
 
 def current_page():
-    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "".join(tables())
+    """Return what the page should contain."""
+    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "".join(tables(built_in_references()))
 
 
 if __name__ == "__main__":

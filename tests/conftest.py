@@ -3,8 +3,8 @@ import os
 
 import pytest
 import torch
+from helpers.processes import ServerProcess
 from hypothesis import settings
-from support import ServerProcess
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -32,8 +32,20 @@ NEEDS_TORCH = {
     "test_no_tensor_of_the_users_outlives_its_use": "2.13",  # weak references to storages, under two modes
     "test_tensors_without_data_are_passed_over": "2.2",  # FakeTensorMode beneath other modes
     "test_higher_order_operators_and_function_transforms_run": "2.3",  # torch.cond
-    "test_an_evaluation_under_inference_mode_is_watched": "2.5",  # `.data` of an inference tensor, under a mode
 }
+
+
+# A test with none of these markers is a unit test.
+NOT_UNIT = {"slow", "e2e", "gpu", "npu_sim", "upstream", "ray", "network"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "server" in item.fixturenames:
+            item.add_marker(pytest.mark.e2e)
+        if NOT_UNIT.isdisjoint(marker.name for marker in item.iter_markers()):
+            item.add_marker(pytest.mark.unit)
 
 
 def pytest_runtest_setup(item):

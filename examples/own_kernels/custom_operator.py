@@ -1,4 +1,4 @@
-"""An operator of your own, judged by a reference of your own.
+"""An operator of your own, checked against a reference of your own.
 
 python custom_operator.py            # the server on this machine finds my_references, since it is imported here
 msprobe-server --bench-module my_references.py      # a server elsewhere is told of it

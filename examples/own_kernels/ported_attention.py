@@ -20,7 +20,7 @@ class Attention(nn.Module):
 
 
 class PortedAttention(Attention):
-    """The port, which has lost `is_causal=True`."""
+    """The ported module, which has lost `is_causal=True`."""
 
     def forward(self, x):
         return nn.functional.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1))

@@ -1,69 +1,61 @@
-"""Pointwise activations."""
+"""Computes pointwise activations and their gradients."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from msprobe_lite.bench_functions.registry import bench
-
 _GELU_SLOPE = 1.702
 
 
-@bench("npu::fast_gelu", "npu::npu_fast_gelu")
 def fast_gelu(input: Tensor) -> Tensor:
-    """x sigmoid(1.702 x)."""
+    """Compute `x * sigmoid(1.702 * x)`."""
     return input * (_GELU_SLOPE * input).sigmoid()
 
 
-@bench("npu::npu_fast_gelu_backward")
 def fast_gelu_backward(grad: Tensor, input: Tensor) -> Tensor:
-    """The slope of `fast_gelu`, times the gradient."""
+    """Multiply the gradient by the derivative of `fast_gelu`."""
     gate = (_GELU_SLOPE * input).sigmoid()
     return grad * gate * (1 + _GELU_SLOPE * input * (1 - gate))
 
 
-@bench("aten::log_sigmoid_backward.default")
 def log_sigmoid_backward(grad_output: Tensor, input: Tensor, buffer: Tensor) -> Tensor:
-    """The buffer is the CPU's own shortcut; other devices leave it empty."""
+    """Multiply the gradient by `sigmoid(-x)`.
+
+    `buffer` is ignored: only the CPU kernel fills it.
+    """
     return grad_output * (-input).sigmoid()
 
 
-@bench("npu::npu_gelu")
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    """Both forms, as `approximate` says."""
+    """Compute the erf form or the tanh form of GELU, as `approximate` says."""
     return functional.gelu(input, approximate=approximate)
 
 
-@bench("npu::npu_gelu_backward")
 def gelu_backward(grad_output: Tensor, input: Tensor, approximate: str = "none") -> Tensor:
-    """Both forms, as `approximate` says."""
+    """Multiply the gradient by the derivative of either form of GELU."""
     grad: Tensor = torch.ops.aten.gelu_backward(grad_output, input, approximate=approximate)
     return grad
 
 
-@bench("npu::npu_mish")
 def mish(input: Tensor) -> Tensor:
-    """x tanh(softplus(x))."""
+    """Compute `x * tanh(softplus(x))`."""
     return input * functional.softplus(input).tanh()
 
 
-@bench("npu::npu_mish_backward")
 def mish_backward(grad: Tensor, input: Tensor) -> Tensor:
-    """The slope of mish, times the gradient."""
+    """Multiply the gradient by the derivative of `mish`."""
     gate = functional.softplus(input).tanh()
     return grad * (gate + input * input.sigmoid() * (1 - gate.square()))
 
 
-@bench("npu::npu_swiglu")
 def swiglu(input: Tensor, dim: int = -1) -> Tensor:
-    """The first half along `dim` gates the second."""
+    """Split the input in two along `dim`, and compute `silu(first) * second`."""
     gate, value = input.chunk(2, dim)
     return functional.silu(gate) * value
 
 
-@bench("npu::npu_swiglu_backward")
 def swiglu_backward(grad_output: Tensor, input: Tensor, dim: int = -1) -> Tensor:
-    """The gradients of both halves, joined."""
+    """Compute the gradients of both halves, and join them along `dim`."""
     gate, value = input.chunk(2, dim)
-    opening = gate.sigmoid()
-    return torch.cat([grad_output * value * opening * (1 + gate * (1 - opening)), grad_output * gate * opening], dim)
+    sigmoid = gate.sigmoid()
+    return torch.cat([grad_output * value * sigmoid * (1 + gate * (1 - sigmoid)), grad_output * gate * sigmoid], dim)

@@ -1,4 +1,7 @@
-"""The NPU's attention for inference. Within one sequence, tensors are [heads, tokens, width]."""
+"""Computes torch_npu's inference attention.
+
+Within one sequence, tensors are [heads, tokens, width].
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,10 +10,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.registry import NotModelled, Partly, Unspecified, bench, only_defaults
+from msprobe_lite.bench_functions.attention import TokenPositions, positions_in_sequence
+from msprobe_lite.bench_functions.results import NotModelled, PartialOutput, Unspecified, require_defaults
 
 _UNLIMITED = 2147483647
-# How each layout's axes are taken from [batch, heads, tokens, width]. Packed sequences make a batch of one.
+# The permutation between each layout and [batch, heads, tokens, width]. Packed sequences make a batch of one.
 _AXES = {
     "BNSD": (0, 1, 2, 3),
     "NTD": (0, 1, 2, 3),
@@ -21,7 +25,6 @@ _AXES = {
 }
 
 
-@bench("npu::npu_fused_infer_attention_score", writes="out")
 def infer_attention(
     query: Tensor,
     key: Tensor,
@@ -49,9 +52,13 @@ def infer_attention(
     out: list[Tensor] | None = None,
     *,
     sink: Tensor | None = None,
-) -> list[Partly | Unspecified]:
-    """Dense, packed and paged, with grouped heads, rope parts and sparse modes 0 to 4; not quantised, no `pse`."""
-    only_defaults(
+    token_positions: TokenPositions | None = None,
+) -> list[PartialOutput | Unspecified]:
+    """Compute dense, packed or paged attention, with grouped heads, rope inputs and sparse modes 0 to 4.
+
+    Quantised inputs and `pse_shift` are not modelled.
+    """
+    require_defaults(
         antiquant_mode=(antiquant_mode, 0),
         key_antiquant_mode=(key_antiquant_mode, 0),
         value_antiquant_mode=(value_antiquant_mode, 0),
@@ -62,16 +69,16 @@ def infer_attention(
     if not all(tensor.is_floating_point() for tensor in (query, key, value)):
         raise NotModelled("the reference does not model a quantised `query`, `key` or `value`")
     packed, key_heads = "T" in layout, num_key_value_heads or num_heads
-    query = _by_head(query, layout, num_heads)
+    query = _to_bnsd(query, layout, num_heads)
     if query_rope is not None:
-        query = torch.cat([query, _by_head(query_rope, layout, num_heads)], -1)
-    decoding = not packed and query.shape[2] == 1
+        query = torch.cat([query, _to_bnsd(query_rope, layout, num_heads)], -1)
+    decoding = not packed and query.shape[2] == 1 and token_positions is None
     query_spans = _spans(None if decoding else actual_seq_lengths, query, packed)
 
     def sequences(tensor: Tensor) -> Iterator[Tensor]:
         if block_table is not None:
             return _from_pages(tensor, key_heads, block_table, actual_seq_lengths_kv)
-        whole = _by_head(tensor, layout, key_heads)
+        whole = _to_bnsd(tensor, layout, key_heads)
         return (whole[batch, :, span] for batch, span in _spans(actual_seq_lengths_kv, whole, packed))
 
     keys, values = sequences(key), list(sequences(value))
@@ -80,32 +87,34 @@ def infer_attention(
     output = query.new_zeros(*query.shape[:3], values[0].shape[-1])
     statistic = query.new_zeros(*query.shape[:3], 1)
     # Padding, and rows that see no key, may hold anything.
-    free = torch.ones_like(statistic, dtype=torch.bool)
+    ignored = torch.ones_like(statistic, dtype=torch.bool)
     for position, (batch, span) in enumerate(query_spans):
-        own_query, own_key = query[batch, :, span], next(keys)
-        scores = scale * _grouped_product(own_query, own_key.mT)
+        sequence_query, sequence_key = query[batch, :, span], next(keys)
+        scores = scale * _grouped_matmul(sequence_query, sequence_key.mT)
         if atten_mask is not None:
             mask = _mask_of(position, atten_mask, decoding) if sparse_mode < 2 else atten_mask
-            # Without rope parts, a decoding step is documented to ignore the mode and the window.
-            windowless = decoding and query_rope is None
-            hidden = _hidden(scores, mask, sparse_mode, pre_tokens, next_tokens, windowless)
-            scores = scores.masked_fill(hidden, -math.inf)
-        total = scores.logsumexp(-1, keepdim=True)
-        blind = total == -math.inf
+            # Without rope inputs, a decoding step is documented to ignore the mode and the window.
+            ignores_window = decoding and query_rope is None
+            masked = _masked_keys(scores, mask, sparse_mode, pre_tokens, next_tokens, ignores_window, token_positions)
+            scores = scores.masked_fill(masked, -math.inf)
+        logsumexp = scores.logsumexp(-1, keepdim=True)
+        fully_masked = logsumexp == -math.inf
         if sink is None:
             weights = scores.softmax(-1)
         else:
-            weights = torch.cat([scores, sink.view(-1, 1, 1).expand_as(total)], -1).softmax(-1)[..., :-1]
-        output[batch, :, span] = _grouped_product(weights.masked_fill(blind, 0), values[position])
-        statistic[batch, :, span], free[batch, :, span] = total.masked_fill(blind, 0), blind
+            weights = torch.cat([scores, sink.view(-1, 1, 1).expand_as(logsumexp)], -1).softmax(-1)[..., :-1]
+        output[batch, :, span] = _grouped_matmul(weights.masked_fill(fully_masked, 0), values[position])
+        statistic[batch, :, span], ignored[batch, :, span] = logsumexp.masked_fill(fully_masked, 0), fully_masked
 
-    results: list[Partly | Unspecified] = [_laid_out(output, free, out_layout, out[0] if out else None), Unspecified()]
+    results: list[PartialOutput | Unspecified] = [
+        _from_bnsd(output, ignored, out_layout, out[0] if out else None),
+        Unspecified(),
+    ]
     if softmax_lse_flag and sink is None:  # no source says whether the sink counts in it
-        results[1] = _laid_out(statistic, free, "TND" if packed else "BNSD", out[1] if out else None)
+        results[1] = _from_bnsd(statistic, ignored, "TND" if packed else "BNSD", out[1] if out else None)
     return results
 
 
-@bench("npu::npu_fused_infer_attention_score_v2", writes="out")
 def infer_attention_v2(
     query: Tensor,
     key: Tensor,
@@ -132,9 +141,11 @@ def infer_attention_v2(
     return_softmax_lse: bool = False,
     workspace: Tensor | None = None,
     out: list[Tensor] | None = None,
-) -> list[Partly | Unspecified]:
-    """Dense, packed and paged, with grouped heads, rope parts, sinks and sparse modes 0 to 4; not quantised."""
-    only_defaults(
+    *,
+    token_positions: TokenPositions | None = None,
+) -> list[PartialOutput | Unspecified]:
+    """Compute dense, packed or paged attention as the first version does, and with sinks too."""
+    require_defaults(
         query_quant_mode=(query_quant_mode, 0),
         key_quant_mode=(key_quant_mode, 0),
         value_quant_mode=(value_quant_mode, 0),
@@ -159,17 +170,20 @@ def infer_attention_v2(
         softmax_lse_flag=return_softmax_lse,
         out=out,
         sink=learnable_sink,
+        token_positions=token_positions,
     )
 
 
-def _by_head(tensor: Tensor, layout: str, heads: int) -> Tensor:
-    """As [batch, heads, tokens, width]."""
+def _to_bnsd(tensor: Tensor, layout: str, heads: int) -> Tensor:
+    """Return a tensor of that layout as [batch, heads, tokens, width]."""
     if layout == "BSH":
         tensor = torch.unflatten(tensor, -1, (heads, -1))
     return (tensor[None] if "T" in layout else tensor).permute(_AXES[layout])
 
 
-def _laid_out(value: Tensor, free: Tensor, layout: str, destination: Tensor | None) -> Partly:
+def _from_bnsd(value: Tensor, ignored: Tensor, layout: str, destination: Tensor | None) -> PartialOutput:
+    """Return a result in the output's layout, and copy it into `destination` if there is one."""
+
     def arrange(tensor: Tensor) -> Tensor:
         tensor = tensor.permute(_AXES[layout])
         tensor = tensor.flatten(2) if layout == "BSH" else tensor[0] if "T" in layout else tensor
@@ -179,37 +193,39 @@ def _laid_out(value: Tensor, free: Tensor, layout: str, destination: Tensor | No
         if destination.numel() != value.numel():
             raise NotModelled("the reference does not model an `out` of another size than the result")
         destination.copy_(arrange(value))
-    return Partly(arrange(value), free=arrange(free.expand_as(value)))
+    return PartialOutput(arrange(value), ignored=arrange(ignored.expand_as(value)))
 
 
 def _spans(lengths: Sequence[int] | None, tensor: Tensor, packed: bool) -> list[tuple[int, slice]]:
-    """Each sequence's place in the batch and among the tokens. The lengths of packed sequences are cumulative."""
+    """Return each sequence's row in the batch and its tokens. The lengths of packed sequences are cumulative."""
     batch, _, tokens, _ = tensor.shape
     if packed:
         return [(0, slice(start, end)) for start, end in pairwise([0, *(lengths or [tokens])])]
-    return [(row, slice(length)) for row, length in enumerate(_one_each(lengths or [tokens], batch))]
+    return [(row, slice(length)) for row, length in enumerate(_length_per_row(lengths or [tokens], batch))]
 
 
-def _one_each(lengths: Sequence[int], batch: int) -> Sequence[int]:
+def _length_per_row(lengths: Sequence[int], batch: int) -> Sequence[int]:
+    """Return one length for each row of the batch. A single length applies to all rows."""
     return [lengths[0]] * batch if len(lengths) == 1 else lengths[:batch]
 
 
 def _from_pages(cache: Tensor, heads: int, block_table: Tensor, lengths: Sequence[int] | None) -> Iterator[Tensor]:
-    """The lengths are each sequence's own, even beside a packed query."""
+    """Yield each sequence's tokens from a paged cache. The lengths are not cumulative, even if the query is packed."""
     if not lengths:
         raise NotModelled("the reference does not model a `block_table` without the keys' lengths")
     if cache.dim() == 3:  # [blocks, tokens, heads * width]
-        cache = _by_head(cache, "BSH", heads)
+        cache = _to_bnsd(cache, "BSH", heads)
     if cache.shape[1] != heads:
         raise NotModelled(f"the reference does not model a `block_table` into a cache of shape {tuple(cache.shape)}")
-    for blocks, length in zip(block_table, _one_each(lengths, len(block_table)), strict=False):
+    for blocks, length in zip(block_table, _length_per_row(lengths, len(block_table)), strict=False):
         pages = cache[blocks[: math.ceil(length / cache.shape[-2])].long()]
         if cache.dim() == 5:  # [blocks, heads, tiles, tokens, width of a tile]
             pages = pages.transpose(2, 3).flatten(3)
         yield pages.transpose(0, 1).flatten(1, 2)[:, :length]
 
 
-def _grouped_product(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:
+def _grouped_matmul(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:
+    """Multiply each query head's matrix by the matrix of its key head."""
     groups = torch.unflatten(per_query_head, 0, (len(per_key_head), len(per_query_head) // len(per_key_head)))
     return torch.einsum("ngij,njk->ngik", groups, per_key_head).flatten(0, 1)
 
@@ -220,25 +236,33 @@ def _mask_of(sequence: int, mask: Tensor, decoding: bool) -> Tensor:
     return mask[sequence if len(mask) > 1 else 0]
 
 
-def _hidden(scores: Tensor, mask: Tensor, mode: int, before: int, after: int, windowless: bool) -> Tensor:
-    """From mode 2 on the mask is a fixed triangle, and the mode alone says what is hidden."""
+def _masked_keys(
+    scores: Tensor,
+    mask: Tensor,
+    mode: int,
+    before: int,
+    after: int,
+    ignores_window: bool,
+    token_positions: TokenPositions | None,
+) -> Tensor:
+    """Return True where a key is hidden from a query. From mode 2 on, the mode decides and the mask is fixed."""
     queries, keys = scores.shape[-2:]
-    ahead = torch.arange(keys, device=scores.device) - torch.arange(queries, device=scores.device)[:, None]
-    from_end = ahead - (keys - queries)
+    row, column, extra_keys = positions_in_sequence(scores, token_positions)
+    offset, offset_from_end = column - row, column - (row + extra_keys)
     match mode:
         case 0 | 1:
-            hidden = mask[..., :queries, :keys].bool()
-            if mode == 0 and not windowless and (((ahead < -before) | (ahead > after)) & ~hidden).any():
+            masked = mask[..., :queries, :keys].bool()
+            if mode == 0 and not ignores_window and (((offset < -before) | (offset > after)) & ~masked).any():
                 raise NotModelled("the reference does not model `pre_tokens` or `next_tokens` that cut into the mask")
-            return hidden
+            return masked
         case 2:
-            hidden = ahead > 0
+            masked = offset > 0
         case 3:
-            hidden = from_end > 0
+            masked = offset_from_end > 0
         case 4:
-            hidden = (from_end < -before) | (from_end > after)
+            masked = (offset_from_end < -before) | (offset_from_end > after)
         case _:
             raise NotModelled(f"the reference does not model `sparse_mode` = {mode}")
-    if windowless and hidden.any():
+    if ignores_window and masked.any():
         raise NotModelled(f"the reference does not model `sparse_mode` = {mode} for a single query")
-    return hidden
+    return masked

@@ -1,31 +1,28 @@
-"""Writes into a cache of keys and values."""
+"""Writes tokens into a KV cache."""
 
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.registry import NotModelled, bench
+from msprobe_lite.bench_functions.results import NotModelled
 
 
-@bench("npu::npu_scatter_nd_update_", writes="input self")
 def scatter_nd_update_(input: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """In place, for indices that are in range and distinct."""
-    places = indices.long().reshape(-1, indices.shape[-1])
-    if ((places < 0) | (places >= places.new_tensor(input.shape[: places.shape[1]]))).any():
+    """Write `updates` at `indices` in place. The indices must be distinct and in range."""
+    positions = indices.long().reshape(-1, indices.shape[-1])
+    if ((positions < 0) | (positions >= positions.new_tensor(input.shape[: positions.shape[1]]))).any():
         raise NotModelled("the result is not specified for `indices` out of range")
-    _require_distinct(places, "indices")
-    input[places.unbind(1)] = updates.reshape(len(places), *input.shape[places.shape[1] :])
+    _require_distinct(positions, "indices")
+    input[positions.unbind(1)] = updates.reshape(len(positions), *input.shape[positions.shape[1] :])
     return input
 
 
-@bench("npu::npu_scatter_nd_update")
 def scatter_nd_update(input: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """For indices that are in range and distinct."""
+    """Return a copy with `updates` written at `indices`, which must be distinct and in range."""
     return scatter_nd_update_(input.clone(), indices, updates)
 
 
-@bench("npu::scatter_update_", writes="input self")
 def scatter_update_(input: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    """In place, with one starting position along `axis` for each row of the batch."""
+    """Write `updates` in place along `axis`, from one starting position for each row of the batch."""
     axis %= input.dim()
     if axis == 0 or indices.shape != input.shape[:1]:
         raise NotModelled("the reference models `indices` only as one position for each row of the batch")
@@ -36,13 +33,11 @@ def scatter_update_(input: Tensor, indices: Tensor, updates: Tensor, axis: int) 
     return input
 
 
-@bench("npu::scatter_update")
 def scatter_update(input: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    """With one starting position along `axis` for each row of the batch."""
+    """Return a copy with `updates` written along `axis`, from one starting position for each row of the batch."""
     return scatter_update_(input.clone(), indices, updates, axis)
 
 
-@bench("npu::npu_scatter_pa_kv_cache", writes="key_cache value_cache")
 def scatter_pa_kv_cache(
     key: Tensor,
     value: Tensor,
@@ -51,14 +46,13 @@ def scatter_pa_kv_cache(
     slot_mapping: Tensor,
     cache_mode: str | None = "PA_NZ",
 ) -> None:
-    """Plain and tiled (NZ) paged caches, for distinct slots; no compression."""
+    """Write tokens to distinct slots of plain or tiled (NZ) paged caches, without compression."""
     if cache_mode not in (None, "Norm", "PA_NZ"):
         raise NotModelled(f"the reference does not model `cache_mode` = {cache_mode!r}")
     for tokens, cache in ((key, key_cache), (value, value_cache)):
         _write_slots(tokens, cache, slot_mapping, "slot_mapping", tiled=cache_mode == "PA_NZ")
 
 
-@bench("npu::npu_scatter_pa_kv_cache_functional")
 def scatter_pa_kv_cache_functional(
     key: Tensor,
     value: Tensor,
@@ -67,23 +61,25 @@ def scatter_pa_kv_cache_functional(
     slot_mapping: Tensor,
     cache_mode: str | None = "PA_NZ",
 ) -> tuple[Tensor, Tensor]:
-    """Plain and tiled (NZ) paged caches, for distinct slots; no compression."""
+    """Return copies of plain or tiled (NZ) paged caches with tokens written to distinct slots, without compression."""
     caches = key_cache.clone(), value_cache.clone()
     scatter_pa_kv_cache(key, value, *caches, slot_mapping, cache_mode)
     return caches
 
 
-@bench("atb::_npu_reshape_and_cache", writes="key_cache value_cache")
 def reshape_and_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor) -> None:
-    """Plain and tiled (NZ) paged caches, for distinct slots."""
-    # The kernel goes by the caches' private format. Of that, only the shape reaches the host.
+    """Write tokens to distinct slots of plain or tiled (NZ) paged caches."""
+    # The kernel reads the caches' private format, which only their shape reveals on the host.
     tiled = key_cache.shape[2:] != key.shape[1:]
     for tokens, cache in ((key, key_cache), (value, value_cache)):
         _write_slots(tokens, cache, slot_indices, "slot_indices", tiled=tiled)
 
 
 def _write_slots(tokens: Tensor, cache: Tensor, slots: Tensor, name: str, *, tiled: bool) -> None:
-    """A plain cache is [blocks, slots, heads, width], and a tiled one [blocks, tiles, slots, width of a tile]."""
+    """Write each token to its slot of a paged cache.
+
+    A plain cache is [blocks, slots, heads, width], and a tiled one is [blocks, tiles, slots, width of a tile].
+    """
     pages = cache.transpose(1, 2) if tiled else cache
     if slots.shape != tokens.shape[:1] or tokens.shape[1:].numel() != pages.shape[2:].numel():
         raise NotModelled(f"the reference models `{name}` only as one slot for each token, which fills it")
@@ -95,6 +91,6 @@ def _write_slots(tokens: Tensor, cache: Tensor, slots: Tensor, name: str, *, til
     pages[slots // block_size, slots % block_size] = tokens[real].reshape(len(slots), *pages.shape[2:])
 
 
-def _require_distinct(places: Tensor, name: str) -> None:
-    if len(torch.unique(places, dim=0)) < len(places):
-        raise NotModelled(f"the result is not specified when `{name}` holds a place twice")
+def _require_distinct(positions: Tensor, name: str) -> None:
+    if len(torch.unique(positions, dim=0)) < len(positions):
+        raise NotModelled(f"the result is not specified when `{name}` holds the same index twice")

@@ -1,24 +1,27 @@
-"""Fused optimizer steps, and the loss scaler's."""
+"""Computes fused optimizer steps and the steps of the loss scaler."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.registry import NotModelled, bench
+from msprobe_lite.bench_functions.results import NotModelled
 
 Scalar = float | Tensor
 
 
-_MAXIMUM_KEPT = ("the maximum is stored in `max_grad_norm`", "the maximum is not stored", "the maximum is stored in v")
+_AMSGRAD_VARIANTS = (
+    "the maximum is stored in `max_grad_norm`",
+    "the maximum is not stored",
+    "the maximum is stored in v",
+)
 
 
-def _adam_w_readings(arguments: dict[str, Any]) -> tuple[str, ...]:
-    return _MAXIMUM_KEPT if arguments.get("amsgrad") else ()
+def amsgrad_variants(arguments: dict[str, Any]) -> tuple[str, ...]:
+    """List the places where an `amsgrad` call may store its running maximum, on which the sources disagree."""
+    return _AMSGRAD_VARIANTS if arguments.get("amsgrad") else ()
 
 
-@bench("npu::npu_apply_adam_w", writes="out", readings=_adam_w_readings)
 def apply_adam_w(
     beta1_power: float,
     beta2_power: float,
@@ -33,9 +36,9 @@ def apply_adam_w(
     maximize: bool | None,
     out: list[Tensor] | None = None,
     *,
-    reading: str = _MAXIMUM_KEPT[0],
+    variant: str = _AMSGRAD_VARIANTS[0],
 ) -> list[Tensor]:
-    """With `amsgrad` and `maximize`. The powers are those of the step before."""
+    """Take one AdamW step, with `amsgrad` and `maximize`. The beta powers are those of the previous step."""
     if out is None:
         raise NotModelled("without `out` there are no weights to update")
     weight, mean, square = out
@@ -43,14 +46,13 @@ def apply_adam_w(
     largest = square
     if amsgrad and max_grad_norm is not None:
         largest = torch.maximum(max_grad_norm, square)
-        homes = dict(zip(_MAXIMUM_KEPT, (max_grad_norm, largest, square), strict=True))
-        homes[reading].copy_(largest)
+        destinations = dict(zip(_AMSGRAD_VARIANTS, (max_grad_norm, largest, square), strict=True))
+        destinations[variant].copy_(largest)
     step = mean / (1 - beta1_power * beta1) / ((largest / (1 - beta2_power * beta2)).sqrt() + epsilon)
     weight.copy_(weight * (1 - lr * weight_decay) - lr * step)
     return out
 
 
-@bench("npu::npu_apply_adam", writes="out")
 def apply_adam(
     beta1_power: float,
     beta2_power: float,
@@ -63,7 +65,7 @@ def apply_adam(
     use_nesterov: bool | None,
     out: list[Tensor] | None = None,
 ) -> list[Tensor]:
-    """With Nesterov's variant. The powers are those of this step."""
+    """Take one Adam step, with optional Nesterov momentum. The beta powers are those of this step."""
     if out is None:
         raise NotModelled("without `out` there are no weights to update")
     weight, mean, square = out
@@ -97,11 +99,14 @@ def fused_adam(
     *,
     decoupled: bool,
 ) -> None:
-    """With `amsgrad`, `maximize` and a loss scale."""
+    """Take one Adam or AdamW step, with `amsgrad`, `maximize` and a loss scale.
+
+    `decoupled` selects AdamW's weight decay.
+    """
     if found_inf is not None and found_inf.item() > 0.5:
         return
     for position, (weight, mean, square) in enumerate(zip(input, exp_avgs, exp_avg_sqs, strict=True)):
-        grad, step = _descent(grads[position], grad_scale, maximize), round(state_steps[position].item())
+        grad, step = _unscaled_gradient(grads[position], grad_scale, maximize), round(state_steps[position].item())
         if decoupled:
             weight.mul_(1 - lr * weight_decay)
         else:
@@ -111,12 +116,6 @@ def fused_adam(
         weight.sub_(lr * mean / (1 - beta1**step) / ((largest / (1 - beta2**step)).sqrt() + eps))
 
 
-_ADAM_STATE = "self exp_avgs exp_avg_sqs max_exp_avg_sqs"
-bench("aten::_fused_adam_", writes=_ADAM_STATE)(partial(fused_adam, decoupled=False))
-bench("aten::_fused_adamw_", writes=_ADAM_STATE)(partial(fused_adam, decoupled=True))
-
-
-@bench("aten::_fused_sgd_", writes="self momentum_buffer_list")
 def fused_sgd(
     input: list[Tensor],
     grads: list[Tensor],
@@ -131,11 +130,11 @@ def fused_sgd(
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
-    """With momentum, Nesterov's variant, `maximize` and a loss scale."""
+    """Take one SGD step, with plain or Nesterov momentum, `maximize` and a loss scale."""
     if found_inf is not None and found_inf.item() > 0.5:
         return
     for position, weight in enumerate(input):
-        grad = _descent(grads[position], grad_scale, maximize) + weight_decay * weight
+        grad = _unscaled_gradient(grads[position], grad_scale, maximize) + weight_decay * weight
         if momentum_buffer_list:
             velocity = momentum_buffer_list[position]
             velocity.copy_(grad if is_first_step else momentum * velocity + (1 - dampening) * grad)
@@ -143,22 +142,21 @@ def fused_sgd(
         weight.sub_(lr * grad)
 
 
-def _descent(grad: Tensor, grad_scale: Tensor | None, maximize: bool) -> Tensor:
+def _unscaled_gradient(grad: Tensor, grad_scale: Tensor | None, maximize: bool) -> Tensor:
+    """Remove the loss scale in place, and return the gradient to descend along."""
     if grad_scale is not None:
         grad.div_(grad_scale)  # the kernels store the unscaled gradient
     return -grad if maximize else grad
 
 
-@bench("aten::_amp_foreach_non_finite_check_and_unscale_", writes="self found_inf")
 def check_and_unscale(input: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
-    """The unscaled gradients, and whether any is not finite."""
+    """Unscale the gradients in place, and set `found_inf` if any of them is not finite."""
     for grad in input:
         if not grad.isfinite().all():
             found_inf.fill_(1)
         grad.mul_(inv_scale.squeeze())
 
 
-@bench("aten::_amp_update_scale_", writes="self growth_tracker")
 def update_scale(
     input: Tensor,
     growth_tracker: Tensor,
@@ -167,7 +165,7 @@ def update_scale(
     scale_backoff_factor: float,
     growth_interval: int,
 ) -> Tensor:
-    """Growth and back-off of the loss scale."""
+    """Lower the loss scale after an overflow, or raise it after `growth_interval` steps without one."""
     if found_inf.item():
         growth_tracker.zero_()
         return input.mul_(scale_backoff_factor)

@@ -1,4 +1,4 @@
-"""Recurrent layers, which each backend fuses in its own way. The backward references are autograd's."""
+"""Computes recurrent layers and cells, which each backend fuses in its own way."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.registry import HiddenDropout, Unspecified, bench
+from msprobe_lite.bench_functions.results import HiddenDropout, Unspecified
 
 # By cuDNN's number for the cell.
 _LAYERS: tuple[Callable[..., Any], ...] = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)
@@ -17,6 +17,7 @@ _LSTM = 2
 def _gradients(
     function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
 ) -> list[Tensor | Unspecified]:
+    """Return autograd's gradient for each input, or `Unspecified` where there is none."""
     with torch.enable_grad():
         leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in inputs]
         pairs = [(output, grad) for output, grad in zip(function(*leaves), grads, strict=False) if grad is not None]
@@ -24,8 +25,7 @@ def _gradients(
     return [Unspecified() if leaf is None or leaf.grad is None else leaf.grad for leaf in leaves]
 
 
-@bench("aten::_cudnn_rnn")
-def stacked_layers(
+def cudnn_rnn(
     input: Tensor,
     weight: list[Tensor],
     weight_stride0: int,
@@ -42,7 +42,7 @@ def stacked_layers(
     batch_sizes: list[int],
     **_buffers: Any,
 ) -> Sequence[Tensor]:
-    """RNN, LSTM and GRU: stacked, bidirectional, projected or packed; not dropout."""
+    """Compute stacked, bidirectional, projected or packed RNN, LSTM and GRU layers, without dropout."""
     if dropout and train:
         raise HiddenDropout
     # Under autocast each weight arrives as one long column.
@@ -57,8 +57,7 @@ def stacked_layers(
         return list(_LAYERS[mode](input, state, *settings, batch_first))
 
 
-@bench("aten::_cudnn_rnn_backward")
-def stacked_layers_backward(
+def cudnn_rnn_backward(
     input: Tensor,
     weight: list[Tensor],
     hx: Tensor,
@@ -68,15 +67,14 @@ def stacked_layers_backward(
     grad_cy: Tensor | None,
     **settings: Any,
 ) -> list[Tensor | Unspecified]:
-    """The gradients of the input, the states and the weights; not dropout."""
+    """Compute the gradients of the input, the states and the weights with autograd, without dropout."""
 
     def layers(input: Tensor, hx: Tensor, cx: Tensor | None, *weight: Tensor) -> Sequence[Tensor]:
-        return stacked_layers(input, list(weight), hx=hx, cx=cx, **settings)
+        return cudnn_rnn(input, list(weight), hx=hx, cx=cx, **settings)
 
     return _gradients(layers, [input, hx, cx, *weight], [grad_output, grad_hy, grad_cy])
 
 
-@bench("aten::_thnn_fused_lstm_cell")
 def lstm_cell(
     input_gates: Tensor,
     hidden_gates: Tensor,
@@ -84,28 +82,28 @@ def lstm_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One step, and the gates that it saves."""
-    admit, keep, candidate, emit = (_biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)).chunk(4, -1)
-    admit, keep, candidate, emit = admit.sigmoid(), keep.sigmoid(), candidate.tanh(), emit.sigmoid()
-    cell = keep * cx + admit * candidate
-    return emit * cell.tanh(), cell, torch.cat([admit, keep, candidate, emit], -1)
+    """Compute one LSTM step, and the gates that it saves."""
+    in_gate, keep, candidate, out_gate = (
+        _add_optional(input_gates, input_bias) + _add_optional(hidden_gates, hidden_bias)
+    ).chunk(4, -1)
+    in_gate, keep, candidate, out_gate = in_gate.sigmoid(), keep.sigmoid(), candidate.tanh(), out_gate.sigmoid()
+    cell = keep * cx + in_gate * candidate
+    return out_gate * cell.tanh(), cell, torch.cat([in_gate, keep, candidate, out_gate], -1)
 
 
-@bench("aten::_thnn_fused_lstm_cell_backward_impl")
 def lstm_cell_backward(
     grad_hy: Tensor | None, grad_cy: Tensor | None, cx: Tensor, cy: Tensor, workspace: Tensor, has_bias: bool
 ) -> list[Tensor]:
-    """From the saved gates."""
-    admit, keep, candidate, emit = workspace.chunk(4, -1)
-    grad_hy, squashed = torch.zeros_like(cy) if grad_hy is None else grad_hy, cy.tanh()
-    grad_cell = _biased(grad_hy * emit * (1 - squashed.square()), grad_cy)
-    slopes = [admit * (1 - admit), keep * (1 - keep), 1 - candidate.square(), emit * (1 - emit)]
-    grads = [grad_cell * candidate, grad_cell * cx, grad_cell * admit, grad_hy * squashed]
-    gates = torch.cat([grad * slope for grad, slope in zip(grads, slopes, strict=True)], -1)
+    """Compute the gradients of one LSTM step from the saved gates."""
+    in_gate, keep, candidate, out_gate = workspace.chunk(4, -1)
+    grad_hy, tanh_cell = torch.zeros_like(cy) if grad_hy is None else grad_hy, cy.tanh()
+    grad_cell = _add_optional(grad_hy * out_gate * (1 - tanh_cell.square()), grad_cy)
+    derivatives = [in_gate * (1 - in_gate), keep * (1 - keep), 1 - candidate.square(), out_gate * (1 - out_gate)]
+    grads = [grad_cell * candidate, grad_cell * cx, grad_cell * in_gate, grad_hy * tanh_cell]
+    gates = torch.cat([grad * derivative for grad, derivative in zip(grads, derivatives, strict=True)], -1)
     return [gates, grad_cell * keep, *([gates.sum(0)] if has_bias else [])]
 
 
-@bench("aten::_thnn_fused_gru_cell")
 def gru_cell(
     input_gates: Tensor,
     hidden_gates: Tensor,
@@ -113,16 +111,18 @@ def gru_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One step, and the gates that it saves."""
-    new, old = _biased(input_gates, input_bias).chunk(3, -1), _biased(hidden_gates, hidden_bias).chunk(3, -1)
+    """Compute one GRU step, and the gates that it saves."""
+    new, old = (
+        _add_optional(input_gates, input_bias).chunk(3, -1),
+        _add_optional(hidden_gates, hidden_bias).chunk(3, -1),
+    )
     reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
     candidate = (new[2] + reset * old[2]).tanh()
     return candidate + keep * (hx - candidate), torch.cat([reset, keep, candidate, hx, old[2]], -1)
 
 
-@bench("aten::_thnn_fused_gru_cell_backward")
 def gru_cell_backward(grad_hy: Tensor, workspace: Tensor, has_bias: bool) -> list[Tensor]:
-    """From the saved gates."""
+    """Compute the gradients of one GRU step from the saved gates."""
     reset, keep, candidate, hx, old = workspace.chunk(5, -1)
     grad_candidate = grad_hy * (1 - keep) * (1 - candidate.square())
     shared = [grad_candidate * old * reset * (1 - reset), grad_hy * (hx - candidate) * keep * (1 - keep)]
@@ -130,7 +130,7 @@ def gru_cell_backward(grad_hy: Tensor, workspace: Tensor, has_bias: bool) -> lis
     return [*gates, grad_hy * keep, *(grad.sum(0) for grad in gates if has_bias)]
 
 
-def _biased(values: Tensor, bias: Tensor | None) -> Tensor:
+def _add_optional(values: Tensor, bias: Tensor | None) -> Tensor:
     return values if bias is None else values + bias
 
 
@@ -144,17 +144,15 @@ def _lstm_layer(
     return [torch.stack(outputs[::-1] if reverse else outputs), hidden, cell]
 
 
-@bench("aten::mkldnn_rnn_layer")
 def lstm_layer(input: Tensor, hx_: Tensor, cx_: Tensor, reverse: bool, has_biases: bool, **rest: Any) -> list[Tensor]:
-    """One LSTM layer, in one direction."""
+    """Compute one LSTM layer in one direction."""
     return _lstm_layer(input, [rest[f"weight{number}"] for number in range(4)], hx_, cx_, reverse, has_biases)
 
 
-@bench("aten::mkldnn_rnn_layer_backward")
 def lstm_layer_backward(
     input: Tensor, hx_: Tensor, cx_tmp: Tensor, reverse: bool, has_biases: bool, **rest: Any
 ) -> list[Tensor | Unspecified]:
-    """The gradients of one LSTM layer's input, weights and states."""
+    """Compute the gradients of one LSTM layer's input, weights and states with autograd."""
 
     def layer(input: Tensor, *others: Tensor) -> list[Tensor]:
         return _lstm_layer(input, others[:4], others[4], others[5], reverse, has_biases)

@@ -1,22 +1,31 @@
 """Asks a device what it is and how it is set, through calls that CUDA and torch_npu have in common."""
 
+import contextlib
+import importlib
 import os
 import platform
+import random
 import re
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from msprobe_lite.records.call import short_name
-from msprobe_lite.records.origin import Device
+from msprobe_lite.capture.torch_compat.state import no_modes
+from msprobe_lite.capture.torch_compat.versions import cuda_allows_tf32, device_module
+from msprobe_lite.errors import MsprobeError
+from msprobe_lite.records.call import torch_name
+from msprobe_lite.records.metadata import DeviceInfo
 from msprobe_lite.util import interrupts
+from msprobe_lite.util.text import first_line, to_halfwidth
 
-_VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+CPU = torch.device("cpu")
+_VISIBLE_DEVICES_VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 # What CUDA and torch_npu say of a kernel that failed after its launch, of a failed wait, and of a broken chip or link.
+# They raise a plain RuntimeError, so the text is all there is to go by.
 _EARLIER_FAILURE = re.compile(
     r"asynchronously|ACL stream synchronize failed|[Aa]clrtSynchronize|UCE ERROR|MULTI BIT ECC ERROR|FORCE STOP"
     r"|SUSPECT (MEM|REMOTE) ERROR|HCCS LINK ERROR|HCCL OP RETRY FAILED"
@@ -25,95 +34,52 @@ _EARLIER_FAILURE = re.compile(
 _PLAIN_FORMATS = (0, 1, 2, 30)
 
 
-def _reduced(backend: str, operation: str, older: Callable[[], bool]) -> Callable[[], bool]:
-    """From torch 2.9 on, the older switches raise once `fp32_precision` has been used."""
-
-    def is_on() -> bool:
-        getter = getattr(torch._C, "_get_fp32_precision_getter", None)
-        return getter(backend, operation) in ("tf32", "bf16") if getter else older()
-
-    return is_on
+# Which device it is.
 
 
-def _npu() -> Any:
-    return torch.npu  # type: ignore[attr-defined]
+def open_device(name: str, advice: str = "name another") -> torch.device:
+    """Return the device that a user has named, after testing that a tensor can be made on it.
+
+    Raises:
+        MsprobeError: It cannot be used. The message ends with `advice`.
+    """
+    name = to_halfwidth(name).strip()
+    if name.startswith("npu") and _npu() is None:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torch_npu")  # an old torch does not load it by itself
+        if _npu() is None:
+            raise MsprobeError(f"cannot use the device {name} (torch_npu is not installed); {advice}")
+    try:
+        device = torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = first_line(error)[:120]
+        raise MsprobeError(f"cannot use the device {name} ({reason}); {advice}") from None
+    if device.type == "meta":
+        raise MsprobeError("the device meta computes nothing; name another")
+    return device
 
 
-def _is_reducing(cube_math_type: Any) -> bool:
-    return any(word in str(getattr(cube_math_type, "name", "")) for word in ("DOWN_PRECISION", "FP16", "HF32"))
-
-
-def _is_first_generation() -> bool:
-    return re.fullmatch(r"Ascend(310P\d*|910(Premium|Pro)?[AB]?)", _chip(torch.device("npu"))) is not None
-
-
-def _has_only_tanh_gelu() -> bool:
-    return "950" not in _chip(torch.device("npu")) and not _ask(lambda: _npu().are_compatible_impl_enabled())
-
-
-def _is_saturating() -> bool:
-    return not _npu().utils.is_support_inf_nan()
-
-
-# By device type: the mode, the switch that a user would change, and whether it is on.
-_MODES: dict[str, list[tuple[str, str, Callable[[], bool]]]] = {
-    "cuda": [
-        (
-            "reduced products",
-            "TF32 (torch.backends.cuda.matmul.allow_tf32)",
-            _reduced("cuda", "matmul", lambda: torch.backends.cuda.matmul.allow_tf32),
-        ),
-        (
-            "reduced convolutions",
-            "TF32 (torch.backends.cudnn.allow_tf32)",
-            _reduced("cuda", "conv", lambda: torch.backends.cudnn.allow_tf32),
-        ),
-    ],
-    "npu": [
-        ("reduced products", "HF32 (torch.npu.matmul.allow_hf32)", lambda: _npu().matmul.allow_hf32),
-        ("reduced convolutions", "HF32 (torch.npu.conv.allow_hf32)", lambda: _npu().conv.allow_hf32),
-        ("reduced products", "torch.npu.matmul.cube_math_type", lambda: _is_reducing(_npu().matmul.cube_math_type)),
-        ("reduced products", "a first-generation chip, which multiplies fp32 in fp16", _is_first_generation),
-        (
-            "tanh gelu",
-            "the NPU's gelu, which is always the tanh form unless TORCH_NPU_USE_COMPATIBLE_IMPL=1",
-            _has_only_tanh_gelu,
-        ),
-        ("saturation", "saturation (INF_NAN_MODE_FORCE_DISABLE=1, or a first-generation chip)", _is_saturating),
-    ],
-}
-
-
-def describe(device: torch.device) -> Device:
-    modes = {mode: switch for mode, switch, is_on in _MODES.get(device.type, []) if _ask(is_on)}
-    return Device(device.type, _chip(device), _versions(), short_name(torch.get_default_dtype()), modes)
-
-
-def saturates(device: torch.device) -> bool:
-    """Returns whether the device clamps an overflow. It then makes no NaN, and sets a flag for the loss scaler."""
-    return device.type == "npu" and bool(_ask(_is_saturating))
-
-
-def compiles_each_shape(device: torch.device) -> bool:
-    """Returns whether the device compiles a kernel for each new shape, as an NPU does under `jit_compile`."""
-    return device.type == "npu" and _ask(lambda: _npu().is_jit_compile_false()) is False
-
-
-def has_private_format(tensor: torch.Tensor) -> bool:
-    """Operators on such a tensor are compiled for each shape, or refused. The caller hides this call from modes."""
-    if tensor.is_cpu or tensor.device.type != "npu":
-        return False
-    return _ask(lambda: torch.ops.npu.get_npu_format(tensor)) not in (None, *_PLAIN_FORMATS)
-
-
-def may_screen(tensor: torch.Tensor) -> bool:
-    """Returns whether a pass of ours over the whole tensor is cheap and leaves the loss scaler alone."""
-    return not (saturates(tensor.device) or compiles_each_shape(tensor.device) or has_private_format(tensor))
+def device_of(tensors: Iterable[torch.Tensor], device_argument: Any) -> torch.device:
+    """Return the accelerator among a call's tensors and its `device` argument, or else the CPU."""
+    candidates = (*(tensor.device for tensor in tensors), device_argument)
+    return next((each for each in candidates if isinstance(each, torch.device) and each.type != "cpu"), CPU)
 
 
 def accelerator_may_be_present() -> bool:
-    """Initialises nothing, so the process can still fork."""
+    """Return whether there may be a GPU or an NPU. This initialises nothing, so the process can still fork."""
     return "torch_npu" in sys.modules or "npu" in vars(torch) or _has_gpu()
+
+
+def physical_address(device: torch.device) -> str:
+    """Return a name for the chip that is the same in every process, whichever devices each one can see."""
+    visible = os.environ.get(_VISIBLE_DEVICES_VARIABLES.get(device.type, ""), "").split(",")
+    index = device.index or 0
+    number = visible[index].strip() if index < len(visible) and visible[index] else index
+    return f"{device.type}:{number} on {socket.gethostname()}"
+
+
+def _npu() -> Any:
+    return device_module("npu")
 
 
 @cache
@@ -121,83 +87,11 @@ def _has_gpu() -> bool:
     return torch.version.cuda is not None and torch.cuda.device_count() > 0
 
 
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    if hasattr(torch, "get_autocast_dtype"):
-        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-    if device_type == "cpu":
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    if device_type == "cuda":
-        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-    backend: Any = getattr(torch, device_type)
-    return backend.get_autocast_dtype() if backend.is_autocast_enabled() else None
-
-
-def is_capturing_graph(device: torch.device) -> bool:
-    question = capture_question(device)
-    return question is not None and question()
-
-
 @cache
-def capture_question(device: torch.device) -> Callable[[], bool] | None:
-    """Tells whether this thread's stream is capturing a graph. None for a device that has no graphs."""
-    question = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
-    return question if device.type != "cpu" and question and _ask(question) is not None else None
-
-
-@cache
-def has_events(device: torch.device) -> bool:
-    backend = getattr(torch, device.type, None)
-    return device.type != "cpu" and hasattr(backend, "Event") and hasattr(backend, "current_stream")
-
-
-def stream_id(device: torch.device) -> int | None:
-    """Identifies this thread's stream. Hashing the stream itself would wait for an NPU's task queue."""
-    return getattr(torch, device.type).current_stream(device).stream_id if has_events(device) else None
-
-
-def event_on(device: torch.device) -> Any:
-    """Its `query` says whether all that this thread has so far asked of the device is done."""
-    backend: Any = getattr(torch, device.type)
-    event = backend.Event()
-    event.record(backend.current_stream(device))
-    return event
-
-
-def is_earlier_failure(error: BaseException) -> bool:
-    """Returns whether the error reports a failure of the device, or of a kernel that was launched before this call.
-
-    It must reach the user: torch_npu raises it only once, and then drops every launch in silence.
-    """
-    return isinstance(error, RuntimeError) and _EARLIER_FAILURE.search(str(error)) is not None
-
-
-def must_reach_user(error: BaseException) -> bool:
-    """Returns whether code that caught this error has to raise it again."""
-    return is_earlier_failure(error) or interrupts.is_users(error)
-
-
-def wait_for(device: torch.device) -> None:
-    """Raises the error of any kernel that was still running."""
-    backend: Any = getattr(torch, device.type, None)
-    if device.type != "cpu" and (stream := _ask(lambda: backend.current_stream(device))) is not None:
-        stream.synchronize()
-
-
-def _ask(question: Callable[[], Any]) -> Any:
-    """Backends and their releases differ in what they can answer."""
-    try:
-        return question()
-    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
-        if must_reach_user(error):
-            raise
-        return None
-
-
-@cache
-def _chip(device: torch.device) -> str:
+def _chip_name(device: torch.device) -> str:
     if device.type == "cpu":
         return platform.machine()
-    return str(_ask(lambda: getattr(torch, device.type).get_device_name(device)) or "")
+    return str(query_or_none(lambda: device_module(device.type).get_device_name(device)) or "")
 
 
 @cache
@@ -206,9 +100,179 @@ def _versions() -> str:
     return ", ".join(f"{module.__name__} {getattr(module, '__version__', '?')}" for module in modules if module)
 
 
-def address_of(device: torch.device) -> str:
-    """The same for a chip whichever process has it, though each may be shown other numbers."""
-    shown = os.environ.get(_VISIBLE.get(device.type, ""), "").split(",")
-    index = device.index or 0
-    number = shown[index].strip() if index < len(shown) and shown[index] else index
-    return f"{device.type}:{number} on {socket.gethostname()}"
+# How it is set.
+
+
+class _Switch(NamedTuple):
+    """A setting that changes what a correct kernel computes."""
+
+    # The key in `DeviceInfo.modes`.
+    mode: str
+    # What a user would change, for messages.
+    description: str
+    is_on: Callable[[], bool]
+
+
+def _cube_lowers_precision() -> bool:
+    name = str(getattr(_npu().matmul.cube_math_type, "name", ""))
+    return any(word in name for word in ("DOWN_PRECISION", "FP16", "HF32"))
+
+
+def _is_first_generation() -> bool:
+    return re.fullmatch(r"Ascend(310P\d*|910(Premium|Pro)?[AB]?)", _chip_name(torch.device("npu"))) is not None
+
+
+def _has_only_tanh_gelu() -> bool:
+    is_950 = "950" in _chip_name(torch.device("npu"))
+    return not is_950 and not query_or_none(lambda: _npu().are_compatible_impl_enabled())
+
+
+def _is_saturating() -> bool:
+    return not _npu().utils.is_support_inf_nan()
+
+
+_SWITCHES = {
+    "cuda": [
+        _Switch(
+            "reduced products",
+            "TF32 (torch.backends.cuda.matmul.allow_tf32)",
+            lambda: cuda_allows_tf32("matmul", lambda: torch.backends.cuda.matmul.allow_tf32),
+        ),
+        _Switch(
+            "reduced convolutions",
+            "TF32 (torch.backends.cudnn.allow_tf32)",
+            lambda: cuda_allows_tf32("conv", lambda: torch.backends.cudnn.allow_tf32),
+        ),
+    ],
+    "npu": [
+        _Switch("reduced products", "HF32 (torch.npu.matmul.allow_hf32)", lambda: _npu().matmul.allow_hf32),
+        _Switch("reduced convolutions", "HF32 (torch.npu.conv.allow_hf32)", lambda: _npu().conv.allow_hf32),
+        _Switch("reduced products", "torch.npu.matmul.cube_math_type", _cube_lowers_precision),
+        _Switch("reduced products", "a first-generation chip, which multiplies fp32 in fp16", _is_first_generation),
+        _Switch(
+            "tanh gelu",
+            "the NPU's gelu, which is always the tanh form unless TORCH_NPU_USE_COMPATIBLE_IMPL=1",
+            _has_only_tanh_gelu,
+        ),
+        _Switch("saturation", "saturation (INF_NAN_MODE_FORCE_DISABLE=1, or a first-generation chip)", _is_saturating),
+    ],
+}
+
+
+def describe(device: torch.device) -> DeviceInfo:
+    """Return the device's chip, versions and current precision settings, to be stored with a call."""
+    modes = {each.mode: each.description for each in _SWITCHES.get(device.type, []) if query_or_none(each.is_on)}
+    return DeviceInfo(device.type, _chip_name(device), _versions(), torch_name(torch.get_default_dtype()), modes)
+
+
+def saturates(device: torch.device) -> bool:
+    """Return whether the device clamps an overflow. It then makes no NaN, and sets a flag for the loss scaler."""
+    return device.type == "npu" and bool(query_or_none(_is_saturating))
+
+
+def compiles_each_shape(device: torch.device) -> bool:
+    """Return whether the device compiles a kernel for each new shape, as an NPU does under `jit_compile`."""
+    return device.type == "npu" and query_or_none(lambda: _npu().is_jit_compile_false()) is False
+
+
+def has_private_format(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has one of the NPU's tiled formats. Call this inside `no_modes`.
+
+    Operators on such a tensor are compiled for each shape, or refused.
+    """
+    if tensor.is_cpu or tensor.device.type != "npu":
+        return False
+    return query_or_none(lambda: torch.ops.npu.get_npu_format(tensor)) not in (None, *_PLAIN_FORMATS)
+
+
+def can_screen(tensor: torch.Tensor) -> bool:
+    """Return whether a pass of ours over the whole tensor is cheap, and cannot disturb the loss scaler."""
+    return not (saturates(tensor.device) or compiles_each_shape(tensor.device) or has_private_format(tensor))
+
+
+# Streams, events and graphs.
+
+
+def is_capturing_graph(device: torch.device) -> bool:
+    """Return whether this thread's stream is capturing a graph."""
+    query = graph_capture_query(device)
+    return query is not None and query()
+
+
+@cache
+def graph_capture_query(device: torch.device) -> Callable[[], bool] | None:
+    """Return the function behind `is_capturing_graph`, or None for a device that has no graphs."""
+    query = getattr(device_module(device.type), "is_current_stream_capturing", None)
+    return query if device.type != "cpu" and query and query_or_none(query) is not None else None
+
+
+@cache
+def has_events(device: torch.device) -> bool:
+    """Return whether the device runs asynchronously, and has events that tell how far it has got."""
+    backend = device_module(device.type)
+    return device.type != "cpu" and hasattr(backend, "Event") and hasattr(backend, "current_stream")
+
+
+def stream_id(device: torch.device) -> int | None:
+    """Return a number for this thread's stream. Hashing the stream itself would wait for an NPU's task queue."""
+    return device_module(device.type).current_stream(device).stream_id if has_events(device) else None
+
+
+def record_event(device: torch.device, *, timed: bool = False) -> Any:
+    """Return an event whose `query` tells whether the work that this thread has launched so far is done."""
+    backend = device_module(device.type)
+    event = backend.Event(enable_timing=timed)
+    event.record(backend.current_stream(device))
+    return event
+
+
+def synchronize_stream(device: torch.device) -> None:
+    """Wait for this thread's stream. This raises the error of any kernel that was still running."""
+    if device.type == "cpu":
+        return
+    if (stream := query_or_none(lambda: device_module(device.type).current_stream(device))) is not None:
+        stream.synchronize()
+
+
+# Failures.
+
+
+def is_earlier_failure(error: BaseException) -> bool:
+    """Return whether the error reports a failure of the device, or of a kernel that was launched before this call.
+
+    It must reach the user: torch_npu raises it only once, and then silently drops every launch.
+    """
+    return isinstance(error, RuntimeError) and _EARLIER_FAILURE.search(str(error)) is not None
+
+
+def must_reach_user(error: BaseException) -> bool:
+    """Return whether code that has caught this error has to raise it again."""
+    return is_earlier_failure(error) or interrupts.is_from_signal_handler(error)
+
+
+def repeats_failures() -> bool:
+    """Return whether this process's accelerator raises a failure again at the user's next call.
+
+    CUDA does. An NPU's task queue raises it only once.
+    """
+    return _npu() is None and bool(device_module("cuda").is_initialized())
+
+
+def device_works(device: torch.device) -> bool:
+    """Return whether the device gets a new sum right. After a failed kernel, an NPU silently drops every launch."""
+    terms = random.Random().sample(range(1, 1 << 20), 4)
+    try:
+        with no_modes():
+            return torch.tensor(terms, dtype=torch.float32, device="cpu").to(device).sum().item() == sum(terms)
+    except RuntimeError:
+        return False
+
+
+def query_or_none(query: Callable[[], Any]) -> Any:
+    """Return the result of a query, or None if this backend or release cannot answer it."""
+    try:
+        return query()
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+        if must_reach_user(error):
+            raise
+        return None

@@ -1,54 +1,83 @@
-"""Makes the certificates, and tells the user what to do with them."""
+"""Defines the command `msprobe-lite certs`, and tells the user what to do with the certificates."""
 
 import os
 import shlex
 import socket
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
-from msprobe_lite.config.values import halfwidth_words
-from msprobe_lite.transport.certificates import covered_names, ensure_certificates, issue, revoke
-from msprobe_lite.transport.dialing import Address
-from msprobe_lite.transport.tls import CLIENT_FILES, CRL_FILE
-from msprobe_lite.util.text import printable
+from typer import Argument, Option
+
+from msprobe_lite.cli.flags import Flags, option_flags
+from msprobe_lite.config.options import ServerOptions
+from msprobe_lite.config.parsers import ascii_names
+from msprobe_lite.transport.connect import Address
+from msprobe_lite.transport.tls.files import CLIENT_FILES, CRL_FILE
+from msprobe_lite.util.text import escape_controls
+
+ALL_INTERFACES = ("0.0.0.0", "::")
+_OUTCOME_TEXT = {
+    "made": "Made a CA and two key pairs",
+    "extended": "Reissued the server's certificate",
+    "kept": "Certificates",
+}
+_Names = list[str] | None
 
 
-def prepare_certificates(folder: Path, names: Sequence[str]) -> None:
-    outcome = ensure_certificates(folder, halfwidth_words(names))
-    verb = {
-        "made": "Made a CA and two key pairs",
-        "extended": "Reissued the server's certificate",
-        "kept": "Certificates",
-    }
-    print(f"{verb[outcome]} in {shown(folder)}, for {', '.join(covered_names(folder)) or 'no host name'}")
+@option_flags("flags", ServerOptions, "cert_names")
+def certs(
+    folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("certs"),
+    *,
+    flags: Flags,
+    issue: Annotated[_Names, Option(metavar="NAME", help="A key pair for another client, or a revoked one.")] = None,
+    revoke: Annotated[_Names, Option(metavar="NAME", help="client, server, or the name of another client.")] = None,
+) -> None:
+    """Make a CA and both key pairs in DIR (certs by default), add names to the server's, or issue and revoke."""
+    from msprobe_lite.transport.tls import certificates
 
-
-def change_certificates(folder: Path, revoked: Sequence[str], issued: Sequence[str]) -> None:
-    for name in halfwidth_words(revoked):
-        revoke(folder, name)
+    for name in ascii_names(revoke or ()):
+        certificates.revoke(folder, name)
         effect = "copy it to the training hosts" if name == "server" else "a server on this folder obeys it within 2 s"
-        print(f"Revoked {name} in {shown(folder / CRL_FILE)}; {effect}")
-    for name in halfwidth_words(issued):
-        home = issue(folder, name)
-        files = " ".join(shlex.quote(shown(home / file)) for file in CLIENT_FILES)
+        print(f"Revoked {name} in {display_path(folder / CRL_FILE)}; {effect}")
+    for name in ascii_names(issue or ()):
+        files = _client_files(certificates.issue(folder, name))
         print(f"Issued {name}; " + ("restart the server" if name == "server" else f"copy to its hosts: {files}"))
+    if flags["cert_names"] or not (issue or revoke):
+        cert_names = ascii_names(flags["cert_names"] or ())
+        prepare_certificates(folder, cert_names)
+        print(attach_instructions(None, ServerOptions().port, folder, cert_names))
 
 
-def shown(path: Path) -> str:
-    relative = os.path.relpath(path)
-    return printable(str(path) if relative.startswith("..") else relative)
+def prepare_certificates(folder: Path, cert_names: Sequence[str]) -> None:
+    """Make the certificates if they are missing, add these names to the server's, and print what was done."""
+    from msprobe_lite.transport.tls.certificates import covered_names, ensure_certificates
+
+    outcome = ensure_certificates(folder, cert_names)
+    names = ", ".join(covered_names(folder)) or "no host name"
+    print(f"{_OUTCOME_TEXT[outcome]} in {display_path(folder)}, for {names}")
 
 
-def instructions(host: str | None, port: int, tls: Path | None, names: Sequence[str] = ()) -> str:
-    named = host if host and host not in ("0.0.0.0", "::") else None
-    address = Address(next(iter(halfwidth_words(names)), named or socket.gethostname()), port)
+def attach_instructions(host: str | None, port: int, tls: Path | None, cert_names: Sequence[str]) -> str:
+    """Return the lines that tell a user how to connect a training script to the server."""
+    host = host if host and host not in ALL_INTERFACES else socket.gethostname()
+    address = Address(cert_names[0] if cert_names else host, port)
     if tls is None:
         return (
             f'Add to the training script:\n    import msprobe_lite\n    msprobe_lite.attach(model, server="{address}")'
         )
-    files = " ".join(shlex.quote(shown(tls / name)) for name in CLIENT_FILES)
     return (
-        f"Copy these three files into certs/ on the NPU host:\n    {files}\n"
+        f"Copy these three files into certs/ on the NPU host:\n    {_client_files(tls)}\n"
         "and add to the training script there:\n    import msprobe_lite\n"
         f'    msprobe_lite.attach(model, server="{address}", tls="certs/")'
     )
+
+
+def display_path(path: Path) -> str:
+    """Return a path for printing: relative if it is within the working directory, and with no control characters."""
+    relative = os.path.relpath(path)
+    return escape_controls(str(path) if relative.startswith("..") else relative)
+
+
+def _client_files(folder: Path) -> str:
+    return " ".join(shlex.quote(display_path(folder / name)) for name in CLIENT_FILES)

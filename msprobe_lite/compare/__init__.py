@@ -1,5 +1,4 @@
-"""Replays a call and judges it. No I/O."""
+"""Replays a captured call and decides whether its result is correct. It does no I/O.
 
-from msprobe_lite.compare.checking import check
-
-__all__ = ["check"]
+`checking.py` has the entry points, and `rules/table.py` the rules that they apply. docs/verdict.md explains both.
+"""

@@ -1,1 +1,1 @@
-"""Settings, from arguments, the environment and the config file. Needs no torch."""
+"""Declares every option once, and reads options from arguments, the environment and files. It loads no torch."""

@@ -1,116 +1,134 @@
-"""The settings of each side. An argument wins over the environment, and that over the config file."""
+"""Declares the options of `attach` and of the server.
 
-import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+Each option is one struct field. Its key in the config file, its `MSPROBE_*` variable and its flag follow from that.
+"""
+
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
-from msprobe_lite.config import file, values
-from msprobe_lite.config.errors import MsprobeError
-from msprobe_lite.config.values import Numbers
-from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES, DEFAULT_OVERHEAD, DEFAULT_STEP_BYTES, Policy
+from msgspec import Struct, field
+
+from msprobe_lite.config.parsers import (
+    Address,
+    AsciiNames,
+    Bytes,
+    Devices,
+    Numbers,
+    Patterns,
+    Port,
+    PythonModules,
+    Share,
+    StepBytes,
+    Switch,
+    Text,
+    UserPath,
+)
+from msprobe_lite.config.schema import Option, option_fields
+from msprobe_lite.records.policy import (
+    DEFAULT_EVIDENCE_BYTES,
+    DEFAULT_OVERHEAD,
+    DEFAULT_STEP_BYTES,
+    KnownIssue,
+    Policy,
+    Scope,
+    Tolerance,
+)
 
 DEFAULT_OUT = "msprobe_reports"
+# These have variables on both sides, and keys only under [server]. `attach` passes them to the server that it starts.
+CSV_OPTIONS = ("headers", "two_way")
 
 
-def _default_out() -> Path:
-    return Path.cwd() / DEFAULT_OUT
+class SharedOptions(Struct, frozen=True, kw_only=True):
+    """The options that `attach` and the server both have."""
 
+    out: Annotated[UserPath, Option("Where the reports go.", "DIR", default=DEFAULT_OUT)] = field(
+        default_factory=lambda: Path.cwd() / DEFAULT_OUT
+    )
+    headers: Annotated[Literal["zh", "en"] | None, Option("The language of the CSVs' columns.", default="zh")] = None
+    two_way: Annotated[Switch | None, Option("Also write upstream's accuracy_checking_*.csv.")] = None
+    config: Annotated[UserPath | None, Option("A TOML file of options, or upstream's config.json.", "FILE")] = None
 
-@dataclass(frozen=True)
-class AttachOptions:
-    server: str | None = None
-    tls: Path | None = None
-    out: Path = field(default_factory=_default_out)
-    record: Path | None = None
-    run: str | None = None
-    role: str | None = None
-    sample: str = "auto"
-    steps: Numbers | None = None
-    ranks: Numbers | None = None
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    overhead: float = DEFAULT_OVERHEAD
-    step_bytes: int = DEFAULT_STEP_BYTES
-    config: Path | None = None
-    # For the server on this machine. They win over its section of the config file.
-    headers: str | None = None
-    two_way: bool | None = None
-    # For the verdicts that this process reaches itself.
-    policy: Policy = field(default_factory=Policy)
-    # About arguments that have no effect beside the others.
+    # From the config file.
+    tolerances: tuple[Tolerance, ...] = ()
+    # Warnings for the user, about settings that have no effect.
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class ServerOptions:
-    port: int = 8000
-    host: str | None = None
-    tls: Path | None = None
-    out: Path = field(default_factory=_default_out)
-    devices: tuple[str, ...] = ()
-    ray: str | None = None
-    insecure: bool = False
-    anonymous_clients: bool = False
-    nfs: Path | None = None
-    cert_names: tuple[str, ...] = ()
-    metrics_port: int | None = None
-    metrics_host: str = "127.0.0.1"
-    evidence_bytes: int = DEFAULT_EVIDENCE_BYTES
-    policy: Policy = field(default_factory=Policy)
-    # About what the config file says and we do not do.
-    notes: tuple[str, ...] = ()
+class AttachOptions(SharedOptions, frozen=True, kw_only=True):
+    """The options of `attach` and of `msprobe-lite run`."""
+
+    server: Annotated[
+        Address | None, Option("The server that checks the calls.", "HOST:PORT", default="start one on this machine")
+    ] = None
+    tls: Annotated[UserPath | None, Option("Holds ca.crt, client.crt and client.key.", "DIR")] = None
+    record: Annotated[UserPath | None, Option("Write the calls here, for `check`.", "DIR")] = None
+    run: Annotated[Text | None, Option("Restarts under one name share their reports.", "NAME")] = None
+    role: Annotated[Text | None, Option("Names one of several commands of a run.", "NAME")] = None
+    sample: Annotated[Literal["auto", "all"], Option("Check a sample of the calls, or all of them.")] = "auto"
+    steps: Annotated[Numbers | None, Option("The steps to check, as in 0-3,100.", "LIST")] = None
+    ranks: Annotated[Numbers | None, Option("The ranks to check.", "LIST")] = None
+    include: Annotated[Patterns, Option("Check only these operators or modules.", "PATTERN", combine=",".join)] = ()
+    exclude: Annotated[Patterns, Option("Leave these operators or modules out.", "PATTERN", combine=",".join)] = ()
+    overhead: Annotated[Share, Option("The training time that auto may add.", "SHARE")] = DEFAULT_OVERHEAD
+    step_bytes: Annotated[StepBytes, Option("The most that auto sends for one step.", "SIZE")] = DEFAULT_STEP_BYTES
+
+    @property
+    def policy(self) -> Policy:
+        """The policy for the calls that the training process checks itself."""
+        return Policy(tolerances=self.tolerances)
 
 
-def variable(key: str) -> str:
+class ServerOptions(SharedOptions, frozen=True, kw_only=True):
+    """The options of `msprobe-server`. `msprobe-lite check` and `repro` have some of them."""
+
+    port: Annotated[Port, Option("The TCP port; 0 takes any free one.", "N")] = 8000
+    host: Annotated[
+        Address | None, Option("The address to listen on.", "ADDR", default="all with --tls, else loopback")
+    ] = None
+    tls: Annotated[UserPath | None, Option("The certificates; made if DIR is missing or empty.", "DIR")] = None
+    cert_names: Annotated[
+        AsciiNames, Option("Another name or address for the certificate.", "NAME", flag="--cert-name", combine=list)
+    ] = ()
+    insecure: Annotated[bool, Option("Listen beyond loopback without TLS.")] = False
+    anonymous_clients: Annotated[bool, Option("Over TLS, admit mindstudio-probe 1.0.3 without a certificate.")] = False
+    nfs: Annotated[UserPath | None, Option("Also check the calls in mindstudio-probe's nfs_path.", "DIR")] = None
+    devices: Annotated[Devices, Option("cpu, or as in cuda:0,cuda:1.", "LIST", default="every GPU and cpu")] = ()
+    ray: Annotated[Address | None, Option("Check on the GPUs of this Ray cluster.", "ADDRESS")] = None
+    standard: Annotated[Literal["bound", "msprobe"], Option("msprobe lets upstream's standards decide.")] = "bound"
+    bench_modules: Annotated[
+        PythonModules,
+        Option("A module or .py file with your own references.", "NAME", flag="--bench-module", combine=list),
+    ] = ()
+    evidence_bytes: Annotated[Bytes, Option("The most that a run keeps of its wrong calls.", "SIZE")] = (
+        DEFAULT_EVIDENCE_BYTES
+    )
+    metrics_port: Annotated[Port | None, Option("Serve /metrics and /health on this port.", "N")] = None
+    metrics_host: Annotated[Address, Option("The address of /metrics and /health.", "ADDR")] = "127.0.0.1"
+
+    # From the config file.
+    known_issues: tuple[KnownIssue, ...] = ()
+    scope: Scope = Scope()
+
+    @property
+    def policy(self) -> Policy:
+        """The options that the workers and the reports need."""
+        return Policy(
+            standard=self.standard,
+            tolerances=self.tolerances,
+            known_issues=self.known_issues,
+            bench_modules=self.bench_modules,
+            scope=self.scope,
+            headers=self.headers,
+            two_way=bool(self.two_way),
+        )
+
+
+def env_var_name(key: str) -> str:
+    """Return the environment variable of an option, as in `MSPROBE_STEP_BYTES`."""
     return f"MSPROBE_{key.upper()}"
 
 
-def as_flag(key: str) -> str:
-    return f"--{key.removesuffix('s') if key in ('cert_names', 'bench_modules') else key}".replace("_", "-")
-
-
-def attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] = "{}=".format) -> AttachOptions:
-    readers = {**file.SECTIONS["attach"], **file.CSV_READERS, "config": values.path}
-    given = file.read_settings(arguments, readers, name_of, Path.cwd())
-    environment = {key: os.environ.get(variable(key)) or None for key in readers if key not in given}
-    inherited = file.read_settings(environment, readers, variable, Path.cwd())
-    config = (inherited | given).get("config")
-    settings: dict[str, Any] = {}
-    loaded = file.load(config) if config else file.Config()
-    for layer in (loaded.attach, inherited, given):
-        if "server" in layer and "record" in layer:
-            raise MsprobeError("both server and record are set, but calls go to only one of them; leave one out")
-        for key, rival in (("server", "record"), ("record", "server")):
-            if key in layer:
-                settings.pop(rival, None)
-        settings |= layer
-    notes = list(loaded.notes)
-    if "out" in given and ("server" in settings or "record" in settings):
-        writer = "the server" if "server" in settings else "msprobe-lite check"
-        notes.append(f"{name_of('out')} has no effect here: {writer} writes the reports, to its own --out")
-    for key in file.CSV_READERS if "server" in settings or "record" in settings else ():
-        if key in given:
-            writer = "the server" if "server" in settings else "msprobe-lite check"
-            notes.append(f"{name_of(key)} has no effect here; give it to {writer}")
-    if (loaded.tolerances or loaded.known_issues) and "server" in settings:
-        notes.append(f"the tolerances and known issues in {config} count only if the server is given them too")
-    if settings.get("sample") == "all":
-        notes += [
-            f"{name_of(key)} has no effect when all is sampled" for key in given.keys() & {"overhead", "step_bytes"}
-        ]
-    if "tls" in given and "server" not in settings:
-        notes.append(f"{name_of('tls')} has no effect without {name_of('server')}")
-    return AttachOptions(**settings, policy=Policy(tolerances=loaded.tolerances), notes=tuple(notes))
-
-
-def server_options(arguments: Mapping[str, Any], config: Path | None) -> ServerOptions:
-    given = file.read_settings(arguments, file.SECTIONS["server"], as_flag, Path.cwd())
-    environment = {key: os.environ.get(variable(key)) or None for key in file.CSV_READERS}
-    loaded = file.load(config, "server") if config else file.Config()
-    settings = loaded.server | file.read_settings(environment, file.CSV_READERS, variable, Path.cwd()) | given
-    modules = tuple(map(str, settings.pop("bench_modules", ())))
-    chosen = {key: settings.pop(key) for key in ("standard", *file.CSV_READERS) if key in settings}
-    chosen |= {"tolerances": loaded.tolerances, "known_issues": loaded.known_issues, "scope": loaded.scope}
-    return ServerOptions(**settings, policy=Policy(**chosen, bench_modules=modules), notes=loaded.notes)
+def flag_name(key: str) -> str:
+    """Return the flag of an option of `attach` or of the server, as in `--step-bytes`."""
+    return (option_fields(AttachOptions) | option_fields(ServerOptions))[key].flag

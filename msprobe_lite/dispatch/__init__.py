@@ -1,1 +1,4 @@
-"""The spool, and the worker processes that take calls from it. It is handed the function that judges them."""
+"""Keeps calls in a spool on disk, and hands them to worker processes on this host or on a Ray cluster.
+
+It knows nothing about operators: the function that checks a call is an argument.
+"""

@@ -1,1 +1,1 @@
-"""What we know about each operator. An operator is named as in `aten.add_.Tensor`."""
+"""Holds everything that is known about each operator. `registry.lookup(op)` returns it as one `OpSpec`."""

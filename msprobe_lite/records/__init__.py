@@ -1,1 +1,4 @@
-"""What the two hosts tell each other, and its bytes. Only `call` and `call_codec` need torch."""
+"""Defines the data that the training host and the checking host exchange: calls, results and summaries.
+
+`codec` turns them into bytes. Only `call`, `tree` and `codec.call` import torch.
+"""

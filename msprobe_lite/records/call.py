@@ -1,39 +1,38 @@
-"""One operator call, with its tensors copied to the host."""
+"""Defines `Call`, the record of one captured call with host copies of its tensors."""
 
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from msprobe_lite.records.origin import Device, Origin, Rerun, Share
+from msprobe_lite.records.call_kind import CallKind
+from msprobe_lite.records.metadata import CollectivePart, DeviceInfo, Origin, RerunResult
 from msprobe_lite.records.result import Result
 
 _DTYPE_NAMES = """
     bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex32 complex64
     complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
 """
-# An old torch lacks some of them.
+# The dtypes that a record can hold, by name. An old torch lacks some of them.
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _DTYPE_NAMES.split() if hasattr(torch, name)}
-_SEQUENCES = (list, tuple)
-_CONTAINERS = (list, tuple, dict)
 
 
-def short_name(constant: object) -> str:
-    """`torch.float32` without the `torch.`."""
+def torch_name(constant: object) -> str:
+    """Return the name of a dtype, layout or memory format without `torch.`, as in `float32`."""
     return str(constant).removeprefix("torch.")
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot:
-    """A tensor's values, and how they lay in the device's memory."""
+class TensorSnapshot:
+    """A host copy of a tensor's values, with the layout that the tensor had on the device."""
 
-    # Contiguous and on the host, with the conjugate and negative bits resolved. An expanded axis has length 1.
+    # Contiguous, with the conjugate and negative bits resolved. An expanded axis has length 1.
     values: torch.Tensor
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
-    # Snapshots of one call that have the same number shared a storage.
+    # Within one call, snapshots with the same number shared a storage.
     storage: int = 0
     device: str = "cpu"
     conj: bool = False
@@ -42,19 +41,22 @@ class Snapshot:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that the tensor had on the device."""
         return self.values.dtype
 
     @property
     def nbytes(self) -> int:
+        """The size of the copy, in which an expanded axis counts once."""
         return self.values.numel() * self.values.element_size()
 
     def tensor(self) -> torch.Tensor:
+        """Return the values in the tensor's full shape, as a view of the copy."""
         return self.values.expand(self.shape)
 
 
 @dataclass(frozen=True)
-class Blank:
-    """How a tensor lay in the device's memory, without its values."""
+class TensorLayout:
+    """The dtype and layout that a tensor had on the device, without its values."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -66,110 +68,123 @@ class Blank:
 
 @dataclass(frozen=True)
 class DeviceName:
-    """A `device` argument. The server's torch may not know the type, so it cannot be a `torch.device`."""
+    """A `device` argument.
+
+    It is not a `torch.device`, because the server's torch may not know the device type.
+    """
 
     type: str
 
 
-# What a piece's tensor is of the whole one: some of its elements, the corner of a triangular mask, or neither.
-Relation = Literal["slice", "corner", "other"]
+# What a slice's tensor holds of the full tensor: some of its elements, the corner of a triangular mask, or neither.
+SliceRelation = Literal["slice", "corner", "other"]
 
 
-class Whole(NamedTuple):
-    """The tensor that a piece's tensor was cut from."""
+class FullTensor(NamedTuple):
+    """The tensor of the full call that one tensor of a slice was taken from."""
 
     label: str
     shape: tuple[int, ...]
-    # For each leading dimension that was cut: the axis, and how many neighbours each of its indices stands for.
+    # For each leading dimension that was sliced: the axis, and how many adjacent elements each index stands for.
     axes: tuple[tuple[str, int] | None, ...]
-    relation: Relation = "other"
+    relation: SliceRelation = "other"
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A smaller call of the same operator, whose outputs are slices of the whole call's. Those it lacks are None."""
+class CallSlice:
+    """A smaller call of the same operator, whose outputs are slices of the full call's outputs.
+
+    An output that the slice does not cover is None.
+    """
 
     arguments: dict[str, Any]
     result: Any
-    changed: dict[str, Snapshot]
-    # By axis, unless it is whole.
-    indices: dict[str, Snapshot]
-    # By the label of each tensor.
-    wholes: dict[str, Whole]
+    mutated: dict[str, TensorSnapshot]
+    # The indices that were taken, by axis. An axis that was taken whole has no entry.
+    indices: dict[str, TensorSnapshot]
+    # By the label of each of the slice's tensors.
+    full_tensors: dict[str, FullTensor]
+
+
+class CallForm(Enum):
+    """Which kind of message a `Call` is, and so which of its fields are filled in."""
+
+    # An API call from mindstudio-probe. It may also have a `verdict` or a `skip_reason`.
+    UPSTREAM = auto()
+    # One rank's part of a collective: `collective` is set.
+    COLLECTIVE = auto()
+    # The training process has given the `verdict` itself.
+    CHECKED = auto()
+    # The values could not be copied: `skip_reason` says why. The layouts may be there.
+    SKIPPED = auto()
+    # Too large to send whole: the values are in `slices`, and the layouts in `full_arguments` and `result`.
+    SLICED = auto()
+    # The values are in `arguments`, `result` and `mutated`.
+    WHOLE = auto()
 
 
 @dataclass(frozen=True)
 class Call:
+    """One captured call: all that the training process sends about it, and all that `check` needs.
+
+    Every tensor in it is a `TensorSnapshot` or a `TensorLayout`. `form` says which fields are filled in.
+
+    Example:
+        match call.form:
+            case CallForm.SLICED:
+                inputs = [each.arguments for each in call.slices]
+            case CallForm.WHOLE:
+                inputs = [call.arguments]
+    """
+
     op: str
     origin: Origin = field(default_factory=Origin)
-    device: Device = field(default_factory=Device)
-    # By their names in the schema, as they were before the call. Those left at their default may be missing.
+    device: DeviceInfo = field(default_factory=DeviceInfo)
+    # By their names in the schema, with their values from before the call. Defaults may be left out.
     arguments: dict[str, Any] = field(default_factory=dict)
     result: Any = None
-    # By label, each tensor argument that is not as it was. A result that is that argument is the same object.
-    changed: dict[str, Snapshot] = field(default_factory=dict)
-    # Why there are no arguments, if the call could not be copied.
-    unrecorded: str = ""
+    # By label, the new value of each tensor argument that changed. A result that is that argument is the same object.
+    mutated: dict[str, TensorSnapshot] = field(default_factory=dict)
+    # Why the values could not be copied.
+    skip_reason: str = ""
     signature: int = 0
-    # By the label of a written view: how many elements of the memory beside it changed.
-    trampled: dict[str, int] = field(default_factory=dict)
-    # The start of the generator's previous draw, if this random call went straight on from it.
-    earlier_draw: Snapshot | None = None
-    # Beside it, if the call is in pieces: the start of its own draw.
-    start_of_draw: Snapshot | None = None
-    rerun: Rerun | None = None
-    # In place of tensors, where the training process has judged the call itself.
+    # By the label of a written view: how many elements of the memory outside it changed.
+    out_of_bounds_writes: dict[str, int] = field(default_factory=dict)
+    # The start of the generator's previous draw, if this random call directly followed it.
+    previous_draw: TensorSnapshot | None = None
+    # The start of this call's own draw, if the call is sliced and has a `previous_draw`.
+    draw_start: TensorSnapshot | None = None
+    # For a random call, hashes of its generator's state before and after. They stay on the training host.
+    generator_states: tuple[bytes, ...] = ()
+    rerun: RerunResult | None = None
     verdict: Result | None = None
-    # In place of tensors, where the call was too large to send whole.
-    pieces: tuple[Piece, ...] = ()
-    # Beside pieces: the whole call's arguments. Its tensors are blanks, but for small ones that steer the call.
-    outline: dict[str, Any] = field(default_factory=dict)
-    # For a collective. Its arguments are then `sent`, `sent_lengths`, `heard_lengths` and its backend's `sequence`.
-    share: Share | None = None
+    slices: tuple[CallSlice, ...] = ()
+    # The arguments of a sliced call in their full shapes. Only small tensors that control the call have values.
+    full_arguments: dict[str, Any] = field(default_factory=dict)
+    # A collective's arguments are `sent`, `sent_lengths`, `heard_lengths` and its backend's `sequence`.
+    collective: CollectivePart | None = None
     # For an operator outside aten: the defaults of the arguments that were left out, from the client's schema.
     defaults: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def form(self) -> CallForm:
+        """The first `CallForm` that applies. It is derived from the fields, and is not stored."""
+        if CallKind.of(self.op) is CallKind.UPSTREAM:
+            return CallForm.UPSTREAM
+        if self.collective is not None:
+            return CallForm.COLLECTIVE
+        if self.verdict is not None:
+            return CallForm.CHECKED
+        if self.skip_reason:
+            return CallForm.SKIPPED
+        return CallForm.SLICED if self.slices else CallForm.WHOLE
+
 
 def stored_shape(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of a snapshot's `values`."""
+    """Return the shape of a snapshot's `values`, in which each expanded axis has length 1."""
     return tuple(min(size, 1) if stride == 0 else size for size, stride in zip(shape, strides, strict=True))
 
 
-def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """How many elements of memory lie between a tensor's first and its last, both included."""
+def storage_span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Return the number of storage elements from a tensor's first element to its last, both included."""
     return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def leaves(value: Any, label: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything in nested lists and dicts, with a label such as `tensors[2]`."""
-    if isinstance(value, dict):
-        items: Iterable[tuple[str, Any]] = value.items()
-    elif isinstance(value, _SEQUENCES):
-        items = [(f"{label}[{position}]", item) for position, item in enumerate(value)]
-    else:
-        yield label, value
-        return
-    for item in items:
-        if isinstance(item[1], _CONTAINERS):
-            yield from leaves(item[1], item[0])
-        else:
-            yield item
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Quicker than `leaves`, where no label is needed."""
-    found = []
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, _SEQUENCES) else (value,):
-        if isinstance(item, torch.Tensor):
-            found.append(item)
-        elif isinstance(item, _CONTAINERS):
-            found += tensors_in(item)
-    return found
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: map_leaves(function, item) for name, item in value.items()}
-    if isinstance(value, _SEQUENCES):
-        return [map_leaves(function, item) for item in value]
-    return function(value)

@@ -1,14 +1,20 @@
-"""The verdict on one call."""
+"""The records of a verdict: `Result` for a call, and `OutputResult` for each of its outputs."""
 
-from enum import Enum, IntEnum
+from enum import IntEnum
+from functools import lru_cache
+from typing import Final
 
 import msgspec
 
-from msprobe_lite.records.origin import Origin, Rerun
+from msprobe_lite.errors import SkipCause
+from msprobe_lite.records.metadata import Origin, RerunResult
+
+# The upper ends of the bins of an error histogram, in ulps. One more bin takes the rest.
+ULP_EDGES = (0.5, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 16384.0)
 
 
 class Status(IntEnum):
-    """Ordered, so that the worst of several is their maximum."""
+    """The status of a verdict. They are ordered, so the worst of several is their maximum."""
 
     SKIP = 0
     PASS = 1
@@ -16,41 +22,38 @@ class Status(IntEnum):
     ERROR = 3
 
     @property
-    def word(self) -> str:
+    def label(self) -> str:
+        """The spelling that reports use, which is upstream's."""
         return ("SKIP", "pass", "Warning", "error")[self]
 
 
-class SkipCause(Enum):
-    """Why a call has no verdict. It decides whether the run is incomplete, and what the report advises."""
+class RuleName:
+    """The names of our rules, as `OutputResult.rule` stores them. docs/verdict.md describes each."""
 
-    OTHER = ""
-    # The server's config leaves the call out.
-    EXCLUDED = "excluded"
-    # The call has no output with a specified value, so nothing went unchecked.
-    NO_VALUES = "no values"
-    NO_REFERENCE = "no reference"
-    # A user's reference raised an exception.
-    REFERENCE_FAILED = "reference failed"
-    # The kernel draws a dropout mask and does not return it.
-    DROPOUT = "dropout"
-    TOO_LARGE = "too large"
-    # Another member of a collective is part of the run, but did not sample this call.
-    NOT_SAMPLED_BY_ALL = "not sampled by all"
-    # Our own code raised an exception.
-    INTERNAL_ERROR = "internal error"
+    LAYOUT: Final = "layout"
+    BOUND: Final = "bound"
+    # The output passed only by the user's tolerance.
+    TOLERANCE: Final = "tolerance"
+    EXACT: Final = "exact"
+    TIED_INDICES: Final = "tied indices"
+    FACTORS: Final = "factors"
+    RANDOM: Final = "random"
+    COLLECTIVE: Final = "collective"
+    UNCHANGED: Final = "unchanged"
 
 
 class StandardResult(msgspec.Struct, frozen=True):
-    """What one of upstream's standards makes of an output."""
+    """The verdict of one of upstream's precision standards on an output."""
 
     name: str
     passed: bool
     figures: dict[str, float]
+    # Whether each of the standard's tests passed.
     tests: dict[str, bool]
 
 
-class TwoWay(msgspec.Struct, frozen=True):
-    """An output's own figures against the reference, and what upstream's two-way ladder makes of them."""
+class TwoWayResult(msgspec.Struct, frozen=True):
+    """The figures and the verdict of upstream's two-way comparison of an output with the reference."""
 
     reference_dtype: str
     figures: dict[str, float]
@@ -58,38 +61,37 @@ class TwoWay(msgspec.Struct, frozen=True):
     message: str
 
 
-# The upper ends of a histogram's bins. One more bin takes the rest.
-ULP_EDGES = (0.5, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 16384.0)
+class WorstElement(msgspec.Struct, frozen=True):
+    """One of the elements of an output that are furthest off."""
 
-
-class Element(msgspec.Struct, frozen=True):
-    # In the whole tensor, even if only a piece was judged.
+    # In the full tensor, even if only a slice was checked.
     index: tuple[int, ...]
-    # As text, which holds any dtype's values.
+    # As text, which can hold the values of any dtype.
     got: str
     expected: str
     error: float
     allowed: float | None
 
 
-class Picture(msgspec.Struct, frozen=True):
-    """What a report draws of an output that did not pass."""
+class PlotData(msgspec.Struct, frozen=True):
+    """The data for the plots of an output that did not pass. The "marked" elements are those that caused this."""
 
-    # What sets the marked elements apart, as in "beyond the bound".
+    # What the marked elements have in common, such as "beyond the bound".
     marks: str
-    # Their largest error, as a share of the root mean square of the expected values.
+    # Their largest error, divided by the root mean square of the expected values.
     severity: float
-    # Their number in each cell of the whole tensor, whose last axis runs across. None where nothing was judged.
+    # Their number in each cell of the full tensor, whose last axis gives the columns. None where nothing was checked.
     grid: tuple[tuple[int | None, ...], ...]
-    # A point is an element's value of `against`, and its error.
+    # The x axis of the scatter plot. A point is an element's value on that axis, and its error.
     against: str
     marked_points: tuple[tuple[float, float], ...]
     other_points: tuple[tuple[float, float], ...]
-    # Counts by `ULP_EDGES`, or empty under an exact rule. `peer` is the type of the judging device.
+    # Histograms of the errors by `ULP_EDGES`. They are empty under an exact rule.
     device_ulps: tuple[int, ...]
     peer_ulps: tuple[int, ...]
+    # The type of the device on which the peer ran.
     peer: str
-    worst: tuple[Element, ...]
+    worst: tuple[WorstElement, ...]
 
 
 class OutputResult(msgspec.Struct, frozen=True):
@@ -97,28 +99,34 @@ class OutputResult(msgspec.Struct, frozen=True):
 
     label: str
     status: Status
+    # What decided: a `RuleName`, or one of upstream's standards.
     rule: str
     message: str = ""
     dtype: str = ""
     shape: tuple[int, ...] = ()
+    # The number of wrong elements.
     outside: int = 0
     max_error: float | None = None
+    # The largest share of its bound that any element used.
     bound_used: float | None = None
     standard: StandardResult | None = None
-    picture: Picture | None = None
+    plot_data: PlotData | None = msgspec.field(default=None, name="picture")
     # Measured only on request.
-    two_way: TwoWay | None = None
+    two_way: TwoWayResult | None = None
 
 
 class Result(msgspec.Struct, frozen=True):
+    """The verdict on one call. Its status is the worst of its outputs'."""
+
     op: str
     origin: Origin
     status: Status
     message: str = ""
     outputs: tuple[OutputResult, ...] = ()
-    # An error that the config file accepts as a known issue; its status is Warning.
+    # Whether a known issue of the config file covers it. An accepted error has the status Warning.
     accepted: bool = False
-    rerun: Rerun | None = None
+    rerun: RerunResult | None = None
+    # Why the call, or one of its outputs or slices, could not be checked.
     skip_cause: SkipCause = SkipCause.OTHER
     # Why the arguments look like a mistake of the caller. The message includes this text.
     misuse: str = ""
@@ -127,11 +135,13 @@ class Result(msgspec.Struct, frozen=True):
 
     @classmethod
     def skipped(cls, op: str, origin: Origin, reason: str, cause: SkipCause = SkipCause.OTHER) -> "Result":
+        """Return the verdict on a call that could not be checked."""
         return cls(op, origin, Status.SKIP, reason, skip_cause=cause)
 
 
+@lru_cache(maxsize=4096)
 def api_name(op: str) -> str:
-    """`aten.mm.default` is `Aten.mm` in reports, and `npu.npu_linear.default` is `NPU.npu_linear`."""
+    """Return an operator's name in reports: `Aten.mm` for `aten.mm.default`, `NPU.x` for `npu.x.default`."""
     namespace, _, rest = op.partition(".")
-    kind = {"npu": "NPU", "vf": "VF", "mindspeed": "MindSpeed"}.get(namespace) or namespace.capitalize()
-    return f"{kind}.{rest.partition('.')[0]}"
+    prefix = {"npu": "NPU", "vf": "VF", "mindspeed": "MindSpeed"}.get(namespace) or namespace.capitalize()
+    return f"{prefix}.{rest.partition('.')[0]}"

@@ -1,130 +1,161 @@
-"""A run for scripts: JSON, JUnit XML, Markdown, and a table of its calls."""
+"""Exports a run for scripts and CI systems, as JSON, JUnit XML or Markdown."""
 
 import json
-import math
-import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
 import msgspec
 
-from msprobe_lite.records.result import api_name
-from msprobe_lite.report.digest import Digest, Extent, Group, rank_words, spans, unchecked_counts, worst_output
-from msprobe_lite.report.scoreboard import status_of
-from msprobe_lite.report.store import Row
-from msprobe_lite.report.terminal import counts_line, headline, misuse_words, next_step
-from msprobe_lite.util.text import printable
+from msprobe_lite.records.summary import Summary
+from msprobe_lite.report.aggregate import CallGroup, Occurrences, RunAggregate
+from msprobe_lite.report.coverage import Coverage
+from msprobe_lite.report.formatting import escape_markdown, format_ranges, format_ranks, markdown_table
+from msprobe_lite.report.summary_text import describe_counts, describe_misuse, headline, next_step, unchecked_counts
+from msprobe_lite.util.text import escape_controls
 
 JSON_VERSION = 1
-CALL_COLUMNS = (
-    *("name", "operator", "overload", "status", "message", "role", "rank", "step", "phase", "module", "source"),
-    *("output", "dtype", "shape", "rule", "elements_off", "max_error", "bound_used"),
+# The members of `Summary` that the JSON report has under their own names.
+_JSON_SUMMARY_KEYS = (
+    *("gaps", "misuses", "checked", "errors", "warnings", "skipped", "not_sampled", "dropped", "unanswered"),
+    *("incomplete", "never_judged", "wrong_operators", "tally"),
 )
-_COUNTS = ("checked", "errors", "warnings", "skipped", "not_sampled", "dropped", "unanswered")
-_LISTED_PLACES = 3
+_JSON_MODULE_KEYS = ("role", "module", "captured_call_sites", "call_sites", "last_checked_step", "longest_unchecked")
+_MAX_LISTED_SITES = 3
 
 
-def call_cells(row: Row) -> tuple[object, ...]:
-    result, origin, output = row.result, row.result.origin, worst_output(row.result)
-    figures = (math.nan if figure is None else figure for figure in (output.max_error, output.bound_used))
-    return (
-        *(row.name, api_name(result.op), result.op, status_of(result), result.message),
-        *(origin.role, origin.rank, origin.step, origin.phase, origin.module, origin.source),
-        *(output.label, output.dtype, output.shape, output.rule, output.outside, *figures),
-    )
+def as_json(run: RunAggregate) -> str:
+    """Return the run as a JSON document. Its keys are public: a later release may only add to them."""
+    summary = run.summary
+    document = {
+        "version": JSON_VERSION,
+        "run": run.name,
+        "time": run.timestamp,
+        "exit_status": summary.exit_status,
+        "outcome": summary.outcome,
+        "headline": headline(summary),
+        **{key: msgspec.to_builtins(getattr(summary, key)) for key in _JSON_SUMMARY_KEYS},
+        "findings": [_finding_json(run, group) for group in run.groups],
+        "coverage": _coverage_json(run.coverage),
+    }
+    return json.dumps(document, indent=2) + "\n"
 
 
-def as_json(digest: Digest) -> str:
-    summary = digest.summary
+def _finding_json(run: RunAggregate, group: CallGroup) -> dict[str, Any]:
+    finding, worst = run.finding(group), group.worst
+    return {
+        "operator": group.operator,
+        "status": group.status,
+        **_occurrences_json(group.occurrences),
+        "dtypes": sorted(group.dtypes),
+        "alone": finding.alone,
+        "rerun": finding.rerun,
+        "worst_call": {"name": worst.name, **msgspec.to_builtins(worst.result.origin)},
+        "message": worst.result.message,
+        "places": [site._asdict() | _occurrences_json(occurrences) for site, occurrences in group.busiest_sites],
+    }
 
-    def extent(of: Extent) -> dict[str, Any]:
-        ranks = [{"role": role, "rank": rank} for role, rank in sorted(of.processes)]
-        return {"calls": of.calls, "ranks": ranks, "steps": sorted(of.steps)}
 
-    findings = [
-        {"operator": group.operator, "status": group.status, **extent(group.extent)}
-        | {"dtypes": sorted(group.dtypes), "alone": digest.finding(group).alone, "rerun": digest.finding(group).rerun}
-        | {"worst_call": {"name": group.worst.name, **msgspec.structs.asdict(group.worst.result.origin)}}
-        | {"message": group.worst.result.message}
-        | {"places": [place._asdict() | extent(there) for place, there in group.busiest_places]}
-        for group in digest.groups
+def _coverage_json(coverage: Coverage) -> dict[str, Any]:
+    modules = [
+        {key: getattr(each, key) for key in _JSON_MODULE_KEYS}
+        | {"calls_by_step": dict(sorted(each.calls_by_step.items()))}
+        for each in coverage.modules
     ]
-    document = {"version": JSON_VERSION, "run": digest.name, "time": digest.stamp, "exit_status": summary.exit_status}
-    document |= {"outcome": summary.outcome, "headline": headline(summary)}
-    document |= {"gaps": msgspec.to_builtins(summary.gaps), "misuses": msgspec.to_builtins(summary.misuses)}
-    document |= {name: getattr(summary, name) for name in (*_COUNTS, "incomplete", "never_judged", "wrong_operators")}
-    return json.dumps(document | {"tally": msgspec.to_builtins(summary.tally), "findings": findings}, indent=2) + "\n"
+    first, last = (coverage.steps[0], coverage.steps[-1]) if coverage.steps else (None, None)
+    return {"first_step": first, "last_step": last, "modules": modules}
 
 
-def as_junit(digest: Digest) -> str:
-    """A case for each operator, and one for the check itself."""
+def _occurrences_json(occurrences: Occurrences) -> dict[str, Any]:
+    ranks = [{"role": role, "rank": rank} for role, rank in sorted(occurrences.processes)]
+    return {"calls": occurrences.calls, "ranks": ranks, "steps": sorted(occurrences.steps)}
+
+
+def as_junit(run: RunAggregate) -> str:
+    """Return the run as JUnit XML, with a test case for each operator and one for the gaps."""
     suites = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(suites, "testsuite", name=printable(f"msprobe_lite {digest.title}"))
-
-    def case(name: str) -> ElementTree.Element:
-        return ElementTree.SubElement(suite, "testcase", classname="msprobe_lite", name=printable(name))
-
-    for operator in sorted(digest.operators):
-        element, notes = case(operator), []
-        for group in (group for group in digest.groups if group.operator == operator):
-            message = printable(group.worst.result.message)
-            text = "\n".join(map(printable, [f"{group.status}: {_extent_words(group)}", *_place_words(group)]))
-            if group.status == "error" or not digest.checked(operator):
-                tag = "failure" if group.status == "error" else "skipped"
-                ElementTree.SubElement(element, tag, message=message).text = text
-            else:
-                notes.append(f"{text}\n{message}")
-        if notes:
-            ElementTree.SubElement(element, "system-out").text = "\n".join(notes)
-    whole = case("the check is complete")
-    summary = digest.summary
-    if gaps := summary.open_gaps:
-        text = "\n".join(printable(f"{gap.description}; to close it: {gap.action}") for gap in gaps)
-        ElementTree.SubElement(whole, "error", message=printable(gaps[0].description)).text = text
-    notes = [headline(summary), *(f"accepted gap: {gap.description}" for gap in summary.gaps if gap.accepted)]
-    notes += [f"suspicious argument of {misuse_words(misuse)}" for misuse in summary.misuses]
-    ElementTree.SubElement(whole, "system-out").text = "\n".join(map(printable, notes))
+    suite = ElementTree.SubElement(suites, "testsuite", name=escape_controls(f"msprobe_lite {run.title}"))
+    suite.extend([*(_operator_case(run, operator) for operator in sorted(run.operators)), _gaps_case(run.summary)])
     suite.set("tests", str(len(suite)))
-    for count, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
-        suite.set(count, str(len(suite.findall(f"testcase/{tag}"))))
+    for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     ElementTree.indent(suites)
     document: bytes = ElementTree.tostring(suites, "us-ascii", xml_declaration=True)
     return document.decode() + "\n"
 
 
-def as_markdown(digest: Digest) -> str:
-    summary = digest.summary
-    lines = [f"# {_plain(f'{digest.title}: {headline(summary)}')}", "", counts_line(summary)]
+def _operator_case(run: RunAggregate, operator: str) -> ElementTree.Element:
+    """Return a test case that fails if the operator is wrong, and is skipped if none of its calls was checked."""
+    case, output = _new_case(operator), []
+    for group in (group for group in run.groups if group.operator == operator):
+        message, lines = group.worst.result.message, [f"{group.status}: {_describe_occurrences(group)}", *_sites(group)]
+        if group.status == "error":
+            _add_text(case, "failure", lines, message=message)
+        elif not run.checked_calls(operator):
+            _add_text(case, "skipped", lines, message=message)
+        else:
+            output += [*lines, message]
+    if output:
+        _add_text(case, "system-out", output)
+    return case
+
+
+def _gaps_case(summary: Summary) -> ElementTree.Element:
+    """Return a test case that has an error if any gap is open."""
+    case = _new_case("the check is complete")
+    if gaps := summary.open_gaps:
+        lines = [f"{gap.description}; to close it: {gap.action}" for gap in gaps]
+        _add_text(case, "error", lines, message=gaps[0].description)
+    output = [headline(summary), *(f"accepted gap: {gap.description}" for gap in summary.gaps if gap.accepted)]
+    output += [f"suspicious argument of {describe_misuse(misuse)}" for misuse in summary.misuses]
+    _add_text(case, "system-out", output)
+    return case
+
+
+def _new_case(name: str) -> ElementTree.Element:
+    return ElementTree.Element("testcase", classname="msprobe_lite", name=escape_controls(name))
+
+
+def _add_text(case: ElementTree.Element, tag: str, lines: list[str], **attributes: str) -> None:
+    escaped = {name: escape_controls(value) for name, value in attributes.items()}
+    ElementTree.SubElement(case, tag, escaped).text = "\n".join(map(escape_controls, lines))
+
+
+def as_markdown(run: RunAggregate) -> str:
+    """Return the run as Markdown: its outcome and gaps, a table of its findings, and what was not checked."""
+    summary, escape = run.summary, escape_markdown
+    lines = [f"# {escape(f'{run.title}: {headline(summary)}')}", "", describe_counts(summary)]
     if advice := next_step(summary):
         lines += ["", "{}: `{}`".format(*advice)]
-    items = [f"**Suspicious argument** of {_plain(misuse_words(misuse))}" for misuse in summary.misuses]
-    items += [f"**Gap:** {_plain(gap.description)}. To close it: {_plain(gap.action)}." for gap in summary.open_gaps]
-    items += [f"Accepted gap: {_plain(gap.description)}." for gap in summary.gaps if gap.accepted]
+    items = [f"**Suspicious argument** of {escape(describe_misuse(misuse))}" for misuse in summary.misuses]
+    items += [f"**Gap:** {escape(gap.description)}. To close it: {escape(gap.action)}." for gap in summary.open_gaps]
+    items += [f"Accepted gap: {escape(gap.description)}." for gap in summary.gaps if gap.accepted]
     if items:
         lines += ["", *(f"- {item}" for item in items)]
-    if digest.groups:
-        lines += ["", "| Status | Operator | Calls | Where | The worst of them |", "|---|---|---|---|---|"]
-    for group in digest.groups:
-        where = "<br>".join(map(_plain, _place_words(group)))
-        cells = [*map(_plain, (group.status, group.operator, _extent_words(group))), where]
-        lines.append(f"| {' | '.join(cells)} | {_plain(group.worst.result.message)} |")
+    if run.groups:
+        header = ("Status", "Operator", "Calls", "Where", "Worst call")
+        lines += ["", *markdown_table(header, map(_markdown_row, run.groups), pad_last=False)]
     if counts := unchecked_counts(summary):
-        lines += ["", "## Not checked", "", *(f"- {much} {_plain(what)}" for much, what in counts)]
+        lines += ["", "## Not checked", "", *(f"- {count} {escape(description)}" for count, description in counts)]
     return "\n".join(lines) + "\n"
 
 
-def _extent_words(group: Group) -> str:
-    extent = group.extent
-    return f"{extent.calls:,} on rank {rank_words(extent.processes)}, in step {spans(extent.steps)}"
+def _markdown_row(group: CallGroup) -> list[str]:
+    return [
+        *map(escape_markdown, (group.status, group.operator, _describe_occurrences(group))),
+        "<br>".join(map(escape_markdown, _sites(group))),
+        escape_markdown(group.worst.result.message),
+    ]
 
 
-def _place_words(group: Group) -> Iterable[str]:
-    places = group.busiest_places
-    yield from (", ".join(filter(None, place)) for place, _ in places[:_LISTED_PLACES])
-    if len(places) > _LISTED_PLACES:
-        yield f"and {len(places) - _LISTED_PLACES:,} more"
+def _describe_occurrences(group: CallGroup) -> str:
+    calls = group.occurrences
+    return f"{calls.calls:,} on rank {format_ranks(calls.processes)}, in step {format_ranges(calls.steps)}"
 
 
-def _plain(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", printable(text))
+def _sites(group: CallGroup) -> Iterator[str]:
+    """Yield a line for each of the call sites with the most calls, and one that counts the rest."""
+    sites = group.busiest_sites
+    yield from (", ".join(filter(None, site)) for site, _ in sites[:_MAX_LISTED_SITES])
+    if len(sites) > _MAX_LISTED_SITES:
+        yield f"and {len(sites) - _MAX_LISTED_SITES:,} more"

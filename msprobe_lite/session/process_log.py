@@ -1,4 +1,4 @@
-"""A temporary file in which child processes tell their parent whether they are checked. It needs no torch.
+"""Lets child processes tell their parent whether they are checked, through a temporary file. It needs no torch.
 
 Each line is `started PID`, `attached PID` or `unchecked PID DESCRIPTION`. `log_process` writes them.
 """
@@ -9,36 +9,40 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from msprobe_lite.session.bootstrap.sitecustomize import log_process
+from msprobe_lite.session.startup_hooks import log_process
 
-# Each is told the reason when this process turns out to be unchecked.
-listeners: list[Callable[[str], None]] = []
+# `report_unchecked` calls each of these with its reason.
+unchecked_listeners: list[Callable[[str], None]] = []
 
 
 class ProcessLog:
+    """The parent's side of the file, which creates, reads and deletes it."""
+
     def __init__(self) -> None:
         descriptor, self.path = tempfile.mkstemp(prefix="msprobe-processes-")
         os.close(descriptor)
 
     def started(self) -> set[int]:
-        """Returns the processes that have loaded the launcher's hook."""
-        return {int(line[1]) for line in self._lines() if line[0] == "started"}
+        """Return the ids of the processes that have loaded our `sitecustomize`."""
+        return {int(pid) for event, pid, _ in self._entries() if event == "started"}
 
     def finish(self) -> list[str]:
-        """Deletes the file, and returns a line on each process that is unchecked."""
-        lines = self._lines()
+        """Delete the file, and return a description of each process that was not checked."""
+        entries = self._entries()
         Path(self.path).unlink(missing_ok=True)
-        attached = {line[1] for line in lines if line[0] == "attached"}
-        return [f"process {line[1]} {line[2]}" for line in lines if line[0] == "unchecked" and line[1] not in attached]
+        attached = {pid for event, pid, _ in entries if event == "attached"}
+        unchecked = [(pid, text.rstrip()) for event, pid, text in entries if event == "unchecked"]
+        return [f"process {pid} {text}" for pid, text in unchecked if pid not in attached]
 
-    def _lines(self) -> list[list[str]]:
+    def _entries(self) -> list[list[str]]:
+        """Return the event, the process id and the description of each complete line."""
         with contextlib.suppress(FileNotFoundError):
-            return [line.split(" ", 2) for line in Path(self.path).read_text("utf-8").split("\n")[:-1]]
+            return [f"{line} ".split(" ", 2) for line in Path(self.path).read_text("utf-8").split("\n")[:-1]]
         return []
 
 
-def note_unchecked(reason: str) -> None:
-    """Tells `msprobe-lite run`, if it started this process, that the process cannot be checked."""
+def report_unchecked(reason: str) -> None:
+    """Tell `msprobe-lite run` or the Ray hook, if either attached this process, that it cannot be checked."""
     log_process("unchecked", f"is not checked: {reason}")
-    for listener in listeners:
+    for listener in unchecked_listeners:
         listener(reason)

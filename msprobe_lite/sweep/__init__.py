@@ -1,1 +1,4 @@
-"""Tries an operator without a model: generated inputs, a verdict for each, and timing. It is handed a judge."""
+"""Tries operators without a model: generates inputs, has a server check each call, and times the correct ones.
+
+`command.run_sweep` is the entry point. `inputs/` makes the cases, `runner` runs one case, and `results` formats them.
+"""

@@ -1,4 +1,4 @@
-"""How long a call takes."""
+"""Measures how long a call takes on any device."""
 
 import statistics
 from collections.abc import Callable
@@ -7,23 +7,25 @@ from typing import Any
 
 _WARM_UP_CALLS = 3
 _BATCHES = 7
-# A batch is long enough for the wait at its end not to count.
+# Long enough that the synchronization at the end of a batch hardly counts.
 _BATCH_SECONDS = 0.004
-_MOST_CALLS = 1000
+_MAX_CALLS_PER_BATCH = 1000
 
 
-def latency(call: Callable[[], Any], wait: Callable[[], None], clock: Callable[[], float] = perf_counter) -> float:
-    """In seconds: the median of several batches, each of which begins and ends with an idle device."""
+def measure_latency(
+    call: Callable[[], Any], synchronize: Callable[[], None], clock: Callable[[], float] = perf_counter
+) -> float:
+    """Return the seconds of one call, as the median of several batches that start and end on an idle device."""
 
-    def batch(calls: int) -> float:
-        wait()
-        began = clock()
+    def seconds_per_call(calls: int) -> float:
+        synchronize()
+        start = clock()
         for _ in range(calls):
             call()
-        wait()
-        return (clock() - began) / calls
+        synchronize()
+        return (clock() - start) / calls
 
     # The first calls compile, tune and allocate.
-    quickest = min(batch(1) for _ in range(_WARM_UP_CALLS))
-    calls = max(1, min(_MOST_CALLS, round(_BATCH_SECONDS / max(quickest, 1e-9))))
-    return statistics.median(batch(calls) for _ in range(_BATCHES))
+    fastest = min(seconds_per_call(1) for _ in range(_WARM_UP_CALLS))
+    calls = max(1, min(_MAX_CALLS_PER_BATCH, round(_BATCH_SECONDS / max(fastest, 1e-9))))
+    return statistics.median(seconds_per_call(calls) for _ in range(_BATCHES))

@@ -5,10 +5,11 @@ import runpy
 import sys
 from pathlib import Path
 
-from msprobe_lite.testing.device import pretend
+from msprobe_lite.testing.injection import simulated_device
 
 
 def main() -> None:
+    """Run the script that the command line names, on the device that its flags describe."""
     parser = argparse.ArgumentParser("python -m msprobe_lite.testing", description=__doc__)
     parser.add_argument("--simulate", action="store_true", help="simulate an NPU on this machine's CPU")
     parser.add_argument("--fault", metavar="KEY", help="give the device a known fault, as in F01")
@@ -18,11 +19,11 @@ def main() -> None:
     if not options.script.is_file():
         parser.error(f"{options.script} is not a file")
     try:
-        pretence = pretend(options.simulate, options.fault)
+        device = simulated_device(options.simulate, options.fault)
     except (RuntimeError, ValueError) as error:
         parser.error(str(error))
     sys.argv, sys.path[0] = [str(options.script), *options.arguments], str(options.script.resolve().parent)
-    with pretence:
+    with device:
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -1,4 +1,4 @@
-"""A small convolutional network that learns which way the stripes in a picture run."""
+"""Trains a small convolutional network to tell the direction of the stripes in a picture."""
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +7,8 @@ _SIZE, _DIRECTIONS = 12, 4
 
 
 class StripeNet(nn.Module):
+    """Classifies pictures with two blocks of convolution, batch norm and hardswish. Its weights are seeded."""
+
     def __init__(self) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
@@ -15,17 +17,19 @@ class StripeNet(nn.Module):
             self.classifier = nn.Linear(16, _DIRECTIONS)
 
     def forward(self, pictures: Tensor) -> Tensor:
+        """Return the logits of the four directions."""
         logits: Tensor = self.classifier(self.features(pictures))
         return logits
 
 
 def _block(channels_in: int, channels_out: int) -> list[nn.Module]:
     norm = nn.BatchNorm2d(channels_out)
-    nn.init.constant_(norm.weight, 2.0)  # wide enough to reach both bends of hardswish
+    nn.init.constant_(norm.weight, 2.0)  # so that the values reach both kinks of hardswish
     return [nn.Conv2d(channels_in, channels_out, 3, padding=1, bias=False), norm, nn.Hardswish()]
 
 
 def batch(size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return `size` noisy pictures of stripes, and their directions."""
     labels = torch.randint(_DIRECTIONS, (size,), generator=generator)
     angles = (labels * torch.pi / _DIRECTIONS).view(-1, 1, 1, 1)
     along = torch.arange(_SIZE) * angles.cos() + torch.arange(_SIZE).view(-1, 1) * angles.sin()
@@ -33,7 +37,7 @@ def batch(size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
 
 
 def train(model: nn.Module, steps: int) -> list[float]:
-    """Under bfloat16 autocast, on the model's own device. Returns the losses."""
+    """Train the model on its own device under bf16 autocast, and return the losses."""
     device = next(model.parameters()).device
     generator, optimizer = torch.Generator().manual_seed(0), torch.optim.AdamW(model.parameters(), lr=0.03)
     losses = []

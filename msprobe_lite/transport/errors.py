@@ -1,25 +1,27 @@
-"""What can go wrong on the link. Each message is one line that names the cause and the way out."""
+"""Defines the errors of the transport. Each message is one line that names the cause and what to do."""
+
+from msprobe_lite.errors import MsprobeError
 
 
-class LinkError(Exception):
-    """The link cannot be set up."""
+class TransportError(MsprobeError):
+    """A connection cannot be set up, or a recording cannot be read."""
 
 
-class Refused(LinkError):
-    """The peer's bytes are unacceptable, and sending them again would not help."""
+class StreamRefused(TransportError):
+    """The receiver does not accept these bytes, and sending them again would not help."""
 
 
-class Revoked(LinkError):
-    """The server's certificate is in this side's `crl.pem`, or that file cannot be read."""
+class StreamCorrupted(TransportError):
+    """The bytes were changed on the way. A new connection may work."""
 
 
-class Damaged(LinkError):
-    """The bytes were changed on the way; a new connection may do better."""
+class CertificateRevoked(TransportError):
+    """The server's certificate is in the client's `crl.pem`, or that file cannot be read."""
 
 
-class Unreachable(LinkError):
-    """Nothing answers there, which may pass."""
+class ServerUnreachable(TransportError):
+    """Nothing answers at the address. A later attempt may work."""
 
 
-class Gone(LinkError):
-    """A local server has ended. No other server will have its address."""
+class LocalServerGone(TransportError):
+    """A local server has ended. No other server will have its address, so there is no point in retrying."""

@@ -1,1 +1,1 @@
-"""mindstudio-probe's clients, configs, dumps and reports."""
+"""Supports the clients, configs, dumps and reports of mindstudio-probe, which this package calls upstream."""

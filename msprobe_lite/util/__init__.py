@@ -1,1 +1,1 @@
-"""Small helpers that any package may use. They import nothing else of ours."""
+"""Holds small helpers that any package may use. They import nothing else of ours."""

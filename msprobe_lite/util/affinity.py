@@ -11,7 +11,7 @@ _allowed: set[int] = set()
 
 
 def remember_allowed_cpus() -> None:
-    """Call this when a session starts. A limit that the user has set by then is kept."""
+    """Record the cores that the process may use. Call it when a session starts, so that the user's limit is kept."""
     global _allowed
     if sys.platform != "linux":
         return
@@ -25,7 +25,7 @@ def remember_allowed_cpus() -> None:
 
 
 def widen_affinity(pid: int = 0) -> None:
-    """Lets the calling thread, or a process that has just started, use the cores that the session started with."""
+    """Let the calling thread, or a process that has just started, use the cores that the session started with."""
     if _allowed:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.sched_setaffinity(pid, _allowed | os.sched_getaffinity(pid))

@@ -1,4 +1,4 @@
-"""Helpers for text that users write or read."""
+"""Reads and formats the text that users write or read."""
 
 import re
 import unicodedata
@@ -25,7 +25,7 @@ _HARMLESS = "\N{IDEOGRAPHIC SPACE}\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}
 
 
 class UnreadableFile(Exception):
-    """A user's file cannot be read as text. The message names the file and the cause."""
+    """Reports that a user's file cannot be read as text. The message names the file and the cause."""
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -56,7 +56,7 @@ def decode_text(data: bytes, path: Path) -> str:
     return str(match)
 
 
-def halfwidth(text: str) -> str:
+def to_halfwidth(text: str) -> str:
     """Replace the full-width letters, digits, punctuation and spaces of a Chinese input method with ASCII."""
     return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_PUNCTUATION)
 
@@ -66,12 +66,18 @@ def split_list(text: str) -> list[str]:
     return list(filter(None, map(str.strip, _LIST_SEPARATOR.split(text))))
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Replace control characters, and bytes that were not UTF-8, with escapes. A second call changes nothing."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() or each in _HARMLESS else repr(each)[1:-1] for each in text)
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
+    """Return the number with its noun, as in "1 call" or "1,024 calls"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line of an exception's message, or else its type, in at most 240 characters."""
+    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:240]

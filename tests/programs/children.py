@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import msprobe_lite
 
-LINK = {"server": sys.argv[1], "tls": sys.argv[2]}
+SERVER = {"server": sys.argv[1], "tls": sys.argv[2]}
 
 
 def compute():
@@ -17,11 +17,11 @@ def compute():
 
 def attach_and_compute():
     torch.ones(2).exp()
-    with msprobe_lite.attach(**LINK):
+    with msprobe_lite.attach(**SERVER):
         compute()
 
 
-def normalise(batch):
+def normalize(batch):
     return torch.tensor(batch) / 255
 
 
@@ -37,12 +37,12 @@ CASES = {
     "spawn": lambda: start("spawn", compute),
     "idle": lambda: start("fork", int),
     "attaches": lambda: start("fork", attach_and_compute),
-    "loader": lambda: list(DataLoader(range(4), num_workers=1, collate_fn=normalise)),
+    "loader": lambda: list(DataLoader(range(4), num_workers=1, collate_fn=normalize)),
 }
 
 if __name__ == "__main__":
     for name, case in CASES.items():
-        with msprobe_lite.attach(**LINK) as session:
+        with msprobe_lite.attach(**SERVER) as session:
             torch.ones(2).exp()
             case()
         print(f"{name}: {[gap.name for gap in session.summary.open_gaps]}", flush=True)

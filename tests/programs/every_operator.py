@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from msprobe_lite.operators import kinds, schemas
+from msprobe_lite.operators import schema
+from msprobe_lite.operators.registry import lookup
 
 CANARY = "canary"
 # Each try gives every tensor one of these, and every list of numbers a length.
@@ -27,8 +28,8 @@ TRIES = [
 
 def admitted():
     names = (name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
-    found = (schemas.find(f"aten.{name}.{overload or 'default'}") for name, _, overload in sorted(names))
-    return [op for op in found if op is not None and kinds.only_computes(op)]
+    found = (schema.find_overload(f"aten.{name}.{overload or 'default'}") for name, _, overload in sorted(names))
+    return [op for op in found if op is not None and lookup(op).is_safe_to_replay]
 
 
 def arguments_for(op, shape, dtype, length):
@@ -61,11 +62,11 @@ def state(op):
 
 
 def effects_of(op):
-    """None if no arguments were found that it takes."""
+    """Return what running the operator has changed, or None if no arguments were found that it accepts."""
     before, outcome = state(op), None
     for shape, dtype, length in TRIES:
         try:
-            outcome = [schemas.call_by_name(op, arguments_for(op, shape, dtype, length))]
+            outcome = [schema.call_by_name(op, arguments_for(op, shape, dtype, length))]
         except Exception:
             continue
         break
@@ -77,18 +78,18 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(12345)
-    ops = admitted() + [schemas.find(name) for name in sys.argv[1:]]
-    results, place = os.fdopen(os.dup(1), "w", buffering=1), memoryview(mmap.mmap(-1, 4)).cast("i")
+    ops = admitted() + [schema.find_overload(name) for name in sys.argv[1:]]
+    results, position = os.fdopen(os.dup(1), "w", buffering=1), memoryview(mmap.mmap(-1, 4)).cast("i")
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
         os.chdir(folder)
         Path(CANARY).write_bytes(bytes(64))
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-        while place[0] < len(ops):
-            # Some kernels crash on arguments like these, so a child works on from where the last one ended.
+        while position[0] < len(ops):
+            # Some kernels crash on arguments like these, so a child continues from where the last one ended.
             if not (child := os.fork()):
-                for op in ops[place[0] :]:
-                    place[0] += 1
+                for op in ops[position[0] :]:
+                    position[0] += 1
                     print(json.dumps([str(op), effects_of(op)]), file=results)
                 os._exit(0)
             os.waitpid(child, 0)

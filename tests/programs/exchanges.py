@@ -13,8 +13,8 @@ from torch.distributed import _functional_collectives as functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import msprobe_lite as msprobe
-from msprobe_lite.records.call import tensors_in
-from msprobe_lite.session.attaching import current_session
+from msprobe_lite.records.tree import tensors_in
+from msprobe_lite.session.attach import current_attachment
 from msprobe_lite.testing import FAULTS, inject
 
 dist.init_process_group("gloo")
@@ -47,7 +47,7 @@ def every_kind(last_two):
 
 
 def reductions():
-    """Each has the same signature, and the last goes to the group directly."""
+    """Run reductions that all have the same signature. The last goes to the group directly."""
     for name in ("SUM", "MAX", "MIN", "PRODUCT"):
         dist.all_reduce(torch.randn(8), getattr(dist.ReduceOp, name))
     dist.group.WORLD.allreduce(x := torch.randn(8), dist.ReduceOp.MAX).wait()
@@ -55,7 +55,7 @@ def reductions():
 
 
 def scattered_maximum():
-    """Returns whether the result is right. Some releases of gloo sum, whatever they are asked for."""
+    """Return whether the result is right. Some releases of gloo sum, whatever they are asked for."""
     dist.reduce_scatter_tensor(output := torch.empty(2), torch.full((2 * SIZE,), RANK + 1.0), dist.ReduceOp.MAX)
     return output.tolist() == [SIZE] * 2
 
@@ -93,12 +93,12 @@ class LosingAnElement(TorchDispatchMode):
 
 def another_size_in_step_1():
     dist.all_reduce(torch.ones(3))
-    current_session().step()
+    current_attachment().controller.mark_step(None)
     dist.all_reduce(torch.ones(40))
 
 
 def refused():
-    """Returns whether the caller got the backend's error. No gloo reduces floats bitwise."""
+    """Return whether the caller got the backend's error. No gloo reduces floats bitwise."""
     try:
         dist.all_reduce(torch.ones(2), dist.ReduceOp.BAND)
     except RuntimeError as error:
@@ -107,7 +107,7 @@ def refused():
 
 
 def overlapped():
-    """Rank 0 sends while its collective is under way, and rank 1 joins that only afterwards."""
+    """Have rank 0 send while its collective is running. Rank 1 joins that only afterwards."""
     x, token = torch.randn(9), torch.ones(1)
     if RANK == 1:
         dist.recv(token, 0)
@@ -154,7 +154,7 @@ found = {
     "refused": session_of(refused),
     "overlapped": session_of(overlapped),
     "ddp": session_of(data_parallel, sample="all"),
-    "ddp, unwatched": data_parallel(),
+    "ddp, plain": data_parallel(),
     "ddp, faulty": session_of(data_parallel, inject("F21")),
     "more steps": session_of(another_size_in_step_1, steps=[0] if RANK else [0, 1]),
     "other steps": session_of(lambda: dist.all_reduce(torch.ones(3)), steps=RANK),

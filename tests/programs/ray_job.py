@@ -1,6 +1,6 @@
-"""A Ray training job with a worker of each kind. It knows of us only by the hook's name.
+"""A Ray training job with a worker of each kind. It refers to msprobe_lite only in the hook's name.
 
-Each kind of worker has an activation of its own, by which its rows can be told.
+Each kind of worker has an activation of its own, by which its rows can be recognised.
 """
 
 import json
@@ -41,7 +41,7 @@ class Training:
 class Threaded(Training):
     """Its steps change threads, and the last ones run on a thread that is not Ray's."""
 
-    def train_aside(self):
+    def train_in_own_thread(self):
         thread = threading.Thread(target=self.train)
         thread.start()
         thread.join()
@@ -82,12 +82,12 @@ address, server = sys.argv[1:]
 options = {"MSPROBE_SERVER": server, "MSPROBE_SAMPLE": "all"}
 ray.init(address, runtime_env={"worker_process_setup_hook": "msprobe_lite.ray_hook", "env_vars": options})
 threaded, rollout, idle = Threaded.remote("Tanh"), Rollout.remote("Sigmoid"), Idle.remote()
-doomed = Trainer.options(runtime_env={"env_vars": {"MSPROBE_RUN": "doomed", "MSPROBE_ROLE": "own"}}).remote("SiLU")
-roles = ray.get([actor.role.remote() for actor in (threaded, rollout, doomed)])
+crashing = Trainer.options(runtime_env={"env_vars": {"MSPROBE_RUN": "crashing", "MSPROBE_ROLE": "own"}}).remote("SiLU")
+roles = ray.get([actor.role.remote() for actor in (threaded, rollout, crashing)])
 threads = [ray.get(threaded.step.options(concurrency_group=group).remote()) for group in ("left", "right", "left")]
-ray.get([threaded.train_aside.remote(), task.remote(), *rollout.stream.remote()])
+ray.get([threaded.train_in_own_thread.remote(), task.remote(), *rollout.stream.remote()])
 ray.get(rollout.answer.remote())
-ray.wait([doomed.die.remote()])
+ray.wait([crashing.die.remote()])
 pids = ray.get([actor.pid.remote() for actor in (threaded, rollout)])
 print(json.dumps({"roles": roles, "threads": len(set(threads)), "idle": ray.get(idle.state.remote()), "pids": pids}))
 ray.shutdown()  # which kills the actors

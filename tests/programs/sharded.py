@@ -1,4 +1,4 @@
-"""Two ranks train under FSDP2 and under tensor parallelism: unwatched, watched, and watched with a fault."""
+"""Two ranks train under FSDP2 and under tensor parallelism: plain, checked, and checked with a fault."""
 
 import contextlib
 import json
@@ -26,31 +26,31 @@ def tensor_parallel(model, mesh):
     parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 
 
-def trial(shard, mesh, watched, fault=None):
+def trial(shard, mesh, checked, fault=None):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 16), nn.Hardswish(), nn.Linear(16, 3))
     shard(model, mesh)
     optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(5, 6)
     with (
         inject(fault) if fault else contextlib.nullcontext(),
-        msprobe_lite.attach(model, sample="all") if watched else contextlib.nullcontext() as session,
+        msprobe_lite.attach(model, sample="all") if checked else contextlib.nullcontext() as session,
     ):
         for _ in range(2):
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
     outcome = {"weights": [parameter.to_local().tolist() for parameter in model.parameters()]}
-    if watched:
+    if checked:
         summary = session.summary
         outcome |= {"ok": summary.ok, "wrong": summary.wrong_operators, "files": summary.files}
-        outcome |= {"faults": summary.tally.capture_faults, "never judged": summary.never_judged}
+        outcome |= {"faults": summary.tally.capture_faults, "never checked": summary.never_judged}
     return outcome
 
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2,))
-    # The watched trial is first, so that it meets DTensor's shape inference on fake tensors.
+    # The checked trial is first, so that it meets DTensor's shape inference on fake tensors.
     outcomes = {
         shard.__name__: [trial(shard, mesh, True), trial(shard, mesh, False), trial(shard, mesh, True, "F07")]
         for shard in (tensor_parallel, fully_sharded)

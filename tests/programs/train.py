@@ -1,4 +1,4 @@
-"""A training script that knows nothing of us, unless it is given `--attach`."""
+"""A training script that does not import msprobe_lite, unless it is given `--attach`."""
 
 import argparse
 import contextlib

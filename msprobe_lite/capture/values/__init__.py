@@ -1,1 +1,1 @@
-"""Samples of each module's weights, inputs, outputs and gradients, for `diff --values`."""
+"""Samples each module's weights, inputs, outputs and gradients for `diff --values`. See `recorder.ValueRecorder`."""

@@ -1,9 +1,9 @@
-"""What one step's modules held, took, gave and passed back, in the order in which it happened."""
+"""Collects the module calls of one step, and samples of their weights, inputs, outputs and gradients, in order."""
 
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from types import FrameType
@@ -12,42 +12,54 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from msprobe_lite.capture.frames import FrameKey, is_running, key_of
-from msprobe_lite.capture.mode import in_backward
-from msprobe_lite.capture.values.describing import bare_path, by_name, kind_of, labelled_tensors, settings_of
-from msprobe_lite.capture.values.probes import Probe, Prober
-from msprobe_lite.capture.values.remarks import Nature
-from msprobe_lite.capture.values.taps import Inlet, Listener, Taps, next_sequence_number
-from msprobe_lite.operators.schemas import Overload
-from msprobe_lite.records.values import OUTSIDE, Remark, Role, Visit
+from msprobe_lite.capture.context.frames import FrameKey, frame_key, is_running
+from msprobe_lite.capture.kernel import Args, Kwargs
+from msprobe_lite.capture.torch_compat.state import graph_task_id, in_backward, next_sequence_nr
+from msprobe_lite.capture.values import naming
+from msprobe_lite.capture.values.error_sources import OpErrorTraits
+from msprobe_lite.capture.values.grad_hooks import GradEdge, GradHooks, TensorKey
+from msprobe_lite.capture.values.sampling import DeviceSample, ElementSampler
+from msprobe_lite.operators.schema import Overload
+from msprobe_lite.records.module_values import OUTSIDE, ErrorSource, ModuleCall, Role
 
-MOST_WEIGHTS = 2048
-MOST_SAMPLES = 16384
-# Once the forward passes have this many samples, only the outer modules are followed, and then none.
-_MOST_OF_INNER, _MOST_OF_OUTER, _OUTER_DEPTH = 4096, 5120, 3
-# Of one outermost module. Its later calls, and those after a backward pass, leave their inputs alone.
-_WHOLE_PASSES = 4
-_MOST_REMARKS = 8192
+MAX_WEIGHTS = 2048
+MAX_SAMPLES = 16384
+# Once the forward passes have the first number of samples, only the outer modules are sampled, and at the second none.
+_MAX_INNER_SAMPLES, _MAX_OUTER_SAMPLES, _OUTER_DEPTH = 4096, 5120, 3
+# Of one outermost module. Of its later calls, and of those after a backward pass, only the inputs are sampled.
+_MAX_FULL_PASSES = 4
+_MAX_ERROR_SOURCES = 8192
 
 
 @dataclass(slots=True)
-class _Open:
-    # The module's identity. A forward that Ctrl-C has ended stays on the stack, and must keep nothing alive.
-    module: int
+class SampledTensor:
+    """The sample of one tensor, and its position in the step."""
+
+    # The sample is their sum. Only the gradient of an input that is used several times has more than one.
+    terms: list[DeviceSample]
+    position: int
+    # For a gradient, the backward pass that computed it.
+    graph_task: int = -1
+
+
+@dataclass(slots=True)
+class _RunningCall:
+    # An id, since a forward that Ctrl-C has ended stays on the stack, and must keep nothing alive.
+    module_id: int
     frame: FrameKey
-    # The visit that its code belongs to, which is its caller's if it has none of its own.
-    visit: int
-    # Whether the modules that it calls are followed.
-    is_whole: bool
-    # None if nothing more is to be taken from it.
-    inlets: list[Inlet] | None = None
+    # The number of the call that its code belongs to. That is its caller's, if it is not recorded itself.
+    call: int
+    # Whether the modules that it calls are recorded.
+    records_children: bool
+    # The inputs that require a gradient. None if its outputs and gradients are not sampled.
+    inputs: list[GradEdge] | None = None
     first_node: int = 0
 
 
 class _Weight(NamedTuple):
-    """Found again through its module: `torch.utils.swap_tensors` refuses a parameter that has a weak reference."""
+    """A parameter or buffer, by its module: `torch.utils.swap_tensors` refuses one that has a weak reference."""
 
-    visit: int
+    call: int
     label: str
     module: weakref.ref[nn.Module]
     name: str
@@ -59,160 +71,178 @@ class _Weight(NamedTuple):
         return next((table[self.name] for table in tables if self.name in table), None)
 
 
-@dataclass(slots=True)
-class Taken:
-    # Those of an input's gradient add up.
-    probes: list[Probe]
-    position: int
-    graph_task: int = -1
-
-
-@dataclass(eq=False)
 class Timeline:
-    """Its caller hides it from dispatch modes, and `shield` does that for a hook in the backward pass."""
+    """Records one step. The samples stay on the device. The caller must disable dispatch modes.
 
-    step: int
-    trained: bool
-    shield: Callable[..., None]
-    visits: list[Visit] = field(default_factory=list)
-    taken: dict[Listener, Taken] = field(default_factory=dict)
-    remarks: list[Remark] = field(default_factory=list)
-    left_out: int = 0
-    ties: dict[str, str] = field(default_factory=dict)
+    Args:
+        step: The step's number.
+        trained: Whether an optimizer has stepped before.
+        run_guarded: Calls a function with arguments, with modes disabled and errors caught. Backward hooks use it.
+    """
 
-    def __post_init__(self) -> None:
-        self._prober, self._taps = Prober(), Taps(partial(self.shield, self._hear))
-        self._stack: list[_Open] = []
-        self._natures: dict[tuple[int, torch.dtype | None], Nature] = {}
+    def __init__(self, step: int, trained: bool, run_guarded: Callable[..., None]) -> None:
+        self.step, self.trained = step, trained
+        self.calls: list[ModuleCall] = []
+        self.tensors: dict[TensorKey, SampledTensor] = {}
+        self.error_sources: list[ErrorSource] = []
+        self.tied_weights: dict[str, str] = {}
+        self.left_out = 0
+        self._sampler, self._grad_hooks = ElementSampler(), GradHooks(partial(run_guarded, self._sample_gradient))
+        self._stack: list[_RunningCall] = []
+        self._traits: dict[tuple[int, torch.dtype | None], OpErrorTraits] = {}
+        # By path, the calls of each outermost module.
         self._passes: Counter[str] = Counter()
+        # These three are by id: the sampled weights, the modules that own them, and each module's calls without
+        # autograd, whose graph a reentrant checkpoint builds later.
         self._weights: dict[int, _Weight] = {}
-        self._trees: set[int] = set()
-        # By module, its calls without a graph. A reentrant checkpoint makes theirs later.
-        self._graphless: dict[int, list[int]] = {}
-        self._clock = self._forward_samples = 0
+        self._weight_owners: set[int] = set()
+        self._no_grad_calls: dict[int, list[int]] = {}
+        self._position = self._forward_samples = 0
         self._saw_backward = self._is_closed = False
 
-    def enter(self, module: nn.Module, path: str | None, frame: FrameType, call: Any, is_watched: bool) -> None:
-        """`call` is the arguments and the keywords. A module without a path counts as its caller's own code."""
-        key = key_of(frame)
-        while any(entry.frame == key for entry in self._stack) or (
-            self._stack and not is_running(self._stack[-1].frame)
-        ):
-            self._stack.pop()
+    def enter_module(
+        self, module: nn.Module, path: str | None, frame: FrameType, args: Any, kwargs: Kwargs, is_checked: bool
+    ) -> None:
+        """Record a module's call and sample its inputs. A module without a path counts as code of its caller."""
+        key = frame_key(frame)
+        self._pop_ended(key)
         outer = self._stack[-1] if self._stack else None
-        entry = _Open(id(module), key, outer.visit if outer else OUTSIDE, outer.is_whole if outer else is_watched)
-        self._stack.append(entry)
-        if path is None or (outer and (outer.module == id(module) or not outer.is_whole)):
+        running = _RunningCall(
+            id(module), key, outer.call if outer else OUTSIDE, outer.records_children if outer else is_checked
+        )
+        self._stack.append(running)
+        if path is None or (outer and (outer.module_id == id(module) or not outer.records_children)):
             return
-        arguments = by_name(module, *call)
-        inputs = labelled_tensors(arguments)
-        if in_backward():
-            if len(earlier := self._graphless.get(id(module), [])) == 1:
-                entry.visit = earlier[0]
-                self._follow(entry, inputs)
+        arguments = naming.forward_arguments(module, args, kwargs)
+        inputs = naming.labelled_tensors(arguments)
+        if in_backward():  # a checkpoint runs it again
+            if len(earlier := self._no_grad_calls.get(id(module), [])) == 1:
+                running.call = earlier[0]
+                _track_gradients(running, inputs)
             return
-        if self._forward_samples >= (_MOST_OF_INNER if len(self._stack) > _OUTER_DEPTH else _MOST_OF_OUTER):
-            self.left_out, entry.is_whole = self.left_out + 1, False
+        if self._forward_samples >= (_MAX_INNER_SAMPLES if len(self._stack) > _OUTER_DEPTH else _MAX_OUTER_SAMPLES):
+            self.left_out, running.records_children = self.left_out + 1, False
             return
-        self.visits.append(Visit(path, kind_of(module), entry.visit, settings_of(module, arguments), []))
-        entry.visit, self._forward_samples = len(self.visits) - 1, self._forward_samples + len(inputs) + 1
-        self._take_all(entry.visit, "input", inputs)
+        settings = naming.settings_of(module, arguments)
+        self.calls.append(ModuleCall(path, naming.class_name(module), running.call, settings, []))
+        running.call, self._forward_samples = len(self.calls) - 1, self._forward_samples + len(inputs) + 1
+        self._sample_all(running.call, "input", inputs)
         if outer is None:
             self._passes[path] += 1
-            entry.is_whole &= self._passes[path] <= (1 if self._saw_backward else _WHOLE_PASSES)
-            self._take_weights(module, path, entry.visit)
-        if entry.is_whole:
-            self._follow(entry, inputs)
+            running.records_children &= self._passes[path] <= (1 if self._saw_backward else _MAX_FULL_PASSES)
+            self._sample_weights(module, path, running.call)
+        if running.records_children:
+            _track_gradients(running, inputs)
 
-    def leave(self, module: nn.Module, output: Any) -> None:
-        depth = next((at for at in reversed(range(len(self._stack))) if self._stack[at].module == id(module)), None)
+    def leave_module(self, module: nn.Module, output: Any) -> None:
+        """Sample a module's outputs, and register the hooks for its gradients."""
+        stack = self._stack
+        depth = next((at for at in reversed(range(len(stack))) if stack[at].module_id == id(module)), None)
         if depth is None:
             return
-        entry = self._stack[depth]
-        del self._stack[depth:]
-        if entry.inlets is None:
+        running = stack[depth]
+        del stack[depth:]
+        if running.inputs is None:
             return
-        outputs = labelled_tensors({"output": output})
+        outputs = naming.labelled_tensors({"output": output})
         if not in_backward():
             self._forward_samples += max(0, len(outputs) - 1)
-            self._take_all(entry.visit, "output", outputs)
+            self._sample_all(running.call, "output", outputs)
         if torch.is_grad_enabled():
-            self._taps.install(entry.visit, entry.first_node, entry.inlets, outputs)
-        elif self._stack and not in_backward():
-            self._graphless.setdefault(entry.module, []).append(entry.visit)
+            self._grad_hooks.register(running.call, running.first_node, running.inputs, outputs)
+        elif stack and not in_backward():
+            self._no_grad_calls.setdefault(running.module_id, []).append(running.call)
 
-    def see(self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """For every operator, so it is written for speed."""
+    def add_operator(self, op: Overload, args: Args, kwargs: Kwargs) -> None:
+        """List an operator under the running module, and note it if it is an error source.
+
+        This runs for every call, so it is written for speed.
+        """
         key = (id(op), args[0].dtype if args and isinstance(args[0], Tensor) else None)
-        nature = self._natures.get(key) or self._natures.setdefault(key, Nature(op, args, key[1]))
-        visit = self._stack[-1].visit if self._stack else OUTSIDE
-        if visit != OUTSIDE and nature.name and nature.name not in (known := self.visits[visit].operators):
-            known.append(nature.name)
-        if nature.is_notable:
-            for said in nature.says(args, kwargs):
-                if len(self.remarks) < _MOST_REMARKS or said.effect == "rounds":
-                    self.remarks.append(Remark(self._clock, visit, *said))
+        traits = self._traits.get(key) or self._traits.setdefault(key, OpErrorTraits(op, args, key[1]))
+        call = self._stack[-1].call if self._stack else OUTSIDE
+        if call != OUTSIDE and traits.name and traits.name not in (listed := self.calls[call].operators):
+            listed.append(traits.name)
+        if traits.has_notes:
+            for note in traits.notes_for(args, kwargs):
+                if len(self.error_sources) < _MAX_ERROR_SOURCES or note.effect == "rounds":
+                    self.error_sources.append(ErrorSource(self._position, call, *note))
 
-    def take_gradients(self, parameters: Iterable[Tensor] | None = None) -> None:
-        """Of those weights or of all, each once."""
+    def sample_weight_gradients(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """Sample the gradients of these parameters, or of all. Each is sampled once in a step."""
         for key in list(self._weights) if parameters is None else map(id, parameters):
-            known = self._weights.get(key)
-            if known is None or (known.visit, "weight gradient", known.label) in self.taken:
+            weight = self._weights.get(key)
+            if weight is None or (weight.call, "weight gradient", weight.label) in self.tensors:
                 continue
-            if (weight := known.tensor()) is not None and weight.is_leaf and weight.grad is not None:
-                self._take_all(known.visit, "weight gradient", [(known.label, weight.grad)])
+            if (tensor := weight.tensor()) is not None and tensor.is_leaf and tensor.grad is not None:
+                self._sample_all(weight.call, "weight gradient", [(weight.label, tensor.grad)])
+
+    def sampled_devices(self) -> set[torch.device]:
+        """Return the devices that hold samples."""
+        terms = (term for tensor in self.tensors.values() for term in tensor.terms)
+        return {term.elements.device for term in terms if term.elements is not None}
 
     def close(self) -> None:
-        """A graph that outlives the step still holds this object."""
-        self._is_closed, self._prober, self.taken = True, Prober(), {}
+        """Free the samples and ignore later gradients. A graph that outlives the step still refers to this object."""
+        self._is_closed, self._sampler, self.tensors = True, ElementSampler(), {}
         self._stack.clear()
         self._weights.clear()
 
-    def _follow(self, entry: _Open, inputs: list[tuple[str, Tensor]]) -> None:
-        has_graph = torch.is_grad_enabled()
-        entry.inlets = [Inlet.of(label, tensor) for label, tensor in inputs if has_graph and tensor.requires_grad]
-        entry.first_node = next_sequence_number()
+    def _pop_ended(self, new_frame: FrameKey) -> None:
+        """Remove the calls that ended without their forward hook, as after Ctrl-C. A new frame may reuse their key."""
+        stack = self._stack
+        while any(each.frame == new_frame for each in stack) or (stack and not is_running(stack[-1].frame)):
+            stack.pop()
 
-    def _take_weights(self, root: nn.Module, prefix: str, visit: int) -> None:
-        """All at once, since a module may use the weights of another without calling it."""
-        for path, module in root.named_modules(prefix=prefix) if id(root) not in self._trees else ():
-            self._trees.add(id(module))
-            for name, weight in chain(module._parameters.items(), module._buffers.items()):
-                label = f"{bare_path(path)}.{name}".removeprefix(".")
-                if nn.parameter.is_lazy(weight):  # it has no shape until its module has run
+    def _sample_weights(self, root: nn.Module, prefix: str, call: int) -> None:
+        """Sample all weights under a module at once, since a module may use another's weights without calling it."""
+        if id(root) in self._weight_owners:
+            return
+        for path, module in root.named_modules(prefix=prefix):
+            self._weight_owners.add(id(module))
+            for name, tensor in chain(module._parameters.items(), module._buffers.items()):
+                label = f"{naming.unwrapped_path(path)}.{name}".removeprefix(".")
+                if nn.parameter.is_lazy(tensor):  # it has no shape until its module has run
                     self.left_out += 1
-                elif (known := self._weights.get(id(weight))) and known.tensor() is weight:
-                    if known.label != label and len(self.ties) < MOST_WEIGHTS:
-                        self.ties[label] = known.label
-                elif weight is not None and len(self._weights) < MOST_WEIGHTS:
-                    self._weights[id(weight)] = _Weight(visit, label, weakref.ref(module), name)
-                    self._take_all(visit, "weight", [(label, weight)])
+                elif (known := self._weights.get(id(tensor))) and known.tensor() is tensor:
+                    if known.label != label and len(self.tied_weights) < MAX_WEIGHTS:
+                        self.tied_weights[label] = known.label
+                elif tensor is not None and len(self._weights) < MAX_WEIGHTS:
+                    self._weights[id(tensor)] = _Weight(call, label, weakref.ref(module), name)
+                    self._sample_all(call, "weight", [(label, tensor)])
                 else:
-                    self.left_out += weight is not None
+                    self.left_out += tensor is not None
 
-    def _take_all(self, visit: int, role: Role, tensors: list[tuple[str, Tensor]]) -> None:
+    def _sample_all(self, call: int, role: Role, tensors: list[tuple[str, Tensor]]) -> None:
         with torch.no_grad():
             for label, tensor in tensors:
-                self.taken[visit, role, label] = Taken([self._prober.probe(tensor)], self._tick())
+                self.tensors[call, role, label] = SampledTensor([self._sampler.sample(tensor)], self._next_position())
 
-    def _hear(self, gradient: Tensor, listeners: Iterable[Listener]) -> None:
+    def _sample_gradient(self, gradient: Tensor, keys: Iterable[TensorKey]) -> None:
         if self._is_closed:
             return
-        self._saw_backward, graph_task = True, torch._C._current_graph_task_id()
-        # A graph that is run again keeps the gradients of its first time.
-        due = [each for each in listeners if each not in self.taken or self.taken[each].graph_task == graph_task]
-        has_room = self._clock + len(due) <= MOST_SAMPLES - MOST_WEIGHTS
-        if not (due and has_room):
-            self.left_out += len(due)
-            for listener in due:
-                self.taken.pop(listener, None)  # a part of a sum is no use
+        self._saw_backward, graph_task = True, graph_task_id()
+        # A graph that runs backward again keeps the gradients of its first pass.
+        wanted = [key for key in keys if key not in self.tensors or self.tensors[key].graph_task == graph_task]
+        has_room = self._position + len(wanted) <= MAX_SAMPLES - MAX_WEIGHTS
+        if not (wanted and has_room):
+            self.left_out += len(wanted)
+            for key in wanted:
+                self.tensors.pop(key, None)  # an incomplete sum is of no use
             return
         with torch.no_grad():
-            probe = self._prober.probe(gradient)
-        for listener in due:
-            earlier = self.taken[listener].probes if listener in self.taken else []
-            self.taken[listener] = Taken([*earlier, probe], self._tick(), graph_task)
+            term = self._sampler.sample(gradient)
+        for key in wanted:
+            earlier = self.tensors[key].terms if key in self.tensors else []
+            self.tensors[key] = SampledTensor([*earlier, term], self._next_position(), graph_task)
 
-    def _tick(self) -> int:
-        self._clock += 1
-        return self._clock - 1
+    def _next_position(self) -> int:
+        self._position += 1
+        return self._position - 1
+
+
+def _track_gradients(running: _RunningCall, inputs: list[tuple[str, Tensor]]) -> None:
+    """Remember where the autograd graph stands before the call, so that `leave_module` can find the call's nodes."""
+    has_graph = torch.is_grad_enabled()
+    running.inputs = [GradEdge.of(label, tensor) for label, tensor in inputs if has_graph and tensor.requires_grad]
+    running.first_node = next_sequence_nr()

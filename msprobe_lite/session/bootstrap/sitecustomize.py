@@ -1,79 +1,48 @@
-"""`msprobe-lite run` puts this folder on PYTHONPATH, so that every Python process attaches once it has torch.
+"""Makes every Python process under `msprobe-lite run` attach once it has imported torch.
 
-It runs in interpreters that are not ours, so it imports nothing of ours until then.
+The launcher puts this folder on PYTHONPATH, so Python imports this module at start-up. That may be an interpreter
+without msprobe_lite, so nothing of ours is imported before torch is.
 """
 
-from __future__ import annotations
-
-import contextlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
-# Set by `msprobe-lite run`, for all the processes that it spawns.
-LOG_VARIABLE = "MSPROBE_PROCESS_LOG"
+_HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-class AfterTorch:
-    """A finder that finds nothing itself, and wraps the loader that the others find for torch."""
+def _load(name: str, folders: "list[str]", *, register: bool = False) -> "ModuleType | None":
+    """Run the first module of that name in the folders, without importing any package around it."""
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    if spec is None or spec.loader is None:
+        return None
+    module = importlib.util.module_from_spec(spec)
+    if register:
+        sys.modules[name] = module
+    spec.loader.exec_module(module)
+    return module
 
-    searching = False
 
-    def __init__(self, then: Any) -> None:
-        self.then = then
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self.searching:
-            return None
-        self.searching = True
+def _attach_after_torch(hooks: ModuleType) -> None:
+    def attach() -> None:
         try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
+            from msprobe_lite.session.attach import attach_launched
 
-            def execute_and_attach(module: Any) -> None:
-                execute(module)
-                if module.__name__ == "torch":
-                    self.then()
+            attach_launched()
+        except Exception as error:
+            print(f"msprobe_lite: process {os.getpid()} ({sys.executable}) is not checked: {error}", file=sys.stderr)
+            hooks.log_process("unchecked", f"({sys.executable}) is not checked: {error}")
 
-            spec.loader.exec_module = execute_and_attach
-        return spec
-
-
-def _attach() -> None:
-    try:
-        from msprobe_lite.session.attaching import attach_launched
-
-        attach_launched()
-    except Exception as error:
-        print(f"msprobe_lite: process {os.getpid()} ({sys.executable}) goes unchecked: {error}", file=sys.stderr)
-        log_process("unchecked", f"({sys.executable}) is not checked: {error}")
-
-
-def log_process(event: str, description: str = "", path: str | None = None) -> None:
-    """Adds a line to a `ProcessLog`, by default the launcher's. Does nothing if that is gone, or on another host."""
-    line = " ".join([event, str(os.getpid()), *description.split()])
-    path = path or os.environ.get(LOG_VARIABLE, "")
-    with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-        file.write(f"{line}\n".encode(errors="backslashreplace"))
-
-
-def _run_the_shadowed_sitecustomize() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    others = [entry for entry in sys.path if os.path.abspath(entry) != here]
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
-    if spec is not None and spec.loader is not None:
-        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+    sys.meta_path.insert(0, hooks.TorchImportHook(attach))
+    hooks.log_process("started")
+    os.register_at_fork(after_in_child=lambda: hooks.log_process("started"))
 
 
 if __name__ == "sitecustomize":
-    if "MSPROBE_LAUNCHED_JOB" in os.environ:
-        sys.meta_path.insert(0, AfterTorch(_attach))
-        log_process("started")
-        os.register_at_fork(after_in_child=lambda: log_process("started"))
-    _run_the_shadowed_sitecustomize()
+    _hooks = _load("startup_hooks", [os.path.dirname(_HERE)]) if "MSPROBE_LAUNCHED_JOB" in os.environ else None
+    if _hooks:
+        _attach_after_torch(_hooks)
+    # The user's own, which Python would have imported if ours were not on the path.
+    _load("sitecustomize", [entry for entry in sys.path if os.path.abspath(entry) != _HERE], register=True)

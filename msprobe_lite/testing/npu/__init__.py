@@ -1,1 +1,1 @@
-"""A device of type `npu` that computes on the CPU, with torch_npu's operators and habits."""
+"""Simulates a device of type `npu` on the CPU, with torch_npu's operators and behavior."""

@@ -1,4 +1,4 @@
-"""`torch.npu.amp.GradScaler`."""
+"""Simulates `torch.npu.amp.GradScaler`."""
 
 from typing import Any
 
@@ -6,19 +6,20 @@ import torch
 
 
 class GradScaler(torch.amp.GradScaler):
-    """Like torch_npu's, it updates the scale in Python and never calls `_amp_update_scale_`."""
+    """Scales the loss like torch_npu's scaler, which updates the scale in Python without `_amp_update_scale_`."""
 
     def __init__(self, init_scale: float = 2.0**16, **options: Any) -> None:
         super().__init__("npu", init_scale, **options)
 
     def unscale_(self, optimizer: Any) -> None:
-        """Divides in fp32, since the device has no float64."""
+        """Divide the gradients by the scale, in fp32, because the device has no fp64."""
         scale, _ = self._check_scale_growth_tracker("unscale_")
         state = self._per_optimizer_states[id(optimizer)]
         state["found_inf_per_device"] = self._unscale_grads_(optimizer, 1 / scale, torch.zeros_like(scale), False)
         state["stage"] = torch.amp.grad_scaler.OptState.UNSCALED
 
     def update(self, new_scale: Any = None) -> None:
+        """Lower the scale after an overflow, or raise it after enough steps without one."""
         scale, clean_steps = self._check_scale_growth_tracker("update")
         states = self._per_optimizer_states.values()
         if new_scale is not None:

@@ -1,4 +1,4 @@
-"""`torch.autocast("npu")`."""
+"""Simulates `torch.autocast("npu")`."""
 
 from typing import Any
 
@@ -6,31 +6,32 @@ import torch
 from torch import Tensor
 from torch.library import Library, fallthrough_kernel
 
-from msprobe_lite.testing.calls import Overload
-from msprobe_lite.testing.npu.launching import Kernel, implement, overload
 from msprobe_lite.testing.npu.memory import is_on_device
+from msprobe_lite.testing.npu.registration import Kernel, find_overload, implement
+from msprobe_lite.testing.schema import Overload
 
-_NARROWED = """
+_LOW_PRECISION_OPS = """
     matmul mm bmm mv addmm addmv addbmm baddbmm linear einsum prelu scaled_dot_product_attention convolution
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d.input conv_transpose3d.input
 """
-_WIDENED = """
+_FP32_OPS = """
     softmax.int log_softmax.int layer_norm group_norm cross_entropy_loss nll_loss mse_loss l1_loss kl_div softplus
     binary_cross_entropy_with_logits exp log rsqrt reciprocal pow.Tensor_Scalar sum sum.dim_IntList cumsum prod
 """
 _KEY = "AutocastPrivateUse1"
-_ITSELF = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
 _EVERY_OPERATOR = Library("_", "IMPL")
 
 
 def register() -> None:
+    """Register an autocast kernel for each operator that autocast covers."""
     _EVERY_OPERATOR.fallback(fallthrough_kernel, _KEY)
-    for names, dtype in ((_NARROWED, None), (_WIDENED, torch.float32)):
-        for op in (overload(f"aten::{name}") for name in names.split()):
-            implement(op, _casting(op, dtype), _KEY)
+    for names, dtype in ((_LOW_PRECISION_OPS, None), (_FP32_OPS, torch.float32)):
+        for op in (find_overload(f"aten::{name}") for name in names.split()):
+            implement(op, _autocast_kernel(op, dtype), _KEY)
 
 
-def _casting(op: Overload, dtype: torch.dtype | None) -> Kernel:
+def _autocast_kernel(op: Overload, dtype: torch.dtype | None) -> Kernel:
     def cast(value: Any) -> Any:
         if isinstance(value, list):
             return [cast(item) for item in value]
@@ -38,7 +39,7 @@ def _casting(op: Overload, dtype: torch.dtype | None) -> Kernel:
         return value.to(dtype or torch.get_autocast_dtype("npu")) if eligible and value.itemsize < 8 else value
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(_ITSELF):
+        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
             return op(*map(cast, args), **kwargs)
 
     return call

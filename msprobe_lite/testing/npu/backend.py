@@ -1,4 +1,7 @@
-"""`torch.npu`. Every kernel has ended when its call returns, so a wait only reports a failure of the task queue."""
+"""Simulates the module `torch.npu`.
+
+Every kernel has finished when its call returns, so a wait only reports a failure of the task queue.
+"""
 
 import contextlib
 import os
@@ -16,38 +19,47 @@ from msprobe_lite.testing.npu.task_queue import QUEUE
 generator = torch.Generator()
 matmul = SimpleNamespace(allow_hf32=False, cube_math_type=None)
 conv = SimpleNamespace(allow_hf32=True)
-# As in torch_npu, this is settled before the first operator is registered.
+# As in torch_npu, this is read before the first operator is registered.
 COMPATIBLE = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
 
 
 def saturates() -> bool:
+    """Return whether the device gives its largest finite value in place of an infinity."""
     return os.environ.get("INF_NAN_MODE_FORCE_DISABLE") == "1"
 
 
 class Event:
+    """Simulates `torch.npu.Event`."""
+
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._recorded_at = 0.0
         self._was_dropped = False
 
     def record(self, stream: "Stream | None" = None) -> None:
+        """Note the time. An event that is recorded after the task queue has stopped never completes."""
         QUEUE.check()
-        self._recorded_at, self._was_dropped = time.perf_counter(), QUEUE.is_dead
+        self._recorded_at, self._was_dropped = time.perf_counter(), QUEUE.is_stopped
 
     def query(self) -> bool:
+        """Return whether the event has completed."""
         QUEUE.check()
         return not self._was_dropped
 
     def synchronize(self) -> None:
+        """Raise the task queue's failure, if there is one."""
         QUEUE.check()
 
     def wait(self, stream: "Stream | None" = None) -> None:
-        pass
+        """Do nothing, because all earlier work has finished."""
 
     def elapsed_time(self, end: "Event") -> float:
+        """Return the milliseconds between the two recordings."""
         return 1000 * (end._recorded_at - self._recorded_at)
 
 
 class Stream:
+    """Simulates `torch.npu.Stream`."""
+
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self.device, self.stream_id = torch.device("npu", 0), id(self)
 
@@ -56,21 +68,24 @@ class Stream:
         return self.stream_id
 
     def record_event(self, event: Event | None = None) -> Event:
+        """Record the event, or a new one, and return it."""
         event = event or Event()
         event.record(self)
         return event
 
     def query(self) -> bool:
+        """Return True, because all earlier work has finished."""
         return True
 
     def synchronize(self) -> None:
+        """Raise the task queue's failure, if there is one."""
         QUEUE.check()
 
     def wait_event(self, event: Event) -> None:
-        pass
+        """Do nothing, because all earlier work has finished."""
 
     def wait_stream(self, stream: "Stream") -> None:
-        pass
+        """Do nothing, because all earlier work has finished."""
 
 
 def _set_rng_state(state: Tensor, device: Any = None) -> None:
@@ -82,13 +97,14 @@ def _set_compile_mode(jit_compile: bool = False) -> None:
 
 
 def _memory_snapshot() -> list[dict[str, int]]:
-    """The allocator's segments cover every address but those of swapped memory."""
+    """Return allocator segments that cover every address except those of swapped memory."""
     holes = sorted((storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in QUEUE.swapped)
     starts, ends = [0, *(end for _, end in holes)], [*(start for start, _ in holes), 1 << 64]
     return [{"address": start, "total_size": end - start} for start, end in zip(starts, ends, strict=True)]
 
 
 def register() -> None:
+    """Name torch's spare device type `npu`, and fill the module `torch.npu`."""
     module = ModuleType("torch.npu", "A simulated NPU.")
     backend_registration._setup_privateuseone_for_python_backend("npu", module)  # type: ignore[attr-defined,unused-ignore]
     stream = Stream()

@@ -1,4 +1,4 @@
-"""FRACTAL_NZ, a private format: each matrix is padded to whole tiles, which lie column by column."""
+"""Simulates FRACTAL_NZ, a private memory format: each matrix is padded to whole tiles, stored column by column."""
 
 from dataclasses import dataclass
 
@@ -12,15 +12,19 @@ _TILE = 16
 
 @dataclass(frozen=True)
 class Tiling:
+    """The logical shape and dtype of a tensor in FRACTAL_NZ."""
+
     shape: torch.Size
     dtype: torch.dtype
 
-    def tiled(self, values: Tensor) -> Tensor:
+    def to_tiles(self, values: Tensor) -> Tensor:
+        """Return the values as a flat tensor in FRACTAL_NZ order."""
         rows, columns = self.shape[-2:]
         padded = pad(values, (0, -columns % _TILE, 0, -rows % _TILE))
         return torch.unflatten(padded, -1, (-1, _TILE)).transpose(-2, -3).contiguous().flatten()
 
-    def plain(self, tiles: Tensor) -> Tensor:
+    def from_tiles(self, tiles: Tensor) -> Tensor:
+        """Return the values in their logical order, without the padding."""
         *batch, rows, columns = self.shape
         padded = tiles.view(*batch, -1, rows + -rows % _TILE, _TILE).transpose(-2, -3).flatten(-2)
         return padded[..., :rows, :columns].clone(memory_format=torch.contiguous_format)

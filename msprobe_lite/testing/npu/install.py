@@ -1,4 +1,4 @@
-"""Gives torch the simulated device."""
+"""Installs the simulated NPU in torch."""
 
 import importlib
 import sys
@@ -6,32 +6,35 @@ from functools import cache
 
 import torch
 
-_KERNELS = ("attention", "casts", "dropout", "inference", "losses", "optimizers", "products", "vector")
+_KERNELS = ("attention", "casts", "dropout", "inference", "losses", "matmul", "optimizers", "vector")
 
 
 @cache
 def simulate_npu() -> torch.device:
-    """Lasts as long as the process. Where it cannot be done it raises RuntimeError, and changes nothing."""
-    if obstacle := _obstacle():
-        raise RuntimeError(f"an NPU cannot be simulated: {obstacle}")
+    """Give this process a device of type `npu` that computes on the CPU, and return the device.
+
+    The device lasts as long as the process. If it cannot be installed, this raises `RuntimeError` and changes nothing.
+    """
+    if reason := _unavailable_reason():
+        raise RuntimeError(f"an NPU cannot be simulated: {reason}")
     # Imported only now: they need a recent torch, and all but the first need it to know the device's name.
     from msprobe_lite.testing.npu import backend
 
     backend.register()
-    from msprobe_lite.testing.npu import autocast, derivatives, launching, memory, stock
+    from msprobe_lite.testing.npu import aten_fallback, autocast, autograd, memory, registration
 
     memory.allow_bare_storages()
-    launching.define_operators()
+    registration.define_operators()
     for family in _KERNELS:
         importlib.import_module(f"{__package__}.kernels.{family}")
-    stock.register()
-    derivatives.register()
+    aten_fallback.register()
+    autograd.register()
     autocast.register()
     _start_autograd_thread(memory.DEVICE)
     return memory.DEVICE
 
 
-def _obstacle() -> str:
+def _unavailable_reason() -> str:
     if "torch_npu" in sys.modules:
         return "the real torch_npu is loaded; use its device, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0"
     if not hasattr(getattr(torch._C, "_acc", None), "create_empty_tensor"):
@@ -44,7 +47,10 @@ def _obstacle() -> str:
 
 
 def _start_autograd_thread(device: torch.device) -> None:
-    """Autograd counts devices once, in the first backward pass. If that is over, the caller's thread must do."""
+    """Run a backward pass, so that autograd starts a thread for the device.
+
+    Autograd counts the devices only once. If a backward pass has already run, later ones use the caller's thread.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         probe = torch.empty((), device=device, requires_grad=True)
         try:

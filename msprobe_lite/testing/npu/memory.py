@@ -1,4 +1,4 @@
-"""Device tensors are plain tensors. Their storage claims to be on the NPU, and points at memory of the host."""
+"""Simulates device memory. A device tensor's storage reports the device `npu`, and points at CPU memory."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,70 +19,77 @@ class _Memory:
     tiling: Tiling | None = None
 
 
-def describe_only(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs a CPU kernel that touches no element, such as a view's, on device tensors."""
+def run_metadata_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a CPU kernel that reads no element, such as a view's, on device tensors."""
     return op.redispatch(_CPU_KERNEL, *args, **kwargs)
 
 
 def is_on_device(value: Any) -> bool:
+    """Return whether the value is a tensor on the simulated NPU."""
     return isinstance(value, Tensor) and value.device.type == "npu"
 
 
 def to_device(values: Tensor) -> Tensor:
-    """Shares their memory."""
+    """Return a device tensor that shares the memory of a CPU tensor."""
     tensor: Tensor = torch._C._acc.create_empty_tensor((0,), values.dtype)
-    point_at(tensor, values)
+    share_memory(tensor, values)
     return _with_bits_of(values, tensor)
 
 
 def to_tiled(values: Tensor) -> Tensor:
-    """A copy on the device, in the private format."""
+    """Return a copy on the device, in FRACTAL_NZ."""
     tiling = Tiling(values.shape, values.dtype)
     tensor = to_device(values.contiguous())
-    storage = _device_storage(_Memory(tiling.tiled(values).untyped_storage(), tiling))
-    describe_only(_SET, tensor, storage, 0, tensor.shape, tensor.stride())
+    storage = _device_storage(_Memory(tiling.to_tiles(values).untyped_storage(), tiling))
+    run_metadata_kernel(_SET, tensor, storage, 0, tensor.shape, tensor.stride())
     return tensor
 
 
-def point_at(tensor: Tensor, values: Tensor) -> None:
+def share_memory(tensor: Tensor, values: Tensor) -> None:
+    """Make a device tensor use the memory and layout of a CPU tensor."""
     storage = _device_storage(_Memory(values.untyped_storage()))
-    describe_only(_SET, tensor, storage, values.storage_offset(), values.shape, values.stride())
+    run_metadata_kernel(_SET, tensor, storage, values.storage_offset(), values.shape, values.stride())
 
 
 def tiling_of(tensor: Tensor) -> Tiling | None:
-    """A view of another dtype sees the padded tiles as they lie."""
+    """Return the tensor's tiling, or None. A view with another dtype has none, and sees the stored tiles."""
     tiling = _memory_of(tensor).tiling
     return tiling if tiling and tiling.dtype == tensor.dtype else None
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """What is written to it reaches the device, at the latest through `write_back`."""
+    """Return a CPU tensor with the same values. Writes to it reach the device at the latest in `write_back`."""
     storage, tiling = _memory_of(tensor).host, tiling_of(tensor)
     if tiling:
-        storage = tiling.plain(_flat(storage, tensor.dtype)).untyped_storage()
+        storage = tiling.from_tiles(_flat(storage, tensor.dtype)).untyped_storage()
     values = torch.empty(0, dtype=tensor.dtype, device="cpu")
     return _with_bits_of(tensor, values.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()))
 
 
 def write_back(tensor: Tensor, values: Tensor) -> None:
-    """`values` came from `to_host(tensor)`, and a kernel may have written or resized them."""
+    """Update a device tensor from `values`, which came from `to_host` and may have been written or resized."""
     if tiling := tiling_of(tensor):
         plain = _flat(values.untyped_storage(), tensor.dtype).view(tiling.shape)
-        _flat(_memory_of(tensor).host, tensor.dtype).copy_(tiling.tiled(plain))
+        _flat(_memory_of(tensor).host, tensor.dtype).copy_(tiling.to_tiles(plain))
     elif values.untyped_storage().nbytes() != tensor.untyped_storage().nbytes():
-        point_at(tensor, values)
+        share_memory(tensor, values)
     elif (values.shape, values.stride()) != (tensor.shape, tensor.stride()):
-        describe_only(_SET, tensor, tensor.untyped_storage(), values.storage_offset(), values.shape, values.stride())
+        run_metadata_kernel(
+            _SET, tensor, tensor.untyped_storage(), values.storage_offset(), values.shape, values.stride()
+        )
 
 
 def allow_bare_storages() -> None:
-    """`torch.load` and `deepcopy` ask for these, and would crash: a device written in Python has no allocator."""
-    stock: Any = torch.UntypedStorage.__new__
+    """Let `torch.load` and `deepcopy` create device storages.
+
+    They would crash otherwise, because a device that is written in Python has no allocator.
+    """
+    torch_new: Any = torch.UntypedStorage.__new__
 
     def new(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         if device is None or torch.device(device).type != "npu":
-            return stock(cls, *args, **kwargs, **({} if device is None else {"device": device}))
-        return _device_storage(_Memory(stock(cls, *args, device="cpu")))
+            return torch_new(cls, *args, **kwargs, **({} if device is None else {"device": device}))
+        return _device_storage(_Memory(torch_new(cls, *args, device="cpu")))
 
     torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment,unused-ignore]
 

@@ -1,4 +1,4 @@
-"""The refusals of an NPU's kernels, and the task queue through which a refusal can end the job."""
+"""Simulates the arguments that NPU kernels reject, and the task queue through which a rejection can end the job."""
 
 import os
 import weakref
@@ -7,32 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.testing.calls import Overload
+from msprobe_lite.testing.schema import Overload
 
 _NOT_INDEXED = (torch.complex32, torch.complex64, torch.complex128, torch.uint16, torch.uint32, torch.uint64)
-_TAKE_SWAPPED = ("aten::fill_", "aten::zero_", "aten::mul_", "aten::mul", "npu::npu_apply_adam_w")
+_ACCEPT_SWAPPED = ("aten::fill_", "aten::zero_", "aten::mul_", "aten::mul", "npu::npu_apply_adam_w")
 
 
 class TaskQueue:
-    """A second thread launches the kernels. After a failure there, one call raises and later launches are dropped."""
+    """Simulates the thread that launches kernels. After a failure, one call raises and later launches are dropped."""
 
     def __init__(self) -> None:
         self.jit_compile = False
         # Storages that lie in the host's memory.
         self.swapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._unreported = ""
-        self.is_dead = False
+        self.is_stopped = False
 
     def fail(self, kernel: str) -> None:
-        """Makes a kernel fail after its call has returned."""
-        self._unreported, self.is_dead = kernel, True
+        """Make a kernel fail after its call has returned."""
+        self._unreported, self.is_stopped = kernel, True
 
     def restart(self) -> None:
-        """For tests. A real queue stays dead until its process ends."""
-        self._unreported, self.is_dead = "", False
+        """Clear a failure, for tests. A real queue stays stopped until its process ends."""
+        self._unreported, self.is_stopped = "", False
 
     def check(self) -> None:
-        """Raises the failure if no call has yet done so."""
+        """Raise the failure, unless an earlier call has raised it."""
         kernel, self._unreported = self._unreported, ""
         if kernel:
             raise RuntimeError(
@@ -41,9 +41,9 @@ class TaskQueue:
             )
 
     def launches(self, op: Overload, args: tuple[Any, ...], is_tiled: bool = False) -> bool:
-        """Returns whether the kernel runs. `is_tiled` says that an argument has a private format."""
+        """Return whether the kernel runs. `is_tiled` says that an argument has a private format."""
         self.check()
-        if self.is_dead:
+        if self.is_stopped:
             return False
         name, mode = op._schema.name, os.environ.get("TASK_QUEUE_ENABLE", "1")
         # The queue's thread runs all of a legacy kernel, and under mode 2 also the checks of the others.
@@ -52,14 +52,14 @@ class TaskQueue:
             if mode == "0" or (mode == "1" and not is_legacy):
                 raise RuntimeError(f"the simulated {name} refuses {reason}")
             self.fail(name)
-        return not self.is_dead
+        return not self.is_stopped
 
     def _refusal(self, name: str, args: tuple[Any, ...], is_legacy: bool) -> str:
         if name == "aten::index" and args[0].dtype in _NOT_INDEXED:
             return str(args[0].dtype)
         if name in ("aten::amax", "aten::amin") and is_legacy and args[0].dim() and not any(map(len, args[1:2])):
             return "an empty list of axes"
-        if self.swapped and name not in _TAKE_SWAPPED:
+        if self.swapped and name not in _ACCEPT_SWAPPED:
             tensors = (each for value in args for each in (value if isinstance(value, list | tuple) else [value]))
             if any(isinstance(each, Tensor) and each.untyped_storage() in self.swapped for each in tensors):
                 return "swapped memory"

@@ -1,4 +1,4 @@
-"""Trains and serves the small Llama, in bfloat16."""
+"""Trains and serves the small Llama in bf16. The workloads of `NPU_FAULTS` take the device to run on."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class FusedAdam(torch.optim.Optimizer):
-    """With weight decay it is AdamW, whose kernel takes the powers of the step before."""
+    """Updates weights with the NPU's fused Adam, or with its fused AdamW if there is weight decay."""
 
     def __init__(self, parameters: Iterable[Tensor], weight_decay: float = 0.0) -> None:
         super().__init__(parameters, {})
@@ -26,6 +26,7 @@ class FusedAdam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Update every parameter. The AdamW kernel takes the beta powers of the previous step."""
         self._steps += 1
         powers = [beta ** (self._steps - bool(self._weight_decay)) for beta in (_BETA1, _BETA2)]
         for parameter in self.param_groups[0]["params"]:
@@ -39,29 +40,32 @@ class FusedAdam(torch.optim.Optimizer):
 
 
 def hard_labels(logits: Tensor, targets: Tensor) -> Any:
+    """Return the fused cross-entropy, with the first targets ignored as padding."""
     padded = targets.masked_fill(torch.arange(len(targets)) < _PADDING, _IGNORED)
     return npu.npu_cross_entropy_loss(logits, padded.to(logits.device))[0]
 
 
 def smooth_labels(logits: Tensor, targets: Tensor) -> Any:
+    """Return the fused cross-entropy with smoothed labels, in fp32."""
     labels = (0.9 * torch.eye(VOCABULARY)[targets] + 0.1 / VOCABULARY).to(logits.device)
     return npu.npu_softmax_cross_entropy_with_logits(npu.npu_dtype_cast(logits, _FLOAT32), labels).mean()
 
 
 def build(device: str, layers: Sequence[tuple[llama.Attend, Callable[[], nn.Module]]]) -> Llama:
+    """Return a seeded bf16 Llama on the device."""
     torch.manual_seed(0)
     return Llama(layers).bfloat16().to(device)
 
 
-def _counting() -> Tensor:
+def _counting_tokens() -> Tensor:
     return (torch.randint(VOCABULARY, (_BATCH, 1)) + torch.arange(_TOKENS + 1)) % VOCABULARY
 
 
 def train(model: Llama, steps: int, loss_of: Loss = hard_labels, weight_decay: float = 0.1) -> list[float]:
-    """Teaches it to count. Returns the losses."""
+    """Train the model to count, and return the losses."""
     optimizer, losses = FusedAdam(model.parameters(), weight_decay), []
     for _ in range(steps):
-        text = _counting()
+        text = _counting_tokens()
         loss = loss_of(model(text[:, :-1].to(model.head.weight.device)).flatten(0, 1), text[:, 1:].flatten())
         optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call,unused-ignore]
@@ -71,27 +75,32 @@ def train(model: Llama, steps: int, loss_of: Loss = hard_labels, weight_decay: f
 
 
 def dense(device: str) -> None:
-    train(build(device, [(llama.stock, llama.SwiGLU)]), 1)
+    """Train one step with torch's attention."""
+    train(build(device, [(llama.torch_attention, llama.SwiGLU)]), 1)
 
 
 def padded(device: str) -> None:
-    train(build(device, [(llama.masked, llama.SwiGLU)]), 1)
+    """Train one step with fused attention and an explicit mask."""
+    train(build(device, [(llama.masked_attention, llama.SwiGLU)]), 1)
 
 
 def packed(device: str) -> None:
-    train(build(device, [(llama.packed, llama.SwiGLU)]), 1)
+    """Train one step with packed sequences."""
+    train(build(device, [(llama.packed_attention, llama.SwiGLU)]), 1)
 
 
 def experts(device: str) -> None:
-    train(build(device, [(llama.masked, llama.Experts)]), 1, smooth_labels)
+    """Train one step with a mixture of experts."""
+    train(build(device, [(llama.masked_attention, llama.Experts)]), 1, smooth_labels)
 
 
 def unfused(device: str) -> None:
-    train(build(device, [(llama.unfused, llama.GeGLU)]), 1, smooth_labels, weight_decay=0)
+    """Train one step with unfused attention, GeGLU and plain Adam."""
+    train(build(device, [(llama.unfused_attention, llama.GeGLU)]), 1, smooth_labels, weight_decay=0)
 
 
 class _PagedCache:
-    """Attention that keeps the keys and values of one layer in scattered blocks."""
+    """Attends with the keys and values of one layer kept in scattered blocks."""
 
     def __init__(self, device: str) -> None:
         self._blocks = torch.tensor([[5, 0, 3], [1, 6, 4]], dtype=torch.int32)
@@ -126,8 +135,9 @@ class _Int8Linear(nn.Module):
 
 @torch.no_grad()
 def decoding(device: str) -> None:
+    """Run a prompt and one more token, with a paged cache and an int8 linear layer."""
     model = build(device, [(_PagedCache(device), llama.SwiGLU)]).eval()
     attention: Any = model.layers[0].attention
     attention.qkv = _Int8Linear(attention.qkv.weight)
-    prompt = _counting().to(device)
+    prompt = _counting_tokens().to(device)
     model(model(prompt)[:, -1:].argmax(-1), prompt.shape[1])

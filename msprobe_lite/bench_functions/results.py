@@ -1,0 +1,55 @@
+"""Defines what a reference can return or raise besides plain tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+class NotModelled(Exception):
+    """Raised when a reference does not cover a call. The call is skipped, with this message as the reason."""
+
+
+class HiddenDropout(NotModelled):
+    """Raised when a kernel applies dropout with a mask that it does not return, and that was not recovered."""
+
+    def __str__(self) -> str:
+        return "its dropout mask is not returned, and could not be recovered"
+
+
+def _whole_tensor(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@dataclass(frozen=True)
+class PartialOutput:
+    """An expected output that the device may pad or reshape, or in which some elements may hold anything.
+
+    Attributes:
+        value: The expected values.
+        select: Takes the device's tensor, and returns the part that corresponds to `value`.
+        ignored: True where an element may hold anything.
+        shape: The shape of the device's tensor, if `select` takes only a part and the padding is fixed.
+    """
+
+    value: Tensor
+    select: Callable[[Tensor], Tensor] = _whole_tensor
+    ignored: Tensor | None = None
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def expected_shape(self) -> tuple[int, ...] | None:
+        """The shape that the device's tensor must have, or None if the backend may choose it."""
+        return tuple(self.value.shape) if self.select is _whole_tensor else self.shape
+
+
+class Unspecified:
+    """Stands for an output that may hold anything. So may the outputs after those that a reference returns."""
+
+
+def require_defaults(**arguments: tuple[Any, Any]) -> None:
+    """Raise `NotModelled` unless each argument is None or has its default. Pass each as `name=(value, default)`."""
+    for name, (value, default) in arguments.items():
+        if value is not None and value != default:
+            raise NotModelled(f"the reference does not model `{name}` = {value!r}")

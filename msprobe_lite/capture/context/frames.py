@@ -1,0 +1,33 @@
+"""Inspects the Python stack of the calling thread."""
+
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+# Stands for a frame without keeping it alive. A frame that has ended by an exception still holds the user's tensors.
+FrameKey = tuple[int, CodeType]
+
+
+def frames() -> Iterator[FrameType]:
+    """Yield the frames of the stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def frame_key(frame: FrameType) -> FrameKey:
+    """Return a key that identifies a frame while it runs.
+
+    A later frame can get the same key. So when a frame starts, any stored key that equals its own is out of date.
+    """
+    return id(frame), frame.f_code
+
+
+def is_running(key: FrameKey) -> bool:
+    """Return whether a frame with this key is on the stack."""
+    address, code = key
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and id(frame) != address:
+        frame = frame.f_back
+    return frame is not None and frame.f_code is code

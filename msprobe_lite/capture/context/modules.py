@@ -1,0 +1,165 @@
+"""Names the user's modules, and tracks which of them are running on each thread."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from msprobe_lite.capture.context.frames import FrameKey, frame_key, is_running
+from msprobe_lite.capture.torch_compat.state import NO_GRAPH_TASK, graph_task_id
+
+_thread = threading.local()
+
+
+def disable_capture_on_thread() -> None:
+    """Ignore the modules and watched functions that the calling thread runs from now on."""
+    _thread.is_disabled = True
+
+
+def is_capture_disabled() -> bool:
+    """Return whether the calling thread has called `disable_capture_on_thread`."""
+    return hasattr(_thread, "is_disabled")
+
+
+class _ModuleName(NamedTuple):
+    path: str
+    # A second run of it, outside any other model, can begin a step.
+    is_model: bool
+    is_main_model: bool
+    # Its callback removes the name when the module is freed, before another object can get the same id.
+    reference: weakref.ref[nn.Module]
+
+
+class RunningModule(NamedTuple):
+    """A module whose forward pass has started and not ended."""
+
+    module_id: int
+    path: str
+    in_model: bool
+    # The backward pass that it was called from, or NO_GRAPH_TASK.
+    graph_task: int
+    frame: FrameKey
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.entries: list[RunningModule] = []
+
+
+class ModuleStack:
+    """Keeps the path of each module, and a stack of running modules for each thread. It keeps no module alive.
+
+    Args:
+        models: Their modules are named now. Without any, modules are named from the outermost one that runs.
+    """
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        # By id, because a module may define `__eq__`. Torch's WeakIdKeyDictionary is too slow for a module hook.
+        self._names: dict[int, _ModuleName] = {}
+        # By the parameter's id. A weak reference to a parameter would make `torch.utils.swap_tensors` refuse it.
+        self._owners: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self.stack = _Stack()
+        self._models_given = self._has_main_model = bool(models)
+        for position, model in enumerate(models):
+            self._name_tree(model, str(position) if len(models) > 1 else "", is_model=True)
+
+    @property
+    def current(self) -> RunningModule | None:
+        """The innermost module that is running on this thread."""
+        entries = self.drop_ended()
+        return entries[-1] if entries else None
+
+    def drop_ended(self) -> list[RunningModule]:
+        """Drop the modules that Ctrl-C has ended, which no hook reports, and return the rest."""
+        entries = self.stack.entries
+        while entries and not is_running(entries[-1].frame):
+            entries.pop()
+        return entries
+
+    def is_outermost(self, frame: FrameType) -> bool:
+        """Return whether the forward pass that starts in this frame was called outside any other module."""
+        entries, key = self.stack.entries, frame_key(frame)
+        for depth, entry in enumerate(entries):
+            if entry.frame == key:  # that frame has ended, and this one has its address
+                del entries[depth:]
+                break
+        return self.current is None
+
+    def is_inner(self, module: nn.Module) -> bool:
+        """Return whether another module has called this one. This is fast, but may be wrong after Ctrl-C."""
+        entries = self.stack.entries
+        return bool(entries) and entries[0].module_id != id(module)
+
+    def enter(self, module: nn.Module, frame: FrameType) -> bool:
+        """Push a module, and return whether this is an outermost forward pass of a model."""
+        parent, name = self.current, self._names.get(id(module))
+        if name is None and parent is None:
+            name = self._name_new_root(module)
+        path = name.path if name else parent.path if parent else ""
+        was_in_model, is_model = bool(parent and parent.in_model), bool(name and name.is_model)
+        graph_task = graph_task_id()
+        running = RunningModule(id(module), path, was_in_model or is_model, graph_task, frame_key(frame))
+        self.stack.entries.append(running)
+        return is_model and not was_in_model and graph_task == NO_GRAPH_TASK
+
+    def enter_callers_of(self, frame: FrameType) -> None:
+        """Push the modules that are running around `frame`, whose starts have only been counted.
+
+        Args:
+            frame: The frame that calls a module's hooks. Its own module is not pushed.
+        """
+        running, callers = {entry.frame for entry in self.drop_ended()}, []
+        caller = frame.f_back
+        while caller is not None and frame_key(caller) not in running:
+            if caller.f_code is frame.f_code:
+                callers.append(caller)
+            caller = caller.f_back
+        for caller in reversed(callers):
+            self.enter(caller.f_locals["self"], caller)
+
+    def leave(self, module: nn.Module) -> None:
+        """Pop a module and all above it. Compiled code can skip either hook, so the calls do not always pair up."""
+        entries = self.stack.entries
+        for depth in reversed(range(len(entries))):
+            if entries[depth].module_id == id(module):
+                del entries[depth:]
+                return
+
+    def path_in_model(self, module: nn.Module) -> str | None:
+        """Return a module's path, or None if it has none.
+
+        The path of the model itself is empty here, because its class may have another name in another run.
+        """
+        name = self._names.get(id(module))
+        return None if name is None else "" if name.is_main_model else name.path
+
+    def owner_of(self, parameter: torch.Tensor) -> str:
+        """Return the path of the module that holds a parameter, or an empty string."""
+        reference, path = self._owners.get(id(parameter), (None, ""))
+        module = reference() if reference else None
+        return path if module is not None and any(own is parameter for own in module._parameters.values()) else ""
+
+    def _name_new_root(self, root: nn.Module) -> _ModuleName | None:
+        is_model = not self._models_given and next(root.parameters(), None) is not None
+        prefix = "" if is_model and not self._has_main_model else type(root).__name__
+        self._has_main_model |= is_model
+        self._name_tree(root, prefix, is_model)
+        return self._names.get(id(root))
+
+    def _name_tree(self, root: nn.Module, prefix: str, is_model: bool) -> None:
+        for path, module in root.named_modules(prefix=prefix):
+            path = path or type(root).__name__
+            can_begin_step = is_model and (module is root or next(module.parameters(), None) is not None)
+            # `pop` is given the dead reference as its default.
+            reference = weakref.ref(module, partial(self._names.pop, id(module)))
+            self._names.setdefault(
+                id(module), _ModuleName(path, can_begin_step, module is root and not prefix, reference)
+            )
+            for parameter in module._parameters.values():
+                if parameter is not None and not self.owner_of(parameter):
+                    self._owners[id(parameter)] = (weakref.ref(module), path)

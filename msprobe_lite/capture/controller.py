@@ -1,0 +1,456 @@
+"""Follows modules and optimizers through torch's hooks, and turns the sources on and off at step boundaries."""
+
+import logging
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from msprobe_lite.capture import devices, ranks
+from msprobe_lite.capture.context.module_hooks import ModuleHooks
+from msprobe_lite.capture.context.modules import ModuleStack, is_capture_disabled
+from msprobe_lite.capture.context.passes import describe_pass
+from msprobe_lite.capture.context.steps import StepTracker
+from msprobe_lite.capture.monitors.gradients import GradientMonitor
+from msprobe_lite.capture.monitors.screen_support import ScreenSupport
+from msprobe_lite.capture.monitors.step_warnings import StepInfo
+from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.capture.pipeline import CapturePipeline
+from msprobe_lite.capture.sampling.sampler import Sampler
+from msprobe_lite.capture.sampling.scheduler import StepScheduler
+from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
+from msprobe_lite.capture.sources.base import Source
+from msprobe_lite.capture.sources.collectives import CollectiveSource
+from msprobe_lite.capture.sources.dispatcher import DispatcherSource
+from msprobe_lite.capture.stats import CaptureStats, Sink
+from msprobe_lite.capture.step_policy import StepPolicy
+from msprobe_lite.capture.step_state import StepState
+from msprobe_lite.capture.torch_compat import training_hooks
+from msprobe_lite.capture.torch_compat.compiler import is_compiling, never_compiled
+from msprobe_lite.capture.torch_compat.ddp_teardown import pause_before_freeing
+from msprobe_lite.capture.torch_compat.state import in_backward, in_func_transform, is_jit_tracing
+from msprobe_lite.capture.values.recorder import SendValues, ValueRecorder
+from msprobe_lite.capture.window_driver import SectionKind, WindowDriver
+from msprobe_lite.capture.windows.rotation import Rotation
+from msprobe_lite.records.gaps import GRADIENT_CHECK_OP, UnseenWork
+from msprobe_lite.records.result import api_name
+from msprobe_lite.records.tally import Tally
+from msprobe_lite.records.tree import tensors_in
+from msprobe_lite.util import interrupts
+
+log = logging.getLogger(__name__)
+
+
+class CaptureController:
+    """Builds the capture layer of one session, and drives it from torch's module and optimizer hooks.
+
+    A boundary is a point where the state of the step may change: the start of an outermost forward pass, the start or
+    end of an optimizer's step, and `mark_step`. There the controller asks `StepPolicy` for the state, and tells it to
+    every source. The same points, and the backward pass, divide a step into the sections in which `WindowDriver`
+    opens windows.
+
+    Args:
+        models: Supply module names and step boundaries. May be empty.
+        options: What to check.
+        sink: Takes the captured calls.
+        on_step: Called when a step has ended.
+        send_values: Takes a step's sampled activations. Without it, none are recorded.
+        sources: Further sources. The dispatcher and the collectives are always there.
+
+    Example:
+        controller = CaptureController([model], CaptureOptions(), sink, on_step=lambda: None)
+        controller.start()
+        train(model)
+        controller.stop()
+        controller.finish()
+    """
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        options: CaptureOptions,
+        sink: Sink,
+        on_step: Callable[[], None],
+        send_values: SendValues | None = None,
+        sources: Sequence[Source] = (),
+    ) -> None:
+        self._options, self._on_step = options, on_step
+        self._modules, self._steps = modules, steps = ModuleStack(models), StepTracker()
+        self._stats = stats = CaptureStats(sink)
+        self._copy_queue = copy_queue = CopyQueue(partial(stats.internal_error, "reading a copy"))
+        sampler, screen_support = Sampler(options), ScreenSupport(stats, copy_queue)
+        self._rotation = rotation = Rotation(options)
+        scheduler, environment = StepScheduler(options.overhead), _Environment(sink, stats)
+        self._policy = StepPolicy(options, steps, sampler, scheduler, rotation, environment)
+        self._gradients = GradientMonitor(stats, copy_queue, screen_support, modules, self._policy.request_extra_step)
+        self._values = ValueRecorder(options, modules, steps, stats, copy_queue, send_values)
+        self._pipeline = CapturePipeline(
+            options,
+            sink,
+            modules=modules,
+            steps=steps,
+            policy=self._policy,
+            sampler=sampler,
+            stats=stats,
+            copy_queue=copy_queue,
+            screen_support=screen_support,
+            values=self._values,
+        )
+        collectives = CollectiveSource(options, copy_queue)
+        self._dispatcher = DispatcherSource(collectives)
+        self._sources = (self._dispatcher, collectives, *sources)
+        self._windows = WindowDriver(
+            rotation,
+            self._policy,
+            self._update_sources,
+            steps=steps,
+            modules=modules,
+            pipeline=self._pipeline,
+            dispatcher=self._dispatcher,
+            copy_queue=copy_queue,
+        )
+        for model in models:
+            self._pipeline.note_model(model)
+            self._gradients.track(model)
+        self._checks_gradients = not options.excludes(GRADIENT_CHECK_OP)
+        self._hooks: list[Any] = []
+        self._module_hooks = ModuleHooks(self._before_module, self._after_module)
+        self._last_model: weakref.ref[nn.Module] | None = None
+        # Whether the step is checked in full, and whether the sources are on for that or for a window.
+        self._is_checking = self._follows_modules = False
+        self._has_logged_patterns = self._has_seen_optimizer = self._optimizer_has_closure = False
+        # The id of the optimizer that stepped last.
+        self._last_optimizer: int | None = None
+
+    def start(self, *, on_main_thread: bool = False) -> None:
+        """Start checking the calling thread, or with `on_main_thread` the main one from its next boundary on."""
+        if on_main_thread:
+            self._dispatcher.use_main_thread()
+        # Hooks on the modules themselves would be copied and pickled with them, and would turn off fast paths.
+        warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
+        for source in self._sources:
+            source.install(self._pipeline)
+        self._add_hooks()
+        self._update_sources()
+        self._dispatcher.enter_block()
+
+    def stop(self) -> None:
+        """Capture nothing from now on. The mode and the hooks go now, or at the first boundary where that is safe."""
+        self._policy.stop()
+        for source in self._sources:
+            source.uninstall()
+        self._on_boundary()
+
+    def finish(self, timeout: float | None = None) -> None:
+        """Wait until every captured call has gone to the sink. Call this after `stop`, or while nothing computes.
+
+        Raises:
+            RuntimeError: The device has failed, and would not tell the user again.
+        """
+        flushes = (self._pipeline.flush, self._gradients.finish, self._values.flush)
+        try:
+            for flush in (*(source.flush for source in self._sources), *flushes):
+                self._run_guarded(flush)
+            undelivered = self._copy_queue.finish(timeout)
+            self._stats.dropped += undelivered
+        except RuntimeError as error:
+            if interrupts.is_from_signal_handler(error):
+                raise
+            self._stats.add_problem("the device failed before the last calls were read from it")
+            if not devices.repeats_failures():
+                raise
+        finally:
+            abandoned = self._copy_queue.abandon()
+            self._stats.dropped += abandoned
+
+    def poll(self) -> None:
+        """Send the calls that the device has copied by now. On a thread that is not checked, this does nothing."""
+        if self._dispatcher.is_own_thread:
+            self._run_guarded(self._copy_queue.poll)
+
+    def tally(self) -> Tally:
+        """Return the totals so far."""
+        rotations, rotation_steps = self._rotation.progress(self._steps.completed)
+        tally = replace(self._pipeline.tally(), rotations=rotations, rotation_steps=rotation_steps)
+        if not self._checks_gradients:
+            tally = replace(tally, excluded_gaps=(*tally.excluded_gaps, api_name(GRADIENT_CHECK_OP)))
+        if self._policy.has_missed_a_kind:
+            tally = replace(tally, lost=(*tally.lost, "the calls of a new kind of step"))
+        return tally
+
+    def mark_step(self, number: int | None) -> None:
+        """End the current step, and turn step detection off. `number` is the number of the step that begins."""
+        self._steps.mark(number, started=self._policy.has_checked_a_call)
+        self._run_guarded(self._on_mark)
+
+    def request_step(self) -> None:
+        """Check one of the next steps in full."""
+        self._policy.request_step()
+
+    def report_unchecked_process(self, description: str) -> None:
+        """Report another process that has computed without being checked."""
+        self._pipeline.report_blind_spot(UnseenWork.PROCESS, description)
+
+    def follow_threads(self) -> None:
+        """Check the calls of every thread, from its next boundary on."""
+        self._dispatcher.follow_threads()
+
+    def followed_threads(self) -> set[threading.Thread]:
+        """Return the threads that have been checked since `follow_threads`."""
+        return self._dispatcher.followed_threads()
+
+    def enter_thread(self) -> None:
+        """Start checking the calling thread now, without waiting for its next boundary."""
+        self._dispatcher.enter_thread()
+
+    def leave_thread(self) -> None:
+        """Stop checking the calling thread until its next boundary."""
+        self._dispatcher.leave_thread()
+
+    # Torch's hooks.
+
+    def _add_hooks(self) -> None:
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._before_optimizer),
+            register_optimizer_step_post_hook(self._after_optimizer),
+            training_hooks.around_backward(
+                partial(self._run_guarded, self._on_backward_start), partial(self._run_guarded, self._on_backward_end)
+            ),
+            *training_hooks.around_inference_mode(self._dispatcher.around_inference_mode),
+            training_hooks.on_loss_scaler(partial(self._run_guarded, self._on_loss_scaler)),
+        ]
+        self._module_hooks.add()
+
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._module_hooks.remove()
+
+    @never_compiled
+    def _before_module(self, module: nn.Module, args: Any, frame: FrameType) -> None:
+        is_boundary = self._windows.count_boundary()
+        if is_boundary or self._follows_modules or not self._modules.is_inner(module):
+            self._run_guarded(self._on_module_start, module, args, frame, is_boundary)
+
+    @never_compiled
+    def _after_module(self, module: nn.Module, output: Any, frame: FrameType) -> None:
+        is_boundary = self._windows.count_boundary()
+        if is_boundary or self._follows_modules or not self._modules.is_inner(module):
+            self._run_guarded(self._on_module_end, module, output, frame, is_boundary)
+
+    def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not is_compiling():
+            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            self._run_guarded(self._on_optimizer_start, optimizer, sys._getframe(1), has_closure)
+
+    def _after_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        if not is_compiling():
+            self._run_guarded(self._on_optimizer_end, optimizer, sys._getframe(1))
+
+    @never_compiled
+    def _run_guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+        """Run an action so that an exception in it is counted, and does not reach the user's code."""
+        try:
+            # `torch.jit.trace` would warn about each tensor that we read.
+            if not (is_capture_disabled() or is_jit_tracing()):
+                action(*arguments)
+        except Exception as error:
+            self._stats.internal_error("following modules and steps", error)
+
+    # What happens in training.
+
+    def _on_module_start(self, module: nn.Module, args: Any, frame: FrameType, is_window_boundary: bool) -> None:
+        if is_outermost := self._modules.is_outermost(frame):
+            pause_before_freeing(module)
+            self._dispatcher.report_if_other_thread(f"a {type(module).__name__}", module.parameters)
+        if is_window_boundary:
+            self._windows.on_boundary(frame)
+        if self._modules.enter(module, frame):
+            self._on_model_start(module, args, frame)
+        elif is_outermost:
+            self._on_boundary()
+        if self._records_values_here():
+            self._values.on_module_start(module, args, frame, self._is_checking and self._dispatcher.sees_calls)
+        self._pause_module_hooks_if_idle()
+
+    def _on_module_end(self, module: nn.Module, output: Any, frame: FrameType, is_window_boundary: bool) -> None:
+        self._modules.leave(module)
+        is_outermost = not self._modules.stack.entries
+        if is_outermost and not (torch.is_grad_enabled() or in_backward()) and self._monitors_gradients_here():
+            self._gradients.on_forward_end(self._step_info(), module, output)
+        if self._records_values_here():
+            self._values.on_module_end(module, output)
+        if is_window_boundary:
+            self._windows.on_boundary(frame)
+        self._pause_module_hooks_if_idle()
+
+    def _on_model_start(self, model: nn.Module, args: Any, frame: FrameType) -> None:
+        self._gradients.track(model)
+        grad_enabled = torch.is_grad_enabled()
+        self._policy.on_forward(is_repeat=self._steps.on_model_start(model), grad_enabled=grad_enabled)
+        self._on_boundary(may_start_step=True)
+        if not self._dispatcher.is_own_thread:
+            return
+        # Without an optimizer, the second forward pass is often another kind of work: the first step of decoding.
+        is_second = self._steps.completed == 1 and not self._has_seen_optimizer and not grad_enabled
+        mode, shapes = describe_pass(model, args, frame)
+        if self._policy.select_if_new_kind(mode, shapes, is_new=is_second):
+            self._on_boundary()
+        self._last_model = weakref.ref(model)
+        self._windows.begin_section(SectionKind.FORWARD, (id(model), grad_enabled))
+
+    def _on_optimizer_start(self, optimizer: Any, frame: FrameType, has_closure: bool) -> None:
+        is_outermost = not self._steps.in_optimizer
+        self._steps.on_optimizer_start(optimizer, frame, has_closure)
+        work = f"the step of {type(optimizer).__name__}"
+        self._dispatcher.report_if_other_thread(work, lambda: optimizer.param_groups[0]["params"])
+        self._has_seen_optimizer = True
+        self._policy.on_optimizer_start()
+        self._on_boundary(in_optimizer_hook=True)
+        self._optimizer_has_closure = has_closure
+        if is_outermost and not has_closure:
+            self._on_gradients_ready(optimizer)
+        if is_outermost:
+            self._windows.begin_section(SectionKind.OPTIMIZER, id(optimizer), ends_backward_windows=not has_closure)
+
+    def _on_optimizer_end(self, optimizer: Any, frame: FrameType) -> None:
+        if self._optimizer_has_closure:  # the closure has only now computed the gradients
+            self._on_gradients_ready(optimizer)
+        self._steps.on_optimizer_end(optimizer, frame)
+        self._last_optimizer = id(optimizer)
+        self._on_boundary(in_optimizer_hook=True)
+        if not self._steps.optimizer_name:
+            self._windows.begin_section(SectionKind.BETWEEN_STEPS, ends_backward_windows=True)
+
+    def _on_gradients_ready(self, optimizer: Any) -> None:
+        self._values.on_optimizer_step(optimizer)
+        if self._monitors_gradients_here():
+            self._gradients.on_optimizer_step(self._step_info(), optimizer, self._policy.gradient_bytes())
+
+    def _on_mark(self) -> None:
+        self._on_boundary()
+        self._windows.begin_section(SectionKind.AFTER_MARK, ends_backward_windows=True)
+
+    def _on_backward_start(self, roots: Any) -> None:
+        self._dispatcher.avoid_nodes(roots)
+        self._windows.on_backward_start(roots)
+
+    def _on_backward_end(self, roots: Any, returned: Any) -> None:
+        self._dispatcher.report_if_other_thread("a backward pass", lambda: tensors_in(roots))
+        if not in_backward() and self._monitors_gradients_here():
+            self._gradients.on_backward_end(self._step_info(), roots, returned)
+        self._windows.on_backward_end()
+        self._windows.begin_section(SectionKind.AFTER_BACKWARD)
+
+    def _on_loss_scaler(self, scaler: Any, updates: bool) -> None:
+        self._pipeline.note_loss_scaler()
+        if self._monitors_gradients_here():
+            self._gradients.on_loss_scaler(self._step_info(), scaler, updates)
+
+    # Boundaries.
+
+    def _on_boundary(self, *, may_start_step: bool = False, in_optimizer_hook: bool = False) -> None:
+        """Finish the step if it has ended, tell the sources the new state, and remove the hooks after `stop`.
+
+        Args:
+            may_start_step: This is a good point at which to start checking an extra step.
+            in_optimizer_hook: Torch is iterating over its optimizer hooks without a copy, so none may be removed.
+        """
+        if self._policy.state is not StepState.STOPPED:
+            self._module_hooks.add()
+            if self._policy.has_step_ended:
+                may_start_step = True
+                self._end_step()
+            if may_start_step or not self._is_checking:
+                self._copy_queue.poll()
+            if may_start_step:
+                self._policy.grant_extra_step(was_checking=self._is_checking)
+        is_stopped = self._update_sources() is StepState.STOPPED
+        if is_stopped and not (self._dispatcher.is_mode_on_stack or in_optimizer_hook or self._steps.optimizer_name):
+            self._remove_hooks()
+
+    def _end_step(self) -> None:
+        was_checked = self._policy.end_step(self._last_optimizer)
+        if was_checked and not self._has_logged_patterns:
+            self._has_logged_patterns = True
+            for pattern, nearest in self._pipeline.unmatched_includes().items():
+                hint = f"; the nearest name is {nearest!r}" if nearest else ""
+                log.warning("the include pattern %r has matched nothing so far%s", pattern, hint)
+        for source in self._sources:
+            source.flush()
+        if was_checked:
+            self._pipeline.flush()
+        self._values.flush()
+        self._on_step()
+
+    def _update_sources(self) -> StepState:
+        saw_calls, was_checking = self._dispatcher.sees_calls, self._is_checking
+        state = self._policy.update()
+        self._is_checking = state is StepState.CHECKING
+        if self._is_checking or state is StepState.STOPPED:
+            self._windows.cancel()
+            self._pipeline.select_all()
+        self._follows_modules = is_active = self._is_checking or self._windows.is_active
+        if is_active and (not saw_calls or self._is_checking != was_checking):
+            self._pipeline.resume()
+        if is_active:
+            self._module_hooks.add()
+        for source in self._sources:
+            source.set_active(is_active)
+        return state
+
+    def _pause_module_hooks_if_idle(self) -> None:
+        """Let the rest of the running model's forward pass do without module hooks, if nothing in it is checked."""
+        if self._follows_modules or self._windows.needs_modules or self._values.is_recording or in_backward():
+            return
+        model = self._last_model() if self._last_model else None
+        if model is not None and self._dispatcher.is_own_thread and self._policy.state is not StepState.STOPPED:
+            entries = self._modules.stack.entries
+            if entries and entries[0].module_id == id(model):
+                del entries[1:]
+                self._module_hooks.pause_during(model)
+
+    def _records_values_here(self) -> bool:
+        if not (self._is_checking or self._values.is_recording) or not self._dispatcher.is_installed:
+            return False
+        return (self._dispatcher.is_own_thread or in_backward()) and not ranks.is_worker_process()
+
+    def _monitors_gradients_here(self) -> bool:
+        if not self._checks_gradients or self._policy.state is StepState.STOPPED or in_func_transform():
+            return False
+        return ranks.is_process_checked(self._options.ranks)
+
+    def _step_info(self) -> StepInfo:
+        return StepInfo(self._steps.number, self._is_checking)
+
+
+class _Environment:
+    """Answers the questions of `StepPolicy`, which cannot ask torch itself."""
+
+    rank = staticmethod(ranks.current_rank)
+    world_size = staticmethod(ranks.world_size)
+    is_worker_process = staticmethod(ranks.is_worker_process)
+
+    def __init__(self, sink: Sink, stats: CaptureStats) -> None:
+        self._sink, self._stats = sink, stats
+
+    def suspects(self) -> Collection[int]:
+        return self._sink.suspects
+
+    def has_room(self, nbytes: int) -> bool:
+        return self._sink.has_room(nbytes)
+
+    def backlog(self) -> int:
+        return self._sink.backlog
+
+    def note_throttled(self) -> None:
+        self._stats.note_throttled()

@@ -1,0 +1,424 @@
+"""Counts, filters, samples, screens and sends the calls of a checked step, for every source.
+
+`CapturePipeline.begin` and `PendingCall.finish` run for every call, so they are written for speed.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import is_grad_enabled, nn
+
+from msprobe_lite.capture import devices
+from msprobe_lite.capture.call_filter import CallFilter
+from msprobe_lite.capture.context.location import Location, LocationTracker, origin_at
+from msprobe_lite.capture.context.modules import ModuleStack
+from msprobe_lite.capture.context.steps import StepTracker
+from msprobe_lite.capture.device_filter import DeviceFilter
+from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
+from msprobe_lite.capture.kernel_capture import KernelCapture
+from msprobe_lite.capture.monitors.nonfinite import NonFiniteMonitor, ScreenedInputs, ScreenPlan
+from msprobe_lite.capture.monitors.screen_support import ScreenSupport
+from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.capture.ranks import current_rank, is_child_process, is_process_checked, is_rank_selected
+from msprobe_lite.capture.sampled_call import Capture, OnResult, SampledCall
+from msprobe_lite.capture.sampling.coverage import ModuleCoverage
+from msprobe_lite.capture.sampling.sampler import UNKNOWN_SITE, MissReason, Sampler, SignatureStats
+from msprobe_lite.capture.sampling.signature import bucket_key, signature_key
+from msprobe_lite.capture.signature_info import SignatureInfo
+from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
+from msprobe_lite.capture.snapshot.host_copy import stored_bytes
+from msprobe_lite.capture.snapshot.swapped_memory import SwappedMemory
+from msprobe_lite.capture.snapshot.whole import MAX_CALL_BYTES
+from msprobe_lite.capture.stats import CaptureStats, Sink
+from msprobe_lite.capture.step_policy import StepPolicy
+from msprobe_lite.capture.values.recorder import ValueRecorder
+from msprobe_lite.capture.windows.cost import CostMeter
+from msprobe_lite.records.call import Call
+from msprobe_lite.records.gaps import UnseenWork
+from msprobe_lite.records.metadata import DeviceInfo, Origin, Phase
+from msprobe_lite.records.result import Result, api_name
+from msprobe_lite.records.tally import Tally
+from msprobe_lite.records.tree import tensors_in
+
+_MAX_CACHED_SIGNATURES = 50_000
+
+# The monitor, what its `before` was given and has returned, and the call's site, step, phase and location.
+# A plain tuple, since one is made for every call.
+_Screen = tuple[NonFiniteMonitor, ScreenPlan, ScreenedInputs, Args, Kwargs, int, int, Phase, Location]
+
+
+class PendingCall:
+    """A call between `CapturePipeline.begin` and its result. If the kernel raises, the source just drops this."""
+
+    __slots__ = ("_on_result", "_sampled", "_screen", "can_call_directly")
+
+    def __init__(
+        self,
+        can_call_directly: bool,
+        screen: _Screen | None = None,
+        sampled: SampledCall | None = None,
+        on_result: OnResult | None = None,
+    ) -> None:
+        # For the dispatch mode: the operator runs the same without `redispatch`, which is slower.
+        self.can_call_directly = can_call_directly
+        self._screen, self._sampled, self._on_result = screen, sampled, on_result
+
+    def finish(self, result: Any) -> None:
+        """Copy the outputs and send the call if it was sampled, and screen the outputs for NaN.
+
+        Only an error of the device or of the user's signal handler can raise from here.
+        """
+        sampled = self._sampled
+        if sampled is not None and self._on_result is not None:
+            sampled.synchronize()
+            try:
+                self._on_result(result)
+            except Exception as error:
+                sampled.internal_error(error)
+        if self._screen is not None:
+            monitor, plan, inputs, args, kwargs, site, step, phase, location = self._screen
+            is_captured = sampled is not None
+            shows_any_nan = sampled is not None and sampled.shows_any_nan
+            monitor.after(plan, inputs, args, kwargs, result, (site, step, phase, location, is_captured, shows_any_nan))
+
+
+# Shared by all calls for which `finish` has nothing to do, by the value of `can_call_directly`.
+_NOTHING_PENDING = {False: PendingCall(False), True: PendingCall(True)}
+
+
+class CapturePipeline:
+    """Decides what happens to each call that a source sees. The source runs the call.
+
+    A call is passed over if it computes nothing on the device under test. Otherwise it is counted, filtered by the
+    user's patterns, and captured if the sampler or the open window chooses it. In a full step it is also
+    screened for NaN.
+
+    Example:
+        pending = pipeline.begin(kernel, args, kwargs)
+        result = run(*args, **kwargs)
+        pending.finish(result)
+    """
+
+    def __init__(
+        self,
+        options: CaptureOptions,
+        sink: Sink,
+        *,
+        modules: ModuleStack,
+        steps: StepTracker,
+        policy: StepPolicy,
+        sampler: Sampler,
+        stats: CaptureStats,
+        copy_queue: CopyQueue,
+        screen_support: ScreenSupport,
+        values: ValueRecorder,
+    ) -> None:
+        self._options, self._sink, self._modules, self._steps, self._policy = options, sink, modules, steps, policy
+        self._sampler, self._stats, self._copy_queue, self._values = sampler, stats, copy_queue, values
+        self._locations = LocationTracker(modules)
+        self._device_filter, self._call_filter = DeviceFilter(modules), CallFilter(options)
+        swapped_memory = SwappedMemory()
+        self._nonfinite = NonFiniteMonitor(stats, copy_queue, screen_support, swapped_memory, policy.request_call_site)
+        self._default_capture = KernelCapture(options, sink, sampler, stats, copy_queue, swapped_memory)
+        # Most processes need not ask for every call whether they are checked.
+        self._may_be_left_out = options.ranks is not None or is_child_process()
+        self._signatures: dict[int, SignatureInfo] = {}
+        # A dict, to keep the order of first use.
+        self._accelerators: dict[torch.device, None] = {}
+        self._accelerator_listeners: list[Callable[[], None]] = []
+        self._blind_spots: set[UnseenWork] = set()
+        self._coverage = ModuleCoverage()
+        # Outside a full step, calls are captured for the window of this meter, or else only if they are collectives.
+        self._is_full_step = True
+        self._meter: CostMeter | None = None
+
+    # For sources.
+
+    def begin(self, kernel: Kernel, args: Args, kwargs: Kwargs, capture: Capture | None = None) -> PendingCall:
+        """Count, filter and sample a call that is about to run, and copy its inputs if it is sampled.
+
+        Only an error of the device or of the user's signal handler can raise from here.
+
+        Args:
+            kernel: What is about to be called.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+            capture: Copies and sends the call if it is sampled. By default a snapshot goes to the server.
+
+        Returns:
+            The object whose `finish` takes the kernel's result.
+        """
+        try:
+            caller = sys._getframe(1)
+            if not self._needs_check(kernel, args, kwargs, caller):
+                return _NOTHING_PENDING[kernel.can_call_directly and kernel.skip_category is not None]
+            phase = self._locations.phase(self._steps.in_optimizer)
+            values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+            key = signature_key(kernel.name, phase, values)
+            known = self._signatures.get(key)
+            info = known or self._add_signature(key, phase, values, kernel, args, kwargs)
+            # Under `sample="all"` the server sees every NaN by itself.
+            is_screened = self._is_full_step and not (self._options.sample_all or kernel.is_wrapper)
+            if (location := self._admit(kernel, info, phase, args, caller)) is None:
+                if is_screened:
+                    self._nonfinite.skip(kernel, args, kwargs)
+                return _NOTHING_PENDING[info.can_call_directly]
+            site, step = UNKNOWN_SITE, self._steps.number
+            if self._is_full_step:
+                site = info.stats.calls
+                info.stats.calls = site + 1
+            sampled = screen = None
+            # A source's own capture sends little, however large the arguments are.
+            if self._is_sampled(kernel, info.stats, site, values if capture is None else (), is_new_shape=not known):
+                sampled = self._sampled_call(kernel, info, site, origin_at(location, step, phase))
+            if self._is_full_step and self._sampler.full_steps == 1:
+                self._coverage.count(location[0], sampled is not None)
+            if is_screened and (inputs := self._nonfinite.before(info.screen_plan, args, kwargs)) is not None:
+                screen = (self._nonfinite, info.screen_plan, inputs, args, kwargs, site, step, phase, location)
+        except Exception as error:
+            self.drop_call(kernel.name, error)
+            return _NOTHING_PENDING[False]
+        if sampled is None:
+            return PendingCall(info.can_call_directly, screen)
+        return PendingCall(False, screen, sampled, self._start_capture(sampled, capture, args, kwargs))
+
+    def internal_error(self, where: str, error: Exception) -> None:
+        """Count an exception in a source's own code, or raise it again if it is the user's."""
+        self._stats.internal_error(where, error)
+
+    def drop_call(self, where: str, error: Exception) -> None:
+        """Count an internal error that kept a call from being sampled or screened."""
+        self._stats.internal_error(where, error)
+        self._stats.dropped += 1
+
+    def report_blind_spot(self, kind: UnseenWork, description: str) -> None:
+        """Report work that ran where no source can see it. Any thread may call this.
+
+        The first report of each kind is sent as a SKIP row, so that a `[[known_issue]]` can accept it.
+        """
+        if kind in self._blind_spots or not is_rank_selected(self._options.ranks):
+            return
+        self._blind_spots.add(kind)
+        if not self._options.excludes(kind.op):
+            origin = Origin(current_rank(), self._steps.number)
+            self._stats.send(Call(kind.op, origin, DeviceInfo(), verdict=Result.skipped(kind.op, origin, description)))
+
+    def has_blind_spot(self, kind: UnseenWork) -> bool:
+        """Return whether work of this kind has been reported, so that there is no need to look for more."""
+        return kind in self._blind_spots
+
+    def would_check(self, device: torch.device, *, is_training: bool) -> bool:
+        """Return whether a call on this device would be checked, if a source saw it."""
+        return self._device_filter.admits(device, is_training)
+
+    def add_accelerator_listener(self, listener: Callable[[], None]) -> None:
+        """Call `listener` for each new signature on an accelerator. Torch's module for it is loaded by then."""
+        self._accelerator_listeners.append(listener)
+
+    # For the controller.
+
+    def select_all(self) -> None:
+        """Sample and screen the calls that come next as those of a full step."""
+        self._is_full_step, self._meter = True, None
+
+    def select_window(self, meter: CostMeter) -> None:
+        """Let the meter's window choose among the calls that come next, and charge their cost to it."""
+        self._is_full_step, self._meter = False, meter
+
+    def select_collectives(self) -> None:
+        """Capture only the collectives among the calls that come next."""
+        self._is_full_step, self._meter = False, None
+
+    def note_model(self, model: nn.Module) -> None:
+        """Learn the device under test from a model that the user has named."""
+        self._device_filter.note_model(model)
+
+    def note_loss_scaler(self) -> None:
+        """Treat the overflows of a backward pass as routine from now on."""
+        self._nonfinite.note_loss_scaler()
+
+    def resume(self) -> None:
+        """Forget what may have changed while calls ran without being seen."""
+        self._nonfinite.invalidate()
+        self._locations.resume()
+
+    def flush(self) -> None:
+        """End the step's NaN screen, whose results are read once the device has produced them."""
+        self._nonfinite.flush()
+
+    def unmatched_includes(self) -> dict[str, str]:
+        """Return the `include` patterns that have matched nothing so far, each with the nearest name."""
+        return self._call_filter.unmatched_includes()
+
+    def tally(self) -> Tally:
+        """Return the totals so far. Any thread may call this, so each collection is copied before it is read."""
+        stats, sampler, call_filter = self._stats, self._sampler, self._call_filter
+        blind_spots = self._blind_spots.copy()
+        return Tally(
+            sent=stats.sent,
+            not_sampled=stats.not_sampled,
+            dropped=stats.dropped,
+            passed_over={reason.value: count for reason, count in stats.passed_over.copy().items()},
+            capture_faults=stats.internal_errors,
+            steps=max(self._steps.completed, sampler.step + 1, sampler.full_steps + sampler.window_steps),
+            watched_steps=sampler.full_steps + sampler.window_steps,
+            window_steps=sampler.window_steps,
+            module_coverage=self._coverage.by_module(),
+            unseen=tuple(sorted(kind.value for kind in blind_spots)),
+            excluded_gaps=tuple(api_name(kind.op) for kind in blind_spots if self._options.excludes(kind.op)),
+            lost=self._missed_operators(MissReason.SERVER),
+            over_budget=self._missed_operators(MissReason.BYTES),
+            unmatched_includes=call_filter.unmatched_includes() if sampler.full_steps else {},
+            unmatched_excludes=call_filter.unmatched_excludes() if sampler.full_steps else {},
+            excluded=dict(call_filter.excluded),
+            not_included=call_filter.not_included,
+            steps_with_values=self._values.steps_sent,
+            held_back=stats.throttled,
+            too_large=dict(stats.too_large),
+            coverage=sampler.coverage(),
+            problems=tuple(sorted(stats.problems.copy())),
+            notes=tuple(sorted(stats.notes.copy())),
+            chip=" and ".join(map(devices.physical_address, self._accelerators.copy())),
+        )
+
+    # The stages of `begin`, in order.
+
+    def _needs_check(self, kernel: Kernel, args: Args, kwargs: Kwargs, caller: FrameType) -> bool:
+        """Return False for a call that can be left out without a look at its arguments, and count it."""
+        if not self._is_full_step:
+            if self._meter is not None:
+                self._meter.window.seen += 1
+            # A window lies elsewhere on each rank, so it cannot agree with the others on a collective.
+            if kernel.skip_category is None and kernel.communicates != (self._meter is None):
+                self._stats.not_sampled += 1
+                return False
+        elif not kernel.is_wrapper:
+            if self._values.is_recording and kernel.op is not None:
+                self._values.on_operator(kernel.op, args, kwargs)
+            if self._sampler.is_over_call_limit:
+                self._stats.not_sampled += 1
+                self._nonfinite.invalidate()
+                return False
+        if self._may_be_left_out and not is_process_checked(self._options.ranks):
+            return False
+        if kernel.skip_category is None:
+            return True
+        if is_grad_enabled():  # views make autograd nodes too
+            self._locations.record_node(self._locations.phase(self._steps.in_optimizer), kernel.name, caller)
+        self._stats.passed_over[kernel.skip_category] += 1
+        if self._is_full_step and not self._options.sample_all:
+            self._nonfinite.skip(kernel, args, kwargs)
+        return False
+
+    def _add_signature(
+        self, key: int, phase: Phase, values: Args, kernel: Kernel, args: Args, kwargs: Kwargs
+    ) -> SignatureInfo:
+        arguments = kernel.named_arguments(args, kwargs)
+        self._modules.drop_ended()
+
+        def new_stats() -> SignatureStats:
+            matmuls = kernel.spec.matmul_operands(arguments) if phase == "forward" else []
+            return SignatureStats(
+                key,
+                kernel.name,
+                multiplications=matmuls[0].multiply_adds if matmuls else 0,
+                may_repeat=not (kernel.is_wrapper or kernel.communicates),
+                early_captures=int(phase == "optimizer" and not self._steps.completed),
+            )
+
+        if len(self._signatures) >= _MAX_CACHED_SIGNATURES:
+            self._signatures.clear()
+        stats = self._sampler.stats_for(bucket_key(kernel.name, phase, values), key, new_stats)
+        info = self._signatures.setdefault(key, SignatureInfo(kernel, arguments, stats))
+        if info.is_transfer:  # capturing one makes the host wait for the device
+            stats.may_repeat = False
+        if info.has_data and not info.on_host and info.device.index is not None:
+            self._accelerators[info.device] = None
+            for listener in self._accelerator_listeners:
+                listener()
+        return info
+
+    def _admit(
+        self, kernel: Kernel, info: SignatureInfo, phase: Phase, args: Args, caller: FrameType
+    ) -> Location | None:
+        """Count the call, and return its location, or None if its device or the user's patterns leave it out."""
+        location = None if kernel.is_wrapper else self._locations.record_node(phase, kernel.name, caller)
+        if reason := self._device_filter.reason_to_pass_over(info, phase):
+            self._stats.passed_over[reason] += 1
+            return None
+        if self._is_full_step:
+            if self._steps.completed > self._sampler.step:
+                self._policy.on_first_call()
+            self._sampler.count_call(phase)
+        else:
+            self._sampler.count_window_step(self._steps.completed)
+        location = location or self._locations.locate(phase, args, self._steps.optimizer_name, caller)
+        if kernel.is_loss_scaler_op:
+            self.note_loss_scaler()
+        if self._call_filter.is_active:
+            module, _, _, forward_op = location
+            if not self._call_filter.admits(kernel.name, module, forward_op if phase == "backward" else ""):
+                self._stats.not_sampled += 1
+                return None
+        return location
+
+    def _is_sampled(
+        self, kernel: Kernel, signature: SignatureStats, site: int, values: Args, *, is_new_shape: bool
+    ) -> bool:
+        """Return whether to capture the call, and count it if not. `values` has the tensors that would be sent."""
+        options = self._options
+        if kernel.collective is not None:
+            # All members must choose the same collectives, so their source chooses and the sampler does not.
+            nbytes = 0
+        elif not self._should_capture(signature, site, is_new_shape):
+            if signature.too_large:
+                self._stats.too_large[api_name(signature.op)] += 1
+            self._stats.not_sampled += 1
+            return False
+        else:
+            nbytes = sum(map(stored_bytes, tensors_in(values))) if options.sample_all else options.call_bytes
+        if self._sink.has_room((nbytes if nbytes <= MAX_CALL_BYTES else 0) + self._copy_queue.backlog):
+            return True
+        if options.sample_all and kernel.collective is None:
+            self._stats.dropped += 1
+        else:
+            self._stats.note_throttled()
+            self._sampler.note_missed(signature, MissReason.SERVER)
+            self._stats.not_sampled += 1
+        return False
+
+    def _should_capture(self, signature: SignatureStats, site: int, is_new_shape: bool) -> bool:
+        if self._is_full_step:
+            return self._sampler.should_capture(signature, site, self._sink.suspects, is_new_shape)
+        if self._meter is None or not self._sampler.fits_window(signature):
+            return False
+        return self._meter.window.should_capture(signature.key)
+
+    def _sampled_call(self, kernel: Kernel, info: SignatureInfo, site: int, origin: Origin) -> SampledCall:
+        header = Call(kernel.name, origin, devices.describe(info.device), signature=info.stats.key)
+        # We never wait for a collective, because that could hang the job.
+        waits = (self._options.sample_all or info.is_transfer) and not kernel.communicates
+        return SampledCall(header, kernel, info, site, waits, self._sampler, self._stats)
+
+    def _start_capture(
+        self, sampled: SampledCall, capture: Capture | None, args: Args, kwargs: Kwargs
+    ) -> OnResult | None:
+        sampled.synchronize()
+        start, meter, device = capture or self._default_capture, self._meter, sampled.info.device
+        try:
+            on_result = meter.measure(device, start, sampled, args, kwargs) if meter else start(sampled, args, kwargs)
+        except Exception as error:
+            sampled.send(sampled.skipped(error))
+            return None
+        if on_result is None:
+            self._stats.not_sampled += 1
+        elif meter:
+            return partial(meter.measure, device, on_result)
+        return on_result
+
+    def _missed_operators(self, reason: MissReason) -> tuple[str, ...]:
+        return tuple(sorted(set(map(api_name, self._sampler.missed_operators(reason)))))

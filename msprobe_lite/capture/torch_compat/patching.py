@@ -1,0 +1,31 @@
+"""Wraps a function of torch or of Python where no hook is offered."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from msprobe_lite.capture.torch_compat.compiler import skip_own_frame
+
+
+class Patch:
+    """Routes each call of `owner.name` through `around(original, *args, **kwargs)`, until `remove`."""
+
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if (current := self._around) is None:
+                return original(*args, **kwargs)
+            return current(original, *args, **kwargs)
+
+        skip_own_frame(wrapper)
+        self._owner, self._name, self._original, self._wrapper = owner, name, original, wrapper
+        self._around: Callable[..., Any] | None = around
+        setattr(owner, name, wrapper)
+
+    def remove(self) -> None:
+        """Restore the original. If someone has wrapped our wrapper, that stays in place and only passes calls on."""
+        self._around = None
+        if vars(self._owner).get(self._name) is self._wrapper:
+            setattr(self._owner, self._name, self._original)

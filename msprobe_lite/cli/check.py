@@ -1,0 +1,42 @@
+"""Defines the command `msprobe-lite check`, which has two forms: check a path, or join two details files."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from msprobe_lite.cli.flags import Flags, load_server_options, option_flags
+from msprobe_lite.config.options import CSV_OPTIONS, ServerOptions, flag_name
+from msprobe_lite.errors import MsprobeError
+
+_JOIN_OPTIONS = ("out", "headers", "config")
+
+
+@option_flags("flags", ServerOptions, "out", "devices", "standard", *CSV_OPTIONS, "bench_modules", "config")
+def check(
+    path: Annotated[Path | None, Argument(metavar="PATH", help="Recordings, or upstream's dumps.")] = None,
+    npu: Annotated[Path | None, Option(metavar="FILE", help="The NPU's accuracy_checking_details_*.csv.")] = None,
+    gpu: Annotated[Path | None, Option(metavar="FILE", help="The GPU's, to join it with.")] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="Runs a statistics dump's calls.  [default: npu, else cuda, else cpu]")
+    ] = None,
+    *,
+    flags: Flags,
+) -> None:
+    """Check recordings and mindstudio-probe's dumps, or join the two-way details of an NPU and a GPU."""
+    if path and not npu and not gpu:
+        from msprobe_lite.service.offline.check import check_path
+
+        raise Exit(check_path(path, device, load_server_options(flags)))
+    if path or not npu or not gpu:
+        raise MsprobeError("give either the PATH of what to check, or both --npu and --gpu")
+    unused = [flag_name(key) for key, value in flags.items() if value and key not in _JOIN_OPTIONS]
+    if device:
+        unused.append("--device")
+    if unused:
+        raise MsprobeError(f"a join of two CSVs replays nothing; leave out {' and '.join(unused)}")
+    options = load_server_options(flags)
+
+    from msprobe_lite.upstream.reports.command import join_details
+
+    raise Exit(join_details(npu, gpu, options.out, options.policy))

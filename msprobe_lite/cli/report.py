@@ -1,0 +1,65 @@
+"""Defines the commands that read a finished run: `msprobe-lite report` and `diff`."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from msprobe_lite.util.text import escape_controls
+
+_RUN_PATH_HELP = "A folder of reports, or one run's .sqlite file."
+RunPath = Annotated[Path, Argument(metavar="DIR", help=_RUN_PATH_HELP)]
+RunName = Annotated[str | None, Option(metavar="NAME", help="A run's name or time.  [default: the newest]")]
+
+
+class ReportFormat(str, Enum):
+    """The choices of `--format`."""
+
+    HTML = "html"
+    JSON = "json"
+    JUNIT = "junit"
+    MARKDOWN = "markdown"
+
+
+def report(
+    path: RunPath,
+    report_format: Annotated[ReportFormat, Option("--format")] = ReportFormat.HTML,
+    out: Annotated[Path | None, Option(metavar="FILE", help="[default: in DIR for html, or else stdout]")] = None,
+    run: RunName = None,
+) -> None:
+    """Write a run's report: a page to look at, or text for scripts."""
+    from msprobe_lite.report.generate import generate_report
+    from msprobe_lite.report.store.discovery import find_store
+    from msprobe_lite.report.summary_text import headline
+
+    generated = generate_report(find_store(path, run), report_format.value, out)
+    summary = generated.run.summary
+    if generated.path:
+        print(escape_controls(f"{generated.run.title}: {headline(summary)}"), generated.path, sep="\n")
+    else:
+        print(generated.text, end="")
+    raise Exit(summary.exit_status)
+
+
+def diff(
+    old: Annotated[Path, Argument(metavar="OLD", help=_RUN_PATH_HELP)],
+    new: Annotated[Path, Argument(metavar="NEW", help=_RUN_PATH_HELP)],
+    old_run: RunName = None,
+    new_run: RunName = None,
+    values: Annotated[bool, Option("--values", help="Name the first module in which the runs' values differ.")] = False,
+) -> None:
+    """Say what became wrong, was fixed, or lost accuracy between two runs."""
+    from msprobe_lite.report.diff.runs import compare_runs, format_comparison
+    from msprobe_lite.report.diff.values.compare import compare_values
+    from msprobe_lite.report.store.discovery import find_two_runs
+
+    old_store, new_store = find_two_runs(old, new, old_run, new_run)
+    if values:
+        verdict = compare_values(old_store, new_store)
+        print(escape_controls(f"old: {old_store}"), escape_controls(f"new: {new_store}"), "", sep="\n")
+        print(verdict.text, end="")
+        raise Exit(verdict.exit_status)
+    comparison = compare_runs(old_store, new_store)
+    print(format_comparison(comparison), end="")
+    raise Exit(comparison.exit_status)

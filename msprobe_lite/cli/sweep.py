@@ -1,0 +1,49 @@
+"""Defines the command `msprobe-lite sweep`, and prints its results."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Exit
+
+from msprobe_lite.cli.app import disable_task_queue
+from msprobe_lite.cli.flags import Flags, load_attach_options, option_flags
+from msprobe_lite.config.command_options import SweepOptions, options_from_flags
+from msprobe_lite.config.options import CSV_OPTIONS, AttachOptions
+from msprobe_lite.config.sweep_file import load_sweep_sources
+from msprobe_lite.errors import MsprobeError
+
+
+@option_flags("sweep_flags", SweepOptions)
+@option_flags("attach_flags", AttachOptions, "server", "tls", "out", *CSV_OPTIONS, "config")
+def sweep(
+    ops: Annotated[
+        list[str] | None, Argument(metavar="OP...", help="Operators, as in mul, or TOML files of sweeps.")
+    ] = None,
+    *,
+    sweep_flags: Flags,
+    attach_flags: Flags,
+) -> None:
+    """Try operators without a model: forward and backward, over dtypes, shapes, layouts and special values."""
+    if not (ops or sweep_flags["recording"]):
+        raise MsprobeError("name an operator or a TOML file, as in: msprobe-lite sweep mul --device npu")
+    options = options_from_flags(SweepOptions, sweep_flags)
+    attach_options = load_attach_options(attach_flags)
+    sources = load_sweep_sources(ops or ())
+    if not options.time:  # a timing includes the queue, as a real run does
+        disable_task_queue()
+
+    from msprobe_lite.report.terminal import print_summary
+    from msprobe_lite.sweep.command import run_sweep
+    from msprobe_lite.sweep.results import timing_table, verdict_table
+    from msprobe_lite.util.progress import ProgressLine
+
+    with ProgressLine(sys.stderr) as progress:
+        report = run_sweep(sources, options, attach_options, progress.show)
+    print(f"candidate: {report.candidate}")
+    if report.baseline:
+        print(f"baseline: {report.baseline}")
+    print(f"\n{timing_table(report.results) if report.baseline else verdict_table(report.results)}\n", flush=True)
+    print_summary(report.summary, sys.stderr)
+    if report.summary.exit_status == 1 and options.library and not options.function:
+        print(f"for a reproducer, give `msprobe-lite repro` --library {options.library} too", file=sys.stderr)
+    raise Exit(report.summary.exit_status)

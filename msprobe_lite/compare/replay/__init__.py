@@ -1,0 +1,1 @@
+"""Runs a captured call again, to get the values that its outputs are compared with."""

@@ -1,0 +1,1 @@
+"""The rules that decide whether an output is correct. `table.py` lists them in order."""

@@ -1,0 +1,1 @@
+"""The precision standards of mindstudio-probe ("upstream"), which fill its CSV columns and decide on request."""

@@ -1,0 +1,1 @@
+"""Works out how far a correct floating-point output may be from the reference."""

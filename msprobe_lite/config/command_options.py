@@ -1,0 +1,80 @@
+"""Declares the options of `sweep` and `repro`. They are flags only, with no variable and no key in the config file."""
+
+import keyword
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Struct
+
+from msprobe_lite.config.parsers import Bytes, DtypeGroups, Name, Rank, Shapes, UserPath
+from msprobe_lite.config.schema import Option, Syntax, convert_values, option_fields, option_types
+from msprobe_lite.errors import MsprobeError
+
+_Options = TypeVar("_Options", bound=Struct)
+# Unlike a `UserPath` it stays as it was typed, since it is printed in the command that runs the script.
+_RelativePath = Annotated[Path, Syntax("a path", Path)]
+
+
+class KernelOptions(Struct, frozen=True, kw_only=True):
+    """The options that change which kernels the device under test runs."""
+
+    library: Annotated[Name | None, Option("A context that overrides kernels.", "MODULE:NAME")] = None
+    simulate: Annotated[bool, Option("Simulate an NPU on this machine's CPU.")] = False
+    fault: Annotated[Name | None, Option("Give the device a known fault, as in F01.", "KEY")] = None
+
+
+class SweepOptions(KernelOptions, frozen=True, kw_only=True):
+    """The options of `msprobe-lite sweep`, apart from those that it shares with `attach`."""
+
+    device: Annotated[Name | None, Option("The device under test: npu, cuda:1, cpu.", "NAME")] = None
+    recording: Annotated[UserPath | None, Option("Try this recording's signatures.", "PATH", flag="--from")] = None
+    dtypes: Annotated[
+        DtypeGroups, Option("As in bf16, or fp32+bf16 for mixed operands.", "LIST", flag="--dtype", combine=",".join)
+    ] = ()
+    shapes: Annotated[Shapes, Option("As in 17x33,4096x4096.", "LIST", flag="--shape", combine=",".join)] = ()
+    function: Annotated[Name | None, Option("Try this in the operator's place.", "MODULE:NAME")] = None
+    time: Annotated[bool, Option("Time the correct cases, beside a baseline.")] = False
+    baseline_device: Annotated[
+        Name | None, Option("The baseline's device.", "NAME", default="--device with --function or --library, else cpu")
+    ] = None
+    baseline_function: Annotated[
+        Name | None, Option("The baseline's function.", "MODULE:NAME", default="the operator")
+    ] = None
+    memory: Annotated[Bytes | None, Option("The most for one case.", "SIZE", default="half of what is free")] = None
+
+    def __post_init__(self) -> None:
+        if not (self.device or self.simulate):
+            raise MsprobeError("name the device under test with --device, or give --simulate")
+        if self.recording and self.shapes:
+            raise MsprobeError("a recording has its own shapes; leave out --shape or --from")
+        if (self.baseline_device or self.baseline_function) and not self.time:
+            raise MsprobeError("a baseline is only timed; add --time")
+
+
+class ReproOptions(KernelOptions, frozen=True, kw_only=True):
+    """The options of `msprobe-lite repro`, apart from those that it shares with the server."""
+
+    out: Annotated[_RelativePath, Option("The script. Its data goes beside it.", "FILE.py")] = Path("repro.py")
+    rank: Annotated[Rank | None, Option("The rank that made the call.", "N", default="any")] = None
+    shrink: Annotated[bool, Option("Make the call smaller while it stays wrong. Needs the device.")] = False
+    device: Annotated[Name | None, Option("The device to shrink on.", "NAME", default="the recorded type")] = None
+
+    def __post_init__(self) -> None:
+        if self.out.suffix != ".py" or self.out.is_dir():
+            raise MsprobeError(f"--out names the script, as in repro.py; {self.out} cannot be one")
+        if (self.device or self.simulate or self.fault) and not self.shrink:
+            raise MsprobeError("a device is only used to shrink; add --shrink")
+        if self.library is not None and not _is_function_name(self.library):
+            raise MsprobeError(f"--library {self.library!r} names no function; write it as in flag_gems:use_gems")
+
+
+def options_from_flags(struct: type[_Options], flags: Mapping[str, Any]) -> _Options:
+    """Convert a command's flags to its options, and raise `MsprobeError` if one is wrong or two conflict."""
+    return struct(**convert_values(flags, option_types(struct), lambda key: option_fields(struct)[key].flag))
+
+
+def _is_function_name(name: str) -> bool:
+    """Check only the form `MODULE:NAME`: the name becomes code in the script, and need not be installed here."""
+    module, _, path = name.partition(":")
+    return all(part.isidentifier() and not keyword.iskeyword(part) for part in f"{module}.{path}".split("."))

@@ -1,0 +1,1 @@
+"""Runs the workers as actors on a Ray cluster. Only a server with `--ray` imports Ray."""

@@ -1,0 +1,1 @@
+"""What only attention needs: slices by token, and the recovery of its dropout mask."""

@@ -1,0 +1,289 @@
+"""Defines matrix multiplications, and the quantization that feeds them."""
+
+from functools import partial
+
+import torch
+
+from msprobe_lite.bench_functions import linear, quantized
+from msprobe_lite.operators import error_model, matmul_operands
+from msprobe_lite.operators.define import define, define_each
+from msprobe_lite.operators.reference import Reference
+from msprobe_lite.operators.samples import Sample, SampleMaker, Samples
+from msprobe_lite.operators.slicing.rules import along_dim, matmul
+from msprobe_lite.operators.spec import OpFlag
+
+_BY_ROW_AND_COLUMN = matmul.by_row_and_column
+
+
+def _mm_samples(make: SampleMaker) -> Samples:
+    rows, inner, columns = make.sizes(3)
+    yield Sample(make.tensor(rows, inner), make.tensor(inner, columns))
+    yield Sample(make.tensor(rows, inner), make.tensor(inner, columns), out=make.tensor(0))
+    square = make.tensor(rows, rows)
+    yield Sample(square, square)
+
+
+def _bmm_samples(make: SampleMaker) -> Samples:
+    batch, rows, inner, columns = make.sizes(4)
+    yield Sample(make.tensor(batch, rows, inner), make.tensor(batch, inner, columns))
+
+
+def _out_dtype_samples(make: SampleMaker, *, batch: tuple[int, ...] = ()) -> Samples:
+    rows, inner, columns = make.sizes(3)
+    yield Sample(make.tensor(*batch, rows, inner), make.tensor(*batch, inner, columns), make.statistic_dtype)
+
+
+def _mv_samples(make: SampleMaker) -> Samples:
+    rows, inner = make.sizes(2)
+    yield Sample(make.tensor(rows, inner), make.tensor(inner))
+
+
+def _matmul_samples(make: SampleMaker) -> Samples:
+    outer, batch, rows, inner, columns = make.sizes(5)
+    yield Sample(make.tensor(outer, 1, rows, inner), make.tensor(batch, inner, columns))
+    yield Sample(make.tensor(inner), make.tensor(batch, inner, columns))
+
+
+def _matmul_backward_samples(make: SampleMaker) -> Samples:
+    outer, batch, rows, inner, columns = make.sizes(5)
+    for left, right, mask in (
+        ((outer, batch), (), [True, True]),
+        ((1,), (), [True, True]),
+        ((batch,), (1,), [True, True]),
+        ((), (batch,), [True, True]),
+        ((batch,), (batch,), [False, True]),
+    ):
+        grad = make.tensor(*(left or right), rows, columns)
+        yield Sample(grad, make.tensor(*left, rows, inner), make.tensor(*right, inner, columns), mask)
+
+
+def _addmm_samples(make: SampleMaker) -> Samples:
+    rows, inner, columns = make.sizes(3)
+    operands = make.tensor(rows, inner), make.tensor(inner, columns)
+    yield Sample(make.broadcastable(rows, columns), *operands, beta=2, alpha=3)
+
+
+def _addmv_samples(make: SampleMaker) -> Samples:
+    rows, inner = make.sizes(2)
+    yield Sample(make.tensor(rows), make.tensor(rows, inner), make.tensor(inner))
+
+
+def _baddbmm_samples(make: SampleMaker) -> Samples:
+    batch, rows, inner, columns = make.sizes(4)
+    operands = make.tensor(batch, rows, inner), make.tensor(batch, inner, columns)
+    yield Sample(make.tensor(batch, rows, columns), *operands).in_place()
+
+
+def _addbmm_samples(make: SampleMaker) -> Samples:
+    batch, rows, inner, columns = make.sizes(4)
+    yield Sample(make.broadcastable(rows, columns), make.tensor(batch, rows, inner), make.tensor(batch, inner, columns))
+
+
+def _linear_samples(make: SampleMaker) -> Samples:
+    inner, columns = make.sizes(2)
+    yield Sample(make.tensor(*make.shape(0, 3), inner), make.tensor(columns, inner), make.maybe(make.tensor(columns)))
+
+
+def _npu_linear_samples(make: SampleMaker) -> Samples:
+    rows, columns = make.sizes(2)
+    for bias in (None, make.tensor(columns)):
+        yield Sample(make.tensor(rows, 16), make.tensor(columns, 16), bias)
+
+
+def _npu_linear_backward_samples(make: SampleMaker) -> Samples:
+    rows, columns = make.sizes(2)
+    yield Sample(make.tensor(rows, columns), make.tensor(rows, 16), make.tensor(columns, 16))
+
+
+def _grouped_mm_samples(make: SampleMaker) -> Samples:
+    (rows, inner, columns), ends = make.sizes(3), torch.tensor([1, 4, 6], dtype=torch.int32)
+    yield Sample(make.tensor(6, inner), make.tensor(3, inner, columns), ends)
+    yield Sample(make.tensor(rows, 6), make.tensor(6, columns), ends)
+    yield Sample(make.tensor(3, rows, inner), make.tensor(inner, 6), ends)
+
+
+def _npu_grouped_matmul_samples(make: SampleMaker) -> Samples:
+    x, weight, bias = make.tensor(7, 8), make.tensor(3, 8, 5), make.tensor(3, 5)
+    # The same three groups as ends, as sizes, and as rows of number and size.
+    for kind, groups in enumerate([[2, 2, 7], [2, 0, 5], [[0, 2], [2, 5], [1, 0]]]):
+        grouping = {"group_list": torch.tensor(groups), "group_list_type": kind}
+        yield Sample([x], [weight], bias=[bias], **grouping, split_item=3, group_type=0)
+    yield Sample([x.T], [make.tensor(7, 5)], group_list=torch.tensor([2, 2, 7]), split_item=3, group_type=2)
+    listed = {"bias": list(bias), "group_list": [2, 2, 7]}
+    yield Sample([x], list(weight), **listed, split_item=2, group_type=-1).unsliceable()
+    yield Sample([x], list(weight), **listed, split_item=1).unsliceable()
+    yield Sample([x, make.tensor(3, 5, 16)], [make.tensor(8, 3), make.tensor(16, 2)], group_type=-1).unsliceable()
+    yield Sample([x, x[:2]], list(weight[:2]), split_item=2).unsliceable()
+
+
+def _int_mm_samples(make: SampleMaker) -> Samples:
+    yield Sample(*(make.integers(128, shape, torch.int8, start=-128) for shape in ((24, 16), (16, 8))))
+
+
+def _scaled_mm_samples(make: SampleMaker) -> Samples:
+    left, right = make.contiguous(16, 128).to(torch.float8_e4m3fn), make.contiguous(32, 128).to(torch.float8_e4m3fn).t()
+    for shapes in (((), ()), ((16, 1), (1, 32))):
+        scales = (make.positive(*shape).contiguous().to(make.statistic_dtype) for shape in shapes)
+        yield Sample(left, right, *scales, make.maybe(make.tensor(32)), out_dtype=make.dtype)
+
+
+def _quant_matmul_samples(make: SampleMaker) -> Samples:
+    batch, rows, columns = make.sizes(3)
+    left, right = (make.integers(128, shape, torch.int8, start=-128) for shape in ((batch, rows, 32), (32, columns)))
+    shapes = ((make.choice(1, columns),), (rows,), (batch, 1, columns))
+    scale, token_scale, bias = (make.positive(*shape).to(make.statistic_dtype) / 64 for shape in shapes)
+    optional = {"pertoken_scale": make.maybe(token_scale), "bias": make.maybe(bias)}
+    yield Sample(left, right, scale, **optional, output_dtype=15)  # the code of bf16
+
+
+def _quantize_samples(make: SampleMaker) -> Samples:
+    scales = make.probabilities(3).to(make.statistic_dtype) / 4
+    for code in (12, 13, 14):  # qint8, quint8 and qint32
+        yield Sample(9 * make.tensor(4, 3, 50), scales, make.integers(20, (3,), torch.int32), code)
+
+
+def _dynamic_quant_samples(make: SampleMaker) -> Samples:
+    x = make.tensor(*make.shape(1, 2), 32)
+    yield Sample(x)
+    yield Sample(x, smooth_scales=make.positive(32))
+
+
+define(
+    "aten::mm",
+    error=error_model.MATMUL,
+    slicing=_BY_ROW_AND_COLUMN,
+    operands=matmul_operands.mm,
+    sample_inputs=_mm_samples,
+)
+define(
+    "aten::bmm",
+    error=error_model.MATMUL,
+    slicing=_BY_ROW_AND_COLUMN,
+    operands=matmul_operands.mm,
+    sample_inputs=_bmm_samples,
+)
+define("aten::mm.dtype", reference=Reference(linear.mm_with_out_dtype), sample_inputs=_out_dtype_samples)
+define(
+    "aten::bmm.dtype",
+    reference=Reference(linear.mm_with_out_dtype),
+    sample_inputs=partial(_out_dtype_samples, batch=(3,)),
+)
+define("aten::_foreach_mm", flags=OpFlag.AUTOCAST_INSIDE)
+define(
+    "aten::mv", error=error_model.MATMUL, slicing=partial(_BY_ROW_AND_COLUMN, right="vec"), sample_inputs=_mv_samples
+)
+define(
+    "aten::matmul",
+    flags=OpFlag.KEEP_WHOLE,
+    error=error_model.MATMUL,
+    slicing=partial(_BY_ROW_AND_COLUMN, right="other"),
+    operands=partial(matmul_operands.mm, right="other"),
+    sample_inputs=_matmul_samples,
+)
+define(
+    "aten::matmul_backward",
+    error=error_model.MATMUL,
+    reference=Reference(linear.matmul_backward),
+    slicing=matmul.matmul_backward,
+    operands=matmul_operands.matmul_backward,
+    sample_inputs=_matmul_backward_samples,
+)
+define_each("aten::einsum", "aten::tensordot", error=error_model.MATMUL)
+define(
+    "aten::_trilinear", flags=OpFlag.AUTOCAST_INSIDE, error=error_model.MATMUL, autocast_caller="aten.bilinear.default"
+)
+
+# With a term added.
+define(
+    "aten::addmm",
+    error=error_model.MATMUL,
+    slicing=partial(_BY_ROW_AND_COLUMN, left="mat1", addend="self"),
+    operands=matmul_operands.addmm,
+    sample_inputs=_addmm_samples,
+)
+define(
+    "aten::_addmm_activation",
+    error=error_model.MATMUL,
+    slicing=partial(_BY_ROW_AND_COLUMN, left="mat1", addend="self"),
+    sample_inputs=_addmm_samples,
+)
+define(
+    "aten::addmv",
+    error=error_model.MATMUL,
+    slicing=partial(_BY_ROW_AND_COLUMN, left="mat", right="vec", addend="self"),
+    sample_inputs=_addmv_samples,
+)
+define(
+    "aten::baddbmm",
+    error=error_model.MATMUL,
+    slicing=partial(_BY_ROW_AND_COLUMN, left="batch1", right="batch2", addend="self"),
+    operands=partial(matmul_operands.addmm, left="batch1", right="batch2"),
+    sample_inputs=_baddbmm_samples,
+)
+define("aten::addbmm", error=error_model.MATMUL, slicing=matmul.addbmm, sample_inputs=_addbmm_samples)
+define(
+    "aten::linear",
+    error=error_model.MATMUL,
+    slicing=matmul.linear,
+    operands=matmul_operands.linear,
+    sample_inputs=_linear_samples,
+)
+define("aten::linear_backward", error=error_model.GRADIENT_SUM)
+define(
+    "npu::npu_linear",
+    error=error_model.MATMUL,
+    reference=Reference(linear.linear),
+    slicing=matmul.linear,
+    operands=matmul_operands.linear,
+    sample_inputs=_npu_linear_samples,
+)
+define(
+    "npu::npu_linear_backward",
+    error=error_model.MATMUL,
+    reference=Reference(linear.linear_backward),
+    slicing=matmul.linear_backward,
+    sample_inputs=_npu_linear_backward_samples,
+)
+
+# Grouped. The rows that belong to no group are not written.
+define(
+    "aten::_grouped_mm",
+    flags=OpFlag.UNWRITTEN_GAPS,
+    error=error_model.MATMUL,
+    reference=Reference(linear.grouped_mm),
+    slicing=matmul.grouped_mm,
+    sample_inputs=_grouped_mm_samples,
+)
+define(
+    "npu::npu_grouped_matmul",
+    flags=OpFlag.UNWRITTEN_GAPS | OpFlag.RETURNS_LIST,
+    error=error_model.MATMUL,
+    reference=Reference(linear.grouped_matmul),
+    slicing=matmul.npu_grouped_matmul,
+    sample_inputs=_npu_grouped_matmul_samples,
+)
+
+# Quantized.
+define("aten::_int_mm", slicing=_BY_ROW_AND_COLUMN, sample_inputs=_int_mm_samples)
+define("aten::_scaled_mm", error=error_model.MATMUL, slicing=matmul.scaled_mm)
+define("aten::_scaled_mm.default", reference=Reference(linear.scaled_mm), sample_inputs=_scaled_mm_samples)
+define(
+    "npu::npu_quant_matmul",
+    reference=Reference(quantized.quant_matmul, variants=quantized.scale_variants),
+    slicing=matmul.quant_matmul,
+    sample_inputs=_quant_matmul_samples,
+)
+define("npu::npu_quantize", reference=Reference(quantized.quantize), sample_inputs=_quantize_samples)
+define(
+    "npu::npu_dynamic_quant",
+    flags=OpFlag.ELEMENTWISE,
+    error=error_model.NO_CANCELLATION,
+    reference=Reference(quantized.dynamic_quant),
+    slicing=along_dim.dynamic_quant,
+    sample_inputs=_dynamic_quant_samples,
+)
+define_each(
+    "aten::_fake_quantize_learnable_per_tensor_affine_backward",
+    "aten::_fake_quantize_learnable_per_channel_affine_backward",
+    error=error_model.GRADIENT_SUM,
+)

@@ -1,0 +1,176 @@
+"""Reads a run once, and groups its calls in all the ways that the page, the exports and `diff` need."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe_lite.records.findings import WORST_FIRST, Finding, status_label
+from msprobe_lite.records.metadata import RoleRank
+from msprobe_lite.records.result import OutputResult, Result, api_name
+from msprobe_lite.records.summary import Summary
+from msprobe_lite.records.tally import Tally
+from msprobe_lite.report.counts.verdicts import VerdictCounts
+from msprobe_lite.report.coverage import Coverage, CoverageCounts
+from msprobe_lite.report.formatting import format_ranks
+from msprobe_lite.report.store.reader import open_run
+from msprobe_lite.report.store.rows import CallRow, ClientRow
+
+
+def worst_output(result: Result) -> OutputResult:
+    """Return the output that reports show for a call. A call without outputs gets an empty one."""
+    if len(result.outputs) == 1:
+        return result.outputs[0]
+    return max(result.outputs, key=output_sort_key, default=OutputResult("", result.status, ""))
+
+
+def output_sort_key(output: OutputResult) -> tuple[int, bool, float, float, int]:
+    """Return a key that orders outputs by status, then by whether they have plot data, then by error."""
+    plot = output.plot_data
+    return output.status, bool(plot), plot.severity if plot else 0, output.bound_used or 0, output.outside
+
+
+class CallSite(NamedTuple):
+    """A place in the model where an operator is called. The field names are keys of the JSON report."""
+
+    module: str
+    source: str
+    phase: str
+
+
+@dataclass
+class Occurrences:
+    """How many calls there were, on which processes and in which steps."""
+
+    calls: int = 0
+    processes: set[RoleRank] = field(default_factory=set)
+    steps: set[int] = field(default_factory=set)
+
+    def add(self, result: Result) -> None:
+        """Count one call."""
+        self.calls += 1
+        self.processes.add(result.origin.role_rank)
+        self.steps.add(result.origin.step)
+
+
+@dataclass
+class CallGroup:
+    """The calls of one operator that have the same status: a `Finding`, with all its call sites and its worst call."""
+
+    status: str
+    operator: str
+    worst: CallRow
+    # The worst output of the worst call.
+    output: OutputResult
+    occurrences: Occurrences = field(default_factory=Occurrences)
+    sites: defaultdict[CallSite, Occurrences] = field(default_factory=lambda: defaultdict(Occurrences))
+    dtypes: set[str] = field(default_factory=set)
+
+    def add(self, row: CallRow, output: OutputResult) -> None:
+        """Count a call, whose worst output is `output`."""
+        origin = row.result.origin
+        self.occurrences.add(row.result)
+        self.sites[CallSite(origin.module, origin.source, origin.phase)].add(row.result)
+        if output.dtype:
+            self.dtypes.add(output.dtype)
+        if output_sort_key(output) > output_sort_key(self.output):
+            self.worst, self.output = row, output
+
+    @property
+    def severity(self) -> float:
+        """The largest error, relative to its tensor. It is infinite for a wrong shape, index or distribution."""
+        if self.output.plot_data:
+            return self.output.plot_data.severity
+        return math.inf if self.status == "error" else 0.0
+
+    @property
+    def busiest_sites(self) -> list[tuple[CallSite, Occurrences]]:
+        """The call sites, those with the most calls first."""
+        return sorted(self.sites.items(), key=lambda item: -item[1].calls)
+
+
+@dataclass
+class RunAggregate:
+    """A whole run, grouped for the reports. `aggregate_run` makes it."""
+
+    path: Path
+    name: str | None
+    timestamp: str
+    summary: Summary = field(default_factory=Summary)
+    # The calls that did not pass, worst first.
+    groups: list[CallGroup] = field(default_factory=list)
+    processes: set[RoleRank] = field(default_factory=set)
+    # These three count calls by status label. A module's key is its role and its name.
+    operators: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    modules: defaultdict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    steps: defaultdict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    coverage: Coverage = field(default_factory=Coverage)
+
+    @property
+    def title(self) -> str:
+        """The run's name, or else its start time, as a title."""
+        return f"run {self.name or self.timestamp}"
+
+    def checked_calls(self, operator: str) -> int:
+        """Return how many calls of an operator have a verdict."""
+        return self.operators[operator].total() - self.operators[operator]["SKIP"]
+
+    def finding(self, group: CallGroup) -> Finding:
+        """Return the summary's finding for the same calls as `group`."""
+        key = (group.status, group.operator)
+        return next(finding for finding in self.summary.findings if (finding.status, finding.operator) == key)
+
+
+def aggregate_run(
+    path: Path, incomplete: str = "", on_row: Callable[[CallRow], None] = lambda row: None
+) -> RunAggregate:
+    """Read a whole run, and group its calls.
+
+    Args:
+        path: One of the run's stores.
+        incomplete: Why the run's end was not seen, according to its server. That also knows of clients which left
+            nothing in the store. By default the reason is derived from the store.
+        on_row: Called for each call, so that a report needs no second pass.
+    """
+    counts, groups = VerdictCounts(), dict[tuple[str, str], CallGroup]()
+    calls, coverage = Counter[tuple[str, RoleRank]](), CoverageCounts()
+    with open_run(path) as reader:
+        run = RunAggregate(path, reader.name, reader.timestamp)
+        for row in reader.rows():
+            result, origin = row.result, row.result.origin
+            status, operator = status_label(result), api_name(result.op)
+            counts.add(row.name, result, row.client)
+            calls[row.client, origin.role_rank] += 1
+            run.operators[operator][status] += 1
+            run.modules[origin.role, origin.module][status] += 1
+            run.steps[origin.step][status] += 1
+            coverage.add(row.client, result.op, origin, status)
+            if status != "pass":
+                output = worst_output(result)
+                if (status, operator) not in groups:
+                    groups[status, operator] = CallGroup(status, operator, row, output)
+                groups[status, operator].add(row, output)
+            on_row(row)
+    if not incomplete and (unfinished := _unfinished_processes(reader.clients, calls)):
+        incomplete = f"rank {format_ranks(unfinished)} is still running, or went away without closing its session"
+    tallies = {client: row.tally for client, row in reader.clients.items()}
+    run.summary = counts.summary(Tally.total(tallies.values()), (), incomplete, tallies)
+    run.processes, run.coverage = counts.processes, coverage.coverage(tallies)
+    run.groups = sorted(
+        groups.values(), key=lambda group: (WORST_FIRST.index(group.status), -group.severity, -group.occurrences.calls)
+    )
+    return run
+
+
+def _unfinished_processes(clients: Mapping[str, ClientRow], calls: Counter[tuple[str, RoleRank]]) -> set[RoleRank]:
+    """Return the processes whose end the store has not seen. `calls` counts its calls by client and process."""
+    # Only a client's calls tell its role.
+    stored = {client: (("", row.rank), 0) for client, row in clients.items() if row.rank is not None}
+    stored |= {client: (process, count) for (client, process), count in calls.items()}
+    return {
+        process
+        for client, (process, count) in stored.items()
+        if client not in clients or not clients[client].is_complete(count)
+    }

@@ -1,0 +1,1 @@
+"""Compares two runs: `runs` compares their verdicts, and `values` the values that their modules computed."""

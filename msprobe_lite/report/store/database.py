@@ -1,0 +1,274 @@
+"""Reads and writes the SQLite file of a run. All of our SQL is here, and docs/formats.md describes the tables."""
+
+import contextlib
+import errno
+import os
+import sqlite3
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from msprobe_lite.errors import FormatError
+from msprobe_lite.records.tally import Tally
+from msprobe_lite.report.files import open_for_writing
+from msprobe_lite.report.store.paths import lock_for_writing, lock_path, reserve, reserve_new_path, timestamp_of
+from msprobe_lite.report.store.rows import (
+    CallRow,
+    ClientRow,
+    CommittedRange,
+    JobRow,
+    ValuesEntry,
+    ValuesRow,
+    from_columns,
+    to_columns,
+)
+
+STORE_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE run (name TEXT, csv_bytes INTEGER);
+CREATE TABLE progress (client TEXT PRIMARY KEY, sequence INTEGER, missed TEXT);
+CREATE TABLE clients (id TEXT PRIMARY KEY, rank INTEGER, host TEXT, tally TEXT, finished INTEGER);
+CREATE TABLE calls (
+    id INTEGER PRIMARY KEY, client TEXT, sequence INTEGER, name TEXT, op TEXT, rank INTEGER, step INTEGER, phase TEXT,
+    module TEXT, source TEXT, status TEXT, message TEXT, details BLOB
+);
+PRAGMA user_version = {STORE_VERSION};
+"""
+# These two tables are created with their first row.
+_VALUES_TABLE = """
+CREATE TABLE IF NOT EXISTS step_values (
+    id INTEGER PRIMARY KEY, client TEXT, sequence INTEGER, role TEXT, rank INTEGER, step INTEGER, body BLOB
+)
+"""
+_JOB_TABLE = "CREATE TABLE IF NOT EXISTS job (id TEXT PRIMARY KEY, began REAL, written REAL)"
+# The failures that may pass, by a part of SQLite's message, since Python 3.10 does not give us its error code.
+# Any other failure means that the store is damaged.
+_TEMPORARY_ERRORS = {
+    "is full": errno.ENOSPC,
+    "I/O error": errno.EIO,
+    "lock": errno.EBUSY,
+    "readonly": errno.EACCES,
+    "unable to open": errno.EACCES,
+}
+
+
+class Store:
+    """An open SQLite file with the results of one run. Every report is a view of it.
+
+    Each write is one transaction. It raises `OSError` if it may succeed later, and `FormatError` if it never will.
+    """
+
+    def __init__(self, path: Path, lock: int | None = None) -> None:
+        self.path, self._lock = path, lock
+        self._database = sqlite3.connect(path, check_same_thread=False)
+        self._opened_file = path.stat()
+
+    @classmethod
+    def create(cls, directory: Path, name: str | None) -> "Store":
+        """Create an empty store for a run, and open it for writing. A failure leaves no file behind."""
+        path = reserve_new_path(directory)
+        with contextlib.ExitStack() as undo:
+            undo.callback(lock_path(path).unlink, missing_ok=True)
+            undo.callback(path.unlink)
+            store = cls(path, lock_for_writing(path, wait=True))
+            undo.callback(store.close)
+            with store._transaction():
+                store._database.executescript(_SCHEMA)
+                store._database.execute("INSERT INTO run VALUES (?, NULL)", (name,))
+            undo.pop_all()
+        return store
+
+    @classmethod
+    def open(cls, path: Path, *, to_write: bool = False) -> "Store":
+        """Open an existing store.
+
+        Raises:
+            BlockingIOError: Another writer has it, or it stays locked against readers.
+            FormatError: The file is not a store that this release can read.
+        """
+        lock = lock_for_writing(path) if to_write else None
+        try:
+            store = cls(path, lock)
+            version = store._database.execute("PRAGMA user_version").fetchone()[0]
+        except sqlite3.Error as error:
+            if lock is not None:
+                os.close(lock)
+            if _errno_of(error) == errno.EBUSY:
+                raise BlockingIOError(f"{path} is locked by another program; try again") from None
+            raise FormatError(f"{path} is not a results store ({error})") from None
+        if version != STORE_VERSION:
+            store.close()
+            raise FormatError(f"{path} has store version {version}, and this msprobe_lite reads {STORE_VERSION}")
+        return store
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether `path` still names the open file. It does not if the file was deleted, moved or replaced."""
+        try:
+            return os.path.samestat(self._opened_file, self.path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    @property
+    def timestamp(self) -> str:
+        """The run's start time, as it appears in the names of its files."""
+        return timestamp_of(self.path)
+
+    @property
+    def name(self) -> str | None:
+        """The name that the user gave the run, if any."""
+        row = self._database.execute("SELECT name FROM run").fetchone()
+        return str(row[0]) if row and row[0] is not None else None
+
+    @property
+    def job(self) -> JobRow | None:
+        """The job that the run belongs to. Only an unnamed run has one."""
+        rows = self._database.execute("SELECT * FROM job").fetchall() if self._has_table("job") else []
+        return JobRow._make(rows[0]) if rows else None
+
+    @property
+    def csv_bytes(self) -> int | None:
+        """The total size of the CSV files when the run was last closed. None if a row has been added since."""
+        size: int | None = self._database.execute("SELECT max(csv_bytes) FROM run").fetchone()[0]
+        return size
+
+    def rows(self, batch_size: int = 2000) -> Iterator[CallRow]:
+        """Yield the calls that were stored when the iteration began, oldest first.
+
+        They are read in batches, because an open query would block the writer of a live run.
+        """
+        last = self._database.execute("SELECT max(id) FROM calls").fetchone()[0] or 0
+        query = "SELECT * FROM calls WHERE id > ? AND id <= ? ORDER BY id"
+        for start in range(0, last, batch_size):
+            for _, *columns in self._database.execute(query, (start, min(start + batch_size, last))).fetchall():
+                yield from_columns(columns)
+
+    def clients(self) -> dict[str, ClientRow]:
+        """Return the latest state of each client, by its id."""
+        return {
+            client: ClientRow(rank, host, msgspec.json.decode(tally, type=Tally), bool(finished))
+            for client, rank, host, tally, finished in self._database.execute("SELECT * FROM clients").fetchall()
+        }
+
+    def progress(self) -> dict[str, CommittedRange]:
+        """Return which bodies of each client are stored, by its id."""
+        return {
+            client: CommittedRange(sequence, msgspec.json.decode(missed, type=tuple[tuple[int, int], ...]))
+            for client, sequence, missed in self._database.execute("SELECT * FROM progress")
+        }
+
+    def values_entries(self) -> list[ValuesEntry]:
+        """Return an entry for each step whose values are stored, oldest first."""
+        if not self._has_table("step_values"):
+            return []
+        rows = self._database.execute("SELECT id, client, role, rank, step FROM step_values")
+        return [ValuesEntry(*row) for row in rows]
+
+    def values_body(self, entry: ValuesEntry) -> bytes:
+        """Return the encoded values of one step."""
+        return bytes(self._database.execute("SELECT body FROM step_values WHERE id = ?", (entry.id,)).fetchall()[0][0])
+
+    def write(
+        self,
+        rows: Sequence[CallRow],
+        clients: Mapping[str, ClientRow],
+        progress: Mapping[str, CommittedRange],
+        values: Sequence[ValuesRow] = (),
+        job: JobRow | None = None,
+    ) -> None:
+        """Add calls and values, and update the clients and their progress, all in one transaction."""
+        with self._transaction():
+            if job:
+                self._database.execute(_JOB_TABLE)
+                self._database.execute("INSERT OR IGNORE INTO job VALUES (?, ?, ?)", job)
+                self._database.execute("UPDATE job SET written = ?", (time.time(),))
+            if values:
+                self._database.execute(_VALUES_TABLE)
+                columns = ((*row[:-1], body) for row in values if (body := row.read_body()) is not None)
+                self._database.executemany(f"INSERT INTO step_values VALUES (NULL{', ?' * 6})", columns)
+            self._database.executemany(f"INSERT INTO calls VALUES (NULL{', ?' * 12})", map(to_columns, rows))
+            self._database.executemany(
+                "INSERT OR REPLACE INTO clients VALUES (?, ?, ?, ?, ?)",
+                [(client, row.rank, row.host, _to_json(row.tally), row.finished) for client, row in clients.items()],
+            )
+            self._database.executemany(
+                "INSERT OR REPLACE INTO progress VALUES (?, ?, ?)",
+                [(client, sequence, _to_json(missed)) for client, (sequence, missed) in progress.items()],
+            )
+            if rows:
+                self._database.execute("UPDATE run SET csv_bytes = NULL WHERE csv_bytes IS NOT NULL")
+
+    def register_clients(self, clients: Collection[str]) -> None:
+        """Record that these clients belong here, so that a restarted server finds this store even with no rows."""
+        with self._transaction():
+            self._database.executemany("INSERT OR IGNORE INTO progress VALUES (?, 0, '[]')", zip(clients))
+
+    def set_csv_bytes(self, size: int) -> None:
+        """Record the total size of the CSV files, at a time when they have every row."""
+        with self._transaction():
+            self._database.execute("UPDATE run SET csv_bytes = ?", (size,))
+
+    def restore(self) -> "Store":
+        """Copy a store whose file was deleted or replaced back into its folder, through the open connection.
+
+        Returns:
+            The copy, open for writing. It has the same name, unless another file has taken that. This store is closed.
+
+        Raises:
+            FormatError: The content can no longer be read.
+        """
+        with contextlib.suppress(sqlite3.Error):
+            if self._database.execute("PRAGMA quick_check").fetchall() == [("ok",)]:
+                return self._copy_into_folder()
+        raise FormatError(f"{self.path} was deleted")
+
+    def close(self) -> None:
+        """Close the file, and release the write lock."""
+        self._database.close()
+        self._unlock()
+
+    def _copy_into_folder(self) -> "Store":
+        temporary = self.path.with_name(f".{self.path.stem}.{os.getpid()}.draft")
+        try:
+            os.close(open_for_writing(temporary, os.O_TRUNC))
+            with self._transaction(), contextlib.closing(sqlite3.connect(temporary)) as copy:
+                self._database.backup(copy)
+            path = self.path if reserve(self.path) else reserve_new_path(self.path.parent)
+            self._unlock()
+            lock = lock_for_writing(path, wait=True)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        self.close()
+        return Store(path, lock)
+
+    def _unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _has_table(self, name: str) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchall())
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            with self._database:
+                yield
+        except sqlite3.DatabaseError as error:
+            if number := _errno_of(error):
+                self._database.rollback()
+                raise OSError(number, str(error)) from None
+            raise FormatError(f"{self.path} is damaged ({error})") from None
+
+
+def _errno_of(error: sqlite3.Error) -> int | None:
+    """Return the errno of a failure that may pass, and None for any other."""
+    return next((number for text, number in _TEMPORARY_ERRORS.items() if text in str(error)), None)
+
+
+def _to_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,1 +1,0 @@
-"""`diff --values`: where the values of two runs first part."""

@@ -1,0 +1,76 @@
+"""Does the work of `msprobe-lite repro`: finds a wrong call in a run, and writes its reproducer."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe_lite.config.command_options import ReproOptions
+from msprobe_lite.errors import MsprobeError, require_writable
+from msprobe_lite.operators.user_references import load_bench_modules
+from msprobe_lite.records.codec.call import decode_call
+from msprobe_lite.records.policy import Policy
+from msprobe_lite.report.store.rows import CallRow
+from msprobe_lite.repro.build import Reproducer, build_reproducer
+from msprobe_lite.repro.evidence import find_evidence
+from msprobe_lite.repro.script import describe_tensors, is_replaceable, write_reproducer
+from msprobe_lite.repro.trials import CannotShrink, shrink_reproducer
+from msprobe_lite.util.text import escape_controls
+
+log = logging.getLogger(__name__)
+
+
+class WrittenReproducer(NamedTuple):
+    """What to tell the user about a reproducer that has been written."""
+
+    # The lines that the script opens with: what is wrong, and where the call came from.
+    header: list[str]
+    # A line for each input tensor.
+    tensors: list[str]
+    shrink_failed: bool
+
+
+def reproduce(
+    store: Path, name: str, options: ReproOptions, policy: Policy, progress: Callable[[str], None]
+) -> WrittenReproducer:
+    """Write a script that repeats a wrong call of a run, and its data beside it.
+
+    Args:
+        store: The run's `.sqlite` file.
+        name: A row of the report, as in `Aten.mm.12`, or an operator.
+        options: Where to write, and whether and on which device to shrink the call.
+        policy: The server's tolerances and bench modules, with which the call is checked again.
+        progress: Shows one line about each trial while the call is shrunk.
+
+    Raises:
+        MsprobeError: There is no such call, it cannot be reproduced, or the files cannot be written.
+    """
+    row, evidence = find_evidence(store, name, options.rank)
+    out = options.out
+    if not is_replaceable(out):
+        raise MsprobeError(f"{out} or {out.with_suffix('.pt')} exists and is not a reproducer; give another --out")
+    require_writable(out.parent, "--out a file in")
+    load_bench_modules(policy.bench_modules)
+    reproducer, shrink_failed = build_reproducer(decode_call(bytearray(evidence.read_bytes())), policy), False
+    if options.shrink:
+        try:
+            reproducer = shrink_reproducer(reproducer, policy, options, progress)
+        except CannotShrink as reason:
+            log.warning("it is written as it was recorded, not shrunk: %s", escape_controls(str(reason)))
+            shrink_failed = True
+    header = _header_lines(row, reproducer)
+    write_reproducer(out, reproducer.call, reproducer.data, header, options.library)
+    return WrittenReproducer(header, describe_tensors(reproducer.call), shrink_failed)
+
+
+def _header_lines(row: CallRow, reproducer: Reproducer) -> list[str]:
+    origin, device = row.result.origin, reproducer.call.device
+    location = (origin.module, origin.source, origin.role, f"rank {origin.rank}", f"step {origin.step}", origin.phase)
+    lines = [
+        f"{row.name}: {reproducer.checked.result.message}",
+        f"From {', '.join(filter(None, location))}.",
+        f"On {', '.join(filter(None, (device.type, device.chip, device.versions)))}.",
+    ]
+    if device.modes:
+        lines.append(f"Device modes: {'; '.join(device.modes.values())}.")
+    return [*lines, *reproducer.notes]

@@ -1,0 +1,93 @@
+"""Shows a server's progress line, its log, and the table of each run that ends."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from msprobe_lite.records.result import Status
+from msprobe_lite.report.terminal import print_summary
+from msprobe_lite.service.events import Progress, RunEnded, ServerListener, Verdict
+from msprobe_lite.util.progress import ProgressLine
+from msprobe_lite.util.text import escape_controls, pluralize
+
+# If the output is not a terminal, progress is printed as an ordinary line, at most this often.
+_LOG_SECONDS = 5.0
+
+
+class ServerConsole(ServerListener, logging.Handler):
+    """Prints a server's events. Inside a `with` block it also prints the log, clear of the progress line.
+
+    `with_times` starts each line with the time, unless the output is a terminal or systemd's journal adds its own.
+    """
+
+    def __init__(self, *, with_times: bool = False) -> None:
+        super().__init__()
+        self._progress_line = ProgressLine(sys.stdout)
+        self._with_times = with_times and not self._progress_line.is_terminal and "JOURNAL_STREAM" not in os.environ
+        self._output_lock = threading.RLock()
+        self._verdicts: Counter[Status] = Counter()
+        self._last_line, self._last_line_at = "", 0.0
+
+    def __enter__(self) -> "ServerConsole":
+        logger = logging.getLogger("msprobe_lite")
+        self._replaced_handlers, logger.handlers = logger.handlers, [self]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        logging.getLogger("msprobe_lite").handlers = self._replaced_handlers
+        with self._writing():
+            self._progress_line.clear()
+
+    @contextlib.contextmanager
+    def printing(self) -> Iterator[None]:
+        """Keep the progress line out of the way while the block prints. The next update draws it again."""
+        with self._writing():
+            self._progress_line.clear()
+            yield
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Print a log record on standard error."""
+        with self.printing():
+            text = escape_controls(self.format(record))
+            print(f"{self._timestamp()}msprobe_lite: {text}", file=sys.stderr, flush=True)
+
+    def on_verdict(self, verdict: Verdict) -> None:
+        """Count the verdict for the progress line."""
+        self._verdicts[verdict.result.status] += 1
+
+    def on_progress(self, progress: Progress) -> None:
+        """Redraw the progress line. Away from a terminal, print it now and then while it changes."""
+        verdicts = self._verdicts
+        line = (
+            f"{pluralize(progress.connected_clients, 'client')}: "
+            f"{verdicts.total() - verdicts[Status.SKIP]:,} checked, "
+            f"{verdicts[Status.ERROR]:,} wrong, {verdicts[Status.WARNING]:,} doubtful, "
+            f"{verdicts[Status.SKIP]:,} skipped, {progress.queued_calls:,} queued"
+        )
+        is_busy = verdicts and (progress.connected_clients or progress.queued_calls)
+        with self._writing():
+            if self._progress_line.is_terminal:
+                self._progress_line.show(line)
+            elif is_busy and line != self._last_line and time.monotonic() - self._last_line_at > _LOG_SECONDS:
+                self._last_line, self._last_line_at = line, time.monotonic()
+                print(self._timestamp() + line, flush=True)
+
+    def on_run_ended(self, run: RunEnded) -> None:
+        """Print the run's table."""
+        title = f"run {run.name}" if run.name else f"run on {run.hosts[0]}" + (" and others" if run.hosts[1:] else "")
+        with self.printing():
+            print_summary(run.summary, sys.stdout, escape_controls(title))
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        # A terminal or a pipe that has gone is no reason to stop checking.
+        with self._output_lock, contextlib.suppress(OSError):
+            yield
+
+    def _timestamp(self) -> str:
+        return time.strftime("%Y-%m-%dT%H:%M:%S%z ") if self._with_times else ""

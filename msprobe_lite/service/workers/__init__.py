@@ -1,0 +1,1 @@
+"""Chooses the workers, schedules calls onto them, and checks the calls inside each worker process."""

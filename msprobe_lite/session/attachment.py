@@ -1,0 +1,121 @@
+"""Runs the check of one process, from `attach` to its last verdict."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+from torch import nn
+
+from msprobe_lite.capture.controller import CaptureController
+from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.capture.ranks import current_rank
+from msprobe_lite.capture.sources.function import FunctionSource
+from msprobe_lite.config.options import AttachOptions
+from msprobe_lite.records.summary import Summary
+from msprobe_lite.records.tally import Tally
+from msprobe_lite.session.child_processes import monitor_children
+from msprobe_lite.session.function_checker import LocalFunctionChecker
+from msprobe_lite.session.messages import print_final_summary
+from msprobe_lite.session.sink import SessionSink
+from msprobe_lite.util import interrupts
+
+
+class Attachment:
+    """Connects a capture controller to a sink, starts them, and closes them in the right order.
+
+    Users see it only through a `Session`.
+
+    Args:
+        models: Supply module names and step boundaries.
+        options: The resolved options of `attach`.
+        launched: Whether `msprobe-lite run` or the Ray hook attached. The process then connects only once it computes,
+            and prints no table of its own.
+    """
+
+    def __init__(self, models: Sequence[nn.Module], options: AttachOptions, *, launched: bool = False) -> None:
+        self.options, self.launched = options, launched
+        self.is_closing = False
+        self._final_summary: Summary | None = None
+        self._pid = os.getpid()
+        self.sink = SessionSink(options, self.close)
+        selection = (options.steps, options.ranks, options.include, options.exclude)
+        capture_options = CaptureOptions(options.sample == "all", *selection, options.overhead, options.step_bytes)
+        functions = FunctionSource(LocalFunctionChecker(options.policy))
+        self.controller = CaptureController(
+            models, capture_options, self.sink, self._on_step, self.sink.send_values, sources=[functions]
+        )
+        if not launched:
+            self.sink.connect()
+        self._children = None if launched else monitor_children()
+        self.controller.start(on_main_thread=launched)
+
+    @property
+    def summary(self) -> Summary:
+        """The server's latest summary, with this process's current counts."""
+        if self._final_summary is not None:
+            return self._final_summary
+        self.controller.poll()
+        destination = self.sink.destination
+        return replace(destination.summary if destination else Summary(), tally=self._tally())
+
+    def step(self, number: int | None = None) -> None:
+        """End the current step, and begin the one with that number, or else the next one."""
+        self.controller.mark_step(number)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Stop capturing, send the calls that are still being copied, wait for the verdicts, and print the table."""
+        if self.is_closing or os.getpid() != self._pid:
+            return
+        self.sink.limit_waits(timeout)
+        self.controller.stop()
+        if self.sink.is_interrupted():  # the close at exit does the rest
+            return
+        self.is_closing = True
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            for description in self._children.finish() if self._children else ():
+                self.controller.report_unchecked_process(description)
+            self.controller.finish(timeout)
+        finally:  # a failure of the device must reach the user, but the verdicts so far are still collected
+            self._collect_verdicts(deadline)
+
+    def detach_after_fork(self) -> None:
+        """Stop in a forked child, which must neither capture for its parent nor write to its parent's connection."""
+        self.controller.stop()
+        if destination := self.sink.release():
+            destination.detach_after_fork()
+        self.is_closing, self._final_summary = True, Summary()
+
+    def _on_step(self) -> None:
+        """Send the counts at the end of a step, and pass on a request from `msprobe-lite ask`."""
+        if self.sink.destination or self._is_selected(current_rank()):
+            self.sink.end_step(self._tally)
+        if (destination := self.sink.destination) and destination.step_requested:
+            destination.step_requested = False
+            self.controller.request_step()
+
+    def _collect_verdicts(self, deadline: float | None) -> None:
+        destination, tally = self.sink.release(), self._tally()
+        if destination is None:
+            self._final_summary = Summary(tally=tally)
+            return
+        try:
+            destination.finish(tally, None if deadline is None else deadline - time.monotonic())
+        finally:  # after Ctrl-C too, the table shows the verdicts so far
+            self._final_summary = destination.summary
+            self._print_summary(destination.summary, destination.hello.rank)
+
+    def _print_summary(self, summary: Summary, rank: int) -> None:
+        if self.launched or not (summary.tally.sent or self._is_selected(rank)):
+            return
+        title = f"msprobe_lite, rank {rank}" if rank or "RANK" in os.environ else "msprobe_lite"
+        with interrupts.suppress(OSError, ValueError):  # stderr may be closed by now
+            print_final_summary(summary, title, recorded=self.options.record is not None)
+
+    def _is_selected(self, rank: int) -> bool:
+        return self.options.ranks is None or rank in self.options.ranks
+
+    def _tally(self) -> Tally:
+        # The sink's count is exact even if a signal handler has interrupted a send.
+        return replace(self.controller.tally(), sent=self.sink.sent)

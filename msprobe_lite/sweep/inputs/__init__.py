@@ -1,0 +1,1 @@
+"""Makes a sweep's cases, with one module for each source of inputs."""

@@ -1,0 +1,1 @@
+"""Makes, loads and revokes the certificates of mutual TLS."""

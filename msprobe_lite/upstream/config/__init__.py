@@ -1,0 +1,1 @@
+"""Translates upstream's `config.json` into our options."""

@@ -1,0 +1,1 @@
+"""Reads upstream's `dump.json` files, and turns their records into calls."""

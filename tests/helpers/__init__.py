@@ -1,0 +1,1 @@
+"""Holds the code that several test files share."""

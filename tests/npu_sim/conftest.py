@@ -1,0 +1,3 @@
+"""Installs the simulated NPU before any test here is imported."""
+
+import helpers.npu  # noqa: F401
