@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.testing.npu import backend
+from msprobe_lite.testing.npu.graphs import capturable
 from msprobe_lite.testing.npu.memory import (
     is_on_device,
     run_metadata_kernel,
@@ -27,9 +28,9 @@ aten = torch.ops.aten
 def register() -> None:
     """Register the copy kernels, and the CPU kernel for every aten operator that has none on the device."""
     implement(aten.set_.default, lambda tensor: tensor.set_(tensor.new_empty(0)))
-    implement(aten._to_copy.default, _to_copy)
-    implement(aten._copy_from.default, _copy_from)
-    implement(aten.clone.default, _clone)
+    implement(aten._to_copy.default, capturable(_to_copy))
+    implement(aten._copy_from.default, capturable(_copy_from))
+    implement(aten.clone.default, capturable(_clone))
     implement(aten._pin_memory.default, lambda tensor, device=None: tensor.clone(), "CPU")
     implement(aten.record_stream.default, lambda tensor, stream: None)
     implement(aten.isfinite.default, on_host(aten.isfinite.default, torch.isfinite))

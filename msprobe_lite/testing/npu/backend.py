@@ -1,6 +1,6 @@
 """Simulates the module `torch.npu`.
 
-Every kernel has finished when its call returns, so a wait only reports a failure of the task queue.
+Unless a replay holds it up, every kernel has finished when its call returns. So a wait only reports a failure.
 """
 
 import contextlib
@@ -43,11 +43,11 @@ class Event:
     def query(self) -> bool:
         """Return whether the event has completed."""
         QUEUE.check()
-        return not self._was_dropped
+        return not (self._was_dropped or QUEUE.held_up)
 
     def synchronize(self) -> None:
         """Raise the task queue's failure, if there is one."""
-        QUEUE.check()
+        QUEUE.wait()
 
     def wait(self, stream: "Stream | None" = None) -> None:
         """Do nothing, because all earlier work has finished."""
@@ -79,7 +79,7 @@ class Stream:
 
     def synchronize(self) -> None:
         """Raise the task queue's failure, if there is one."""
-        QUEUE.check()
+        QUEUE.wait()
 
     def wait_event(self, event: Event) -> None:
         """Do nothing, because all earlier work has finished."""
@@ -128,8 +128,8 @@ def register() -> None:
         stream=contextlib.nullcontext,
         current_stream=lambda device=None: stream,
         default_stream=lambda device=None: stream,
-        is_current_stream_capturing=lambda: False,
-        synchronize=lambda device=None: QUEUE.check(),
+        is_current_stream_capturing=lambda: QUEUE.capturing is not None,
+        synchronize=lambda device=None: QUEUE.wait(),
         set_compile_mode=_set_compile_mode,
         is_jit_compile_false=lambda: not QUEUE.jit_compile,
         memory_snapshot=_memory_snapshot,

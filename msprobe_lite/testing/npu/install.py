@@ -21,8 +21,9 @@ def simulate_npu() -> torch.device:
     from msprobe_lite.testing.npu import backend
 
     backend.register()
-    from msprobe_lite.testing.npu import aten_fallback, autocast, autograd, memory, registration
+    from msprobe_lite.testing.npu import aten_fallback, autocast, autograd, graphs, memory, registration
 
+    graphs.register()
     memory.allow_bare_storages()
     registration.define_operators()
     for family in _KERNELS:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from msprobe_lite.testing.npu.formats import Tiling
 
-DEVICE = torch.device("npu", 0)
+DEVICE, _HOST = torch.device("npu", 0), torch.device("cpu")
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 
@@ -43,6 +43,14 @@ def to_tiled(values: Tensor) -> Tensor:
     storage = _device_storage(_Memory(tiling.to_tiles(values).untyped_storage(), tiling))
     run_metadata_kernel(_SET, tensor, storage, 0, tensor.shape, tensor.stride())
     return tensor
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Return a tensor at the same address, which has a storage of its own."""
+    other: Tensor = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+    storage = _device_storage(_memory_of(tensor))
+    run_metadata_kernel(_SET, other, storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return _with_bits_of(tensor, other)
 
 
 def share_memory(tensor: Tensor, values: Tensor) -> None:
@@ -101,8 +109,13 @@ def _device_storage(memory: _Memory) -> Any:
 
 
 def _memory_of(tensor: Tensor) -> _Memory:
-    # Torch makes empty storages by itself.
-    return getattr(tensor.untyped_storage(), "memory", None) or _Memory(torch.UntypedStorage(0))
+    storage = tensor.untyped_storage()
+    if (known := getattr(storage, "memory", None)) is not None:
+        return known  # type: ignore[no-any-return]
+    if not storage.nbytes():  # torch makes empty storages by itself
+        return _Memory(torch.UntypedStorage(0))
+    host: Any = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _HOST, storage.nbytes())
+    return _Memory(host)
 
 
 def _flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.library import Library
 
 from msprobe_lite.testing.npu import backend
+from msprobe_lite.testing.npu.graphs import capturable
 from msprobe_lite.testing.npu.memory import is_on_device, tiling_of, to_device, to_host, write_back
 from msprobe_lite.testing.npu.task_queue import QUEUE
 from msprobe_lite.testing.schema import Overload, bind_arguments
@@ -170,8 +171,11 @@ def on_host(op: Overload, function: Kernel) -> Kernel:
             result = result_on_device(
                 function(*args, **{name: argument_on_host(name, value) for name, value in kwargs.items()})
             )
-            for tensor, values in host_copies.values() if runs else ():
-                write_back(tensor, values)
+            for tensor, values in host_copies.values():
+                # An `out` tensor gets its size on the host, so also if its kernel only joins a graph.
+                if runs or (QUEUE.thread.drops_launches and values.shape != tensor.shape):
+                    write_back(tensor, values if runs else torch.zeros_like(values))
         return result
 
-    return launch
+    # An allocation is not a launch.
+    return launch if schema.name.startswith(("aten::empty", "aten::resize")) else capturable(launch)

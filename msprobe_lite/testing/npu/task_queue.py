@@ -1,7 +1,9 @@
 """Simulates the arguments that NPU kernels reject, and the task queue through which a rejection can end the job."""
 
 import os
+import threading
 import weakref
+from collections import deque
 from typing import Any
 
 import torch
@@ -13,15 +15,26 @@ _NOT_INDEXED = (torch.complex32, torch.complex64, torch.complex128, torch.uint16
 _ACCEPT_SWAPPED = ("aten::fill_", "aten::zero_", "aten::mul_", "aten::mul", "npu::npu_apply_adam_w")
 
 
+class _Thread(threading.local):
+    # Launches run later or never, as in a graph's capture.
+    drops_launches = False
+    # Whether a kernel is running, and the task of a graph that the next launch rewrites.
+    is_in_kernel = False
+    updated: Any = None
+
+
 class TaskQueue:
     """Simulates the thread that launches kernels. After a failure, one call raises and later launches are dropped."""
 
     def __init__(self) -> None:
-        self.jit_compile = False
+        self.jit_compile, self.thread = False, _Thread()
         # Storages that lie in the host's memory.
         self.swapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._unreported = ""
         self.is_stopped = False
+        # The steps of the graph that is being captured, and those that an external event holds up.
+        self.capturing: list[Any] | None = None
+        self.held_up: deque[Any] = deque()
 
     def fail(self, kernel: str) -> None:
         """Make a kernel fail after its call has returned."""
@@ -40,10 +53,18 @@ class TaskQueue:
                 "That kernel ran asynchronously, so this call may not be the cause."
             )
 
+    def wait(self) -> None:
+        """Raise the failure, or an error if waiting for a real device would fail here or never end."""
+        if self.capturing is not None or self.thread.updated is not None:
+            raise RuntimeError("the simulated NPU cannot be waited for during a capture or a task update")
+        if self.held_up and not self.thread.is_in_kernel:
+            raise RuntimeError("deadlock: the simulated NPU is waited for, while a replay waits for an external event")
+        self.check()
+
     def launches(self, op: Overload, args: tuple[Any, ...], is_tiled: bool = False) -> bool:
         """Return whether the kernel runs. `is_tiled` says that an argument has a private format."""
         self.check()
-        if self.is_stopped:
+        if self.is_stopped or self.thread.drops_launches:
             return False
         name, mode = op._schema.name, os.environ.get("TASK_QUEUE_ENABLE", "1")
         # The queue's thread runs all of a legacy kernel, and under mode 2 also the checks of the others.
