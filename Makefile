@@ -8,7 +8,7 @@ TEST_TOOLS := expecttest hypothesis pytest pytest-timeout pytest-xdist
 # The files with a marker. Old environments cannot import the other files, so `-m` alone would not do.
 marked = $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests)
 
-.PHONY: demo test test-unit test-torch-2.7 test-floor lint format docs
+.PHONY: demo test test-unit test-torch-2.7 test-floor test-triton lint format docs
 
 demo: .venv/installed
 	$(BIN)/msprobe-lite demo
@@ -26,6 +26,12 @@ test-torch-2.7: $(ENVIRONMENTS)/torch-2.7/installed
 test-floor: $(ENVIRONMENTS)/floor/installed
 	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m 'all_torch_versions or oldest_dependencies' \
 		$(sort $(call marked,all_torch_versions) $(call marked,oldest_dependencies))
+
+# Without a GPU, a launch runs in Triton's interpreter. 3.2 is the release that Triton-Ascend is built on.
+test-triton: .venv/triton-3.2.0/installed .venv/triton-3.9.0/installed
+	for folder in $(^D); do \
+		PYTHONPATH=$$folder TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --dist load -m triton $(call marked,triton) || exit; \
+	done
 
 lint: .venv/installed
 	$(BIN)/ruff format --check .
@@ -51,6 +57,11 @@ docs: .venv/installed
 	$(BIN)/pip install --quiet --no-warn-conflicts --target .venv/upstream/libraries --requirement $<
 	$(BIN)/pip install --quiet --no-deps --target .venv/upstream/1.0.3 mindstudio-probe==1.0.3
 	$(BIN)/pip install --quiet --no-deps --target .venv/upstream/8.1.2 mindstudio-probe==8.1.2
+	touch $@
+
+# Triton stays off the path of the other tests. The interpreter of 3.2 needs an older NumPy.
+.venv/triton-%/installed: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) triton==$* 'numpy<2.3'
 	touch $@
 
 # Makes the target's folder anew. The arguments are the versions of Python and torch.

@@ -1,6 +1,6 @@
 """What the windows cost, and how soon they reach each call site, in models of real size. Needs transformers.
 
-python benchmarks/always_on.py gpt2 llama decoding
+python benchmarks/always_on.py gpt2 llama decoding compiled
 
 Blocks of steps with and without our hooks alternate in one process, so that a drift of the device affects both alike.
 In the same run, random call sites get a fault from a random step on.
@@ -19,15 +19,21 @@ from unittest.mock import patch
 
 import psutil
 import torch
-from real_models import Decoding, Training
+from real_models import CompiledTraining, Decoding, Training
 from servers import serving
 
 import msprobe_lite as msprobe
 from msprobe_lite.capture.kernel_capture import KernelCapture
+from msprobe_lite.capture.sources.compiled.source import CompiledSource
 from msprobe_lite.records.tree import tensors_in
 from msprobe_lite.session.sink import SessionSink
 
-WORKLOADS = {"gpt2": (Training, "gpt2"), "llama": (Training, "llama"), "decoding": (Decoding, "llama")}
+WORKLOADS = {
+    "gpt2": (Training, "gpt2"),
+    "llama": (Training, "llama"),
+    "decoding": (Decoding, "llama"),
+    "compiled": (CompiledTraining, "gpt2"),
+}
 FAULTS = 20
 
 
@@ -82,7 +88,10 @@ def without_hooks(controller):
     controller._update_sources()
     controller._remove_hooks()
     began = time.perf_counter()
-    yield
+    with patch.object(CompiledSource, "current", None):
+        yield
+    for turn in controller._policy._turns._turns.values():
+        turn.checked_at += time.perf_counter() - began
     controller._rotation._paid_until += time.perf_counter() - began
     controller._add_hooks()
 
@@ -154,7 +163,9 @@ def trial(name, server, options):
     kind, model = WORKLOADS[name]
     workload, tokens = kind(model, options.device, options.small), getattr(kind, "TOKENS", 1)
     steps = options.tokens // tokens if kind is Decoding else options.steps
-    timed(workload, 2)
+    # A graph is checked only if some session has seen it being compiled.
+    with msprobe.attach(**server, steps=10**9) if kind is CompiledTraining else contextlib.nullcontext():
+        timed(workload, 2)
     memory()
     ordinary, before = min(timed(workload, 2)), memory()
     print(f"{name} on {options.device}, checked on {options.check_on}, torch {torch.__version__}")
@@ -175,7 +186,7 @@ def trial(name, server, options):
         checked, plain, grown = alternate(workload, controller, steps, 1 if kind is Decoding else 24, before)
         end, calls, backlog = controller._steps.number, destination.sent - calls, destination.backlog
         session.close(options.wait)
-    mean, summary, waits = statistics.mean(plain), session.summary, captures.longest_waits(start, end)
+    mean, summary, waits = statistics.mean(plain), session.summary, captures.longest_waits(start, end) or [end - start]
     print(
         f"  {len(checked) * tokens:,} later steps of {mean / tokens * 1e3:.1f} ms: "
         f"mean {statistics.mean(checked) / mean:.4f}x, "

@@ -47,6 +47,12 @@ class Training:
         return loss.item()
 
 
+class CompiledTraining(Training):
+    def __init__(self, name, device, small=False):
+        super().__init__(name, device, small)
+        self.model.compile()
+
+
 class Decoding:
     """Greedy decoding with `generate`, in bf16 with a batch of one. A step is one call that makes `TOKENS` tokens."""
 

@@ -1,4 +1,4 @@
-"""A Triton kernel bypasses the dispatcher, so it is seen only through `watch`. Needs a GPU.
+"""A bug in a Triton kernel's source or arguments needs a reference to be found, here through `watch`. Needs a GPU.
 
 With --faulty, its backward divides by the padded width.
 """

@@ -22,22 +22,23 @@ class CallFilter:
         # Without patterns, there is no need to call `admits`.
         self.is_active = bool(self._include or self._exclude)
         # For each operator, module and forward operator: whether it is included, and the pattern that excludes it.
-        self._decisions: dict[tuple[str, str, str], tuple[bool, str]] = {}
+        self._decisions: dict[tuple[str, str, str, str], tuple[bool, str]] = {}
         self._names = {name for op in _PSEUDO_OPERATORS for name in operator_spellings(op)}
         self._unmatched = {each for each in (*self._include, *self._exclude) if not any_match(self._names, [each])}
         self._nearest: dict[str, str] = {}
         self.excluded: Counter[str] = Counter()
         self.not_included = 0
 
-    def admits(self, op: str, module: str, forward_op: str = "") -> bool:
+    def admits(self, op: str, module: str, forward_op: str = "", within: str = "") -> bool:
         """Return whether the patterns let a call through, and count it if they do not.
 
         Args:
             op: The call's operator.
             module: The path of its module.
             forward_op: For a call of the backward pass, the operator whose gradient it computes.
+            within: The operator whose kernel has made the call. Its patterns cover the call too.
         """
-        key = (op, module, forward_op)
+        key = (op, module, forward_op, within)
         is_included, excluded_by = self._decisions.get(key) or self._decisions.setdefault(key, self._decide(*key))
         if not is_included:
             self.not_included += 1
@@ -53,8 +54,9 @@ class CallFilter:
         """Return the `exclude` patterns that have matched nothing, each with the nearest name or an empty string."""
         return self._with_nearest_names(self._exclude)
 
-    def _decide(self, op: str, module: str, forward_op: str) -> tuple[bool, str]:
+    def _decide(self, op: str, module: str, forward_op: str, within: str) -> tuple[bool, str]:
         own = [*operator_spellings(op), *operator_spellings(forward_name(op)), *module_and_parents(module)]
+        own += operator_spellings(within) if within else []
         forward = operator_spellings(forward_op) if forward_op else []
         out_of_place = [name.removesuffix("_") for name in (*own, *forward)]
         # Excluding `addmm` must not hide `mm`, which its backward pass shares with many other operators.

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from msprobe_lite.capture import devices, ranks
 from msprobe_lite.capture.context.module_hooks import ModuleHooks
 from msprobe_lite.capture.context.modules import ModuleStack, is_capture_disabled
-from msprobe_lite.capture.context.passes import describe_pass
+from msprobe_lite.capture.context.passes import RunningPasses, describe_pass
 from msprobe_lite.capture.context.steps import StepTracker
 from msprobe_lite.capture.monitors.gradients import GradientMonitor
 from msprobe_lite.capture.monitors.screen_support import ScreenSupport
@@ -44,7 +44,6 @@ from msprobe_lite.capture.windows.rotation import Rotation
 from msprobe_lite.records.gaps import GRADIENT_CHECK_OP, UnseenWork
 from msprobe_lite.records.result import api_name
 from msprobe_lite.records.tally import Tally
-from msprobe_lite.records.tree import tensors_in
 from msprobe_lite.util import interrupts
 
 log = logging.getLogger(__name__)
@@ -105,6 +104,7 @@ class CaptureController:
             screen_support=screen_support,
             values=self._values,
         )
+        self._pipeline.on_replay = partial(self._run_guarded, self._on_replay)
         collectives = CollectiveSource(options, copy_queue)
         self._dispatcher = DispatcherSource(collectives)
         self._sources = (self._dispatcher, collectives, *sources)
@@ -128,24 +128,33 @@ class CaptureController:
         # Whether the step is checked in full, and whether the sources are on for that or for a window.
         self._is_checking = self._follows_modules = False
         self._has_logged_patterns = self._has_seen_optimizer = self._optimizer_has_closure = False
+        self._new_passes = RunningPasses()
+        # The thread whose modules give the values of this step.
+        self._values_thread: int | None = None
         # The id of the optimizer that stepped last.
         self._last_optimizer: int | None = None
 
     def start(self, *, on_main_thread: bool = False) -> None:
-        """Start checking the calling thread, or with `on_main_thread` the main one from its next boundary on."""
-        if on_main_thread:
-            self._dispatcher.use_main_thread()
+        """Start checking the calling thread now, and every other one from its start or its next boundary on.
+
+        With `on_main_thread`, a calling thread that is not the main one counts as any other.
+        """
         # Hooks on the modules themselves would be copied and pickled with them, and would turn off fast paths.
         warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
         for source in self._sources:
             source.install(self._pipeline)
         self._add_hooks()
         self._update_sources()
-        self._dispatcher.enter_block()
+        if on_main_thread and threading.current_thread() is not threading.main_thread():
+            self._dispatcher.leave_thread()
+        else:
+            self._dispatcher.bind_thread()
+            self._dispatcher.enter_block()
 
     def stop(self) -> None:
         """Capture nothing from now on. The mode and the hooks go now, or at the first boundary where that is safe."""
         self._policy.stop()
+        self._pipeline.lock = threading.RLock()  # after a fork, a thread that is gone may hold the old one
         for source in self._sources:
             source.uninstall()
         self._on_boundary()
@@ -158,6 +167,8 @@ class CaptureController:
         """
         flushes = (self._pipeline.flush, self._gradients.finish, self._values.flush)
         try:
+            for source in self._sources:
+                source.finish()
             for flush in (*(source.flush for source in self._sources), *flushes):
                 self._run_guarded(flush)
             undelivered = self._copy_queue.finish(timeout)
@@ -173,8 +184,8 @@ class CaptureController:
             self._stats.dropped += abandoned
 
     def poll(self) -> None:
-        """Send the calls that the device has copied by now. On a thread that is not checked, this does nothing."""
-        if self._dispatcher.is_own_thread:
+        """Send the calls that the device has copied by now. On a thread that does not train, this does nothing."""
+        if self._dispatcher.has_thread_trained:
             self._run_guarded(self._copy_queue.poll)
 
     def tally(self) -> Tally:
@@ -200,16 +211,13 @@ class CaptureController:
         """Report another process that has computed without being checked."""
         self._pipeline.report_blind_spot(UnseenWork.PROCESS, description)
 
-    def follow_threads(self) -> None:
-        """Check the calls of every thread, from its next boundary on."""
-        self._dispatcher.follow_threads()
-
-    def followed_threads(self) -> set[threading.Thread]:
-        """Return the threads that have been checked since `follow_threads`."""
-        return self._dispatcher.followed_threads()
+    def training_threads(self) -> set[threading.Thread]:
+        """Return the other living threads that have run a model or an optimizer."""
+        return self._dispatcher.other_threads(only_trained=True)
 
     def enter_thread(self) -> None:
         """Start checking the calling thread now, without waiting for its next boundary."""
+        self._dispatcher.bind_thread()
         self._dispatcher.enter_thread()
 
     def leave_thread(self) -> None:
@@ -262,16 +270,18 @@ class CaptureController:
         try:
             # `torch.jit.trace` would warn about each tensor that we read.
             if not (is_capture_disabled() or is_jit_tracing()):
-                action(*arguments)
+                with self._pipeline.lock:
+                    action(*arguments)
         except Exception as error:
             self._stats.internal_error("following modules and steps", error)
 
     # What happens in training.
 
     def _on_module_start(self, module: nn.Module, args: Any, frame: FrameType, is_window_boundary: bool) -> None:
+        if not (self._dispatcher.has_thread_trained or self._modules.stack.entries or in_backward()):
+            self._modules.enter_callers_of(frame)  # the thread's model may have started while the hooks were paused
         if is_outermost := self._modules.is_outermost(frame):
             pause_before_freeing(module)
-            self._dispatcher.report_if_other_thread(f"a {type(module).__name__}", module.parameters)
         if is_window_boundary:
             self._windows.on_boundary(frame)
         if self._modules.enter(module, frame):
@@ -295,24 +305,32 @@ class CaptureController:
 
     def _on_model_start(self, model: nn.Module, args: Any, frame: FrameType) -> None:
         self._gradients.track(model)
+        self._dispatcher.bind_thread()
         grad_enabled = torch.is_grad_enabled()
         self._policy.on_forward(is_repeat=self._steps.on_model_start(model), grad_enabled=grad_enabled)
         self._on_boundary(may_start_step=True)
-        if not self._dispatcher.is_own_thread:
-            return
         # Without an optimizer, the second forward pass is often another kind of work: the first step of decoding.
         is_second = self._steps.completed == 1 and not self._has_seen_optimizer and not grad_enabled
         mode, shapes = describe_pass(model, args, frame)
         if self._policy.select_if_new_kind(mode, shapes, is_new=is_second):
             self._on_boundary()
+            self._new_passes.add(self._modules.stack.entries)
         self._last_model = weakref.ref(model)
         self._windows.begin_section(SectionKind.FORWARD, (id(model), grad_enabled))
+
+    def _on_replay(self, graph_id: int) -> None:
+        """Treat a replay outside any module like a model's forward pass. It runs no hook of the modules in it."""
+        if self._modules.current is None and not in_backward():
+            self._dispatcher.bind_thread()
+            self._steps.on_replay(graph_id)
+            self._on_boundary(may_start_step=True)
+            self._windows.begin_section(SectionKind.AFTER_REPLAY)
 
     def _on_optimizer_start(self, optimizer: Any, frame: FrameType, has_closure: bool) -> None:
         is_outermost = not self._steps.in_optimizer
         self._steps.on_optimizer_start(optimizer, frame, has_closure)
-        work = f"the step of {type(optimizer).__name__}"
-        self._dispatcher.report_if_other_thread(work, lambda: optimizer.param_groups[0]["params"])
+        if not in_backward():
+            self._dispatcher.bind_thread()
         self._has_seen_optimizer = True
         self._policy.on_optimizer_start()
         self._on_boundary(in_optimizer_hook=True)
@@ -345,7 +363,6 @@ class CaptureController:
         self._windows.on_backward_start(roots)
 
     def _on_backward_end(self, roots: Any, returned: Any) -> None:
-        self._dispatcher.report_if_other_thread("a backward pass", lambda: tensors_in(roots))
         if not in_backward() and self._monitors_gradients_here():
             self._gradients.on_backward_end(self._step_info(), roots, returned)
         self._windows.on_backward_end()
@@ -380,6 +397,9 @@ class CaptureController:
 
     def _end_step(self) -> None:
         was_checked = self._policy.end_step(self._last_optimizer)
+        self._values_thread = None
+        if self._new_passes.are_running_elsewhere():
+            self._policy.continue_checking()
         if was_checked and not self._has_logged_patterns:
             self._has_logged_patterns = True
             for pattern, nearest in self._pipeline.unmatched_includes().items():
@@ -399,13 +419,16 @@ class CaptureController:
         if self._is_checking or state is StepState.STOPPED:
             self._windows.cancel()
             self._pipeline.select_all()
-        self._follows_modules = is_active = self._is_checking or self._windows.is_active
+        is_active = self._is_checking or self._windows.is_active
+        self._follows_modules = is_active or any(source.needs_modules for source in self._sources)
         if is_active and (not saw_calls or self._is_checking != was_checking):
             self._pipeline.resume()
-        if is_active:
+        if self._follows_modules:
             self._module_hooks.add()
         for source in self._sources:
             source.set_active(is_active)
+        if is_active and not (self._is_checking or self._windows.is_on_this_thread):
+            self._dispatcher.leave_thread()
         return state
 
     def _pause_module_hooks_if_idle(self) -> None:
@@ -413,16 +436,19 @@ class CaptureController:
         if self._follows_modules or self._windows.needs_modules or self._values.is_recording or in_backward():
             return
         model = self._last_model() if self._last_model else None
-        if model is not None and self._dispatcher.is_own_thread and self._policy.state is not StepState.STOPPED:
+        if model is not None and self._policy.state is not StepState.STOPPED:
             entries = self._modules.stack.entries
-            if entries and entries[0].module_id == id(model):
+            # The hooks are global, so other threads would lose them too.
+            if entries and entries[0].module_id == id(model) and not self._dispatcher.other_threads(only_trained=False):
                 del entries[1:]
                 self._module_hooks.pause_during(model)
 
     def _records_values_here(self) -> bool:
         if not (self._is_checking or self._values.is_recording) or not self._dispatcher.is_installed:
             return False
-        return (self._dispatcher.is_own_thread or in_backward()) and not ranks.is_worker_process()
+        if not in_backward():
+            self._values_thread = self._values_thread or threading.get_ident()
+        return (self._values_thread == threading.get_ident() or in_backward()) and not ranks.is_worker_process()
 
     def _monitors_gradients_here(self) -> bool:
         if not self._checks_gradients or self._policy.state is StepState.STOPPED or in_func_transform():

@@ -27,6 +27,7 @@ class Kernel:
         op: The overload, if it is an operator. Without a schema, a call is never sliced or run a second time.
         returns_nothing: Its outputs are the arguments that it writes.
         is_wrapper: The calls inside it reach the pipeline too, so they are screened and located in its place.
+        never_waits: Waiting for the device right after it could hang the program.
 
     Example:
         Kernel("mykernels.scale.default", ["x", "factor", "out"], written=["out"], returns_nothing=True)
@@ -41,9 +42,11 @@ class Kernel:
         op: Overload | None = None,
         returns_nothing: bool = False,
         is_wrapper: bool = False,
+        never_waits: bool = False,
     ) -> None:
         self.name, self.argument_names, self.written = name, tuple(argument_names), frozenset(written)
         self.op, self.returns_nothing, self.is_wrapper = op, returns_nothing, is_wrapper
+        self.never_waits = never_waits
         self.spec = spec = lookup(name if op is None else op)
         self.is_aten = spec.is_aten
         # None if it computes something that can be checked.
@@ -56,6 +59,9 @@ class Kernel:
         # Whether it reads no element of its arguments, as a view does.
         self.ignores_values = not spec.computes and not spec.has(OpFlag.READS_ON_HOST)
         self.communicates, self.collective = spec.has(OpFlag.COMMUNICATES), spec.collective
+        self.allocates = spec.has(OpFlag.ALLOCATES)
+        # If its kernel turns out to be Python code, the calls inside it are checked.
+        self.may_be_entered = spec.is_third_party and spec.computes and not (spec.reference or self.communicates)
         self.is_wait = spec.has(OpFlag.WAITS)
         self.backward_changes_under_mode = spec.has(OpFlag.BACKWARD_CHANGES_UNDER_MODE)
         self.is_loss_scaler_op = spec.has(OpFlag.LOSS_SCALER)

@@ -4,7 +4,8 @@
 """
 
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -14,7 +15,7 @@ from torch import is_grad_enabled, nn
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.call_filter import CallFilter
-from msprobe_lite.capture.context.location import Location, LocationTracker, origin_at
+from msprobe_lite.capture.context.location import Location, LocationTracker, origin_at, user_frame
 from msprobe_lite.capture.context.modules import ModuleStack
 from msprobe_lite.capture.context.steps import StepTracker
 from msprobe_lite.capture.device_filter import DeviceFilter
@@ -22,6 +23,7 @@ from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
 from msprobe_lite.capture.kernel_capture import KernelCapture
 from msprobe_lite.capture.monitors.nonfinite import NonFiniteMonitor, ScreenedInputs, ScreenPlan
 from msprobe_lite.capture.monitors.screen_support import ScreenSupport
+from msprobe_lite.capture.monitors.unseen_writes import Place, UnseenWrites
 from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.capture.ranks import current_rank, is_child_process, is_process_checked, is_rank_selected
 from msprobe_lite.capture.sampled_call import Capture, OnResult, SampledCall
@@ -35,6 +37,8 @@ from msprobe_lite.capture.snapshot.swapped_memory import SwappedMemory
 from msprobe_lite.capture.snapshot.whole import MAX_CALL_BYTES
 from msprobe_lite.capture.stats import CaptureStats, Sink
 from msprobe_lite.capture.step_policy import StepPolicy
+from msprobe_lite.capture.step_state import StepState
+from msprobe_lite.capture.torch_compat.state import in_fake_mode
 from msprobe_lite.capture.values.recorder import ValueRecorder
 from msprobe_lite.capture.windows.cost import CostMeter
 from msprobe_lite.records.call import Call
@@ -46,9 +50,14 @@ from msprobe_lite.records.tree import tensors_in
 
 _MAX_CACHED_SIGNATURES = 50_000
 
-# The monitor, what its `before` was given and has returned, and the call's site, step, phase and location.
+# The monitor; what its `before` was given and has returned; the call's site, step, phase and location; and the lock.
 # A plain tuple, since one is made for every call.
-_Screen = tuple[NonFiniteMonitor, ScreenPlan, ScreenedInputs, Args, Kwargs, int, int, Phase, Location]
+_Screen = tuple[NonFiniteMonitor, ScreenPlan, ScreenedInputs, Args, Kwargs, int, int, Phase, Location, Any]
+
+
+class _Enclosing(threading.local):
+    # The `op` of the wrapper or the graph replay whose calls the thread is making, or empty.
+    op = ""
 
 
 class PendingCall:
@@ -80,10 +89,17 @@ class PendingCall:
             except Exception as error:
                 sampled.internal_error(error)
         if self._screen is not None:
-            monitor, plan, inputs, args, kwargs, site, step, phase, location = self._screen
-            is_captured = sampled is not None
-            shows_any_nan = sampled is not None and sampled.shows_any_nan
-            monitor.after(plan, inputs, args, kwargs, result, (site, step, phase, location, is_captured, shows_any_nan))
+            monitor, plan, inputs, args, kwargs, site, step, phase, location, lock = self._screen
+            context = (site, step, phase, location, sampled is not None, sampled is not None and sampled.shows_any_nan)
+            with lock:
+                monitor.after(plan, inputs, args, kwargs, result, context)
+
+    def mark_checked_inside(self) -> None:
+        """Record that the calls inside this one were all seen, so that it needs no verdict and no screen of its own."""
+        if self._sampled is not None:
+            self._sampled.is_checked_inside = True
+        if self._screen is not None:
+            self._screen = None
 
 
 # Shared by all calls for which `finish` has nothing to do, by the value of `can_call_directly`.
@@ -117,13 +133,20 @@ class CapturePipeline:
         screen_support: ScreenSupport,
         values: ValueRecorder,
     ) -> None:
-        self._options, self._sink, self._modules, self._steps, self._policy = options, sink, modules, steps, policy
+        self.options, self._sink, self._modules, self._steps, self._policy = options, sink, modules, steps, policy
         self._sampler, self._stats, self._copy_queue, self._values = sampler, stats, copy_queue, values
         self._locations = LocationTracker(modules)
         self._device_filter, self._call_filter = DeviceFilter(modules), CallFilter(options)
         swapped_memory = SwappedMemory()
         self._nonfinite = NonFiniteMonitor(stats, copy_queue, screen_support, swapped_memory, policy.request_call_site)
-        self._default_capture = KernelCapture(options, sink, sampler, stats, copy_queue, swapped_memory)
+        self.default_capture = KernelCapture(options, sink, sampler, stats, copy_queue, swapped_memory)
+        self.unseen_writes, self.enclosing = UnseenWrites(self._place_if_checked), _Enclosing()
+        # Held while a thread updates the counts, the screens or the state of the step. A call is copied without it.
+        self.lock = threading.RLock()
+        # While this returns True, the thread's calls compute nothing or must not be waited for, as in a task update.
+        self.must_leave_alone: Callable[[], bool] | None = None
+        # Takes the id of a graph that has been replayed. The controller sets it, since a replay can start a step.
+        self.on_replay: Callable[[int], None] = lambda _graph: None
         # Most processes need not ask for every call whether they are checked.
         self._may_be_left_out = options.ranks is not None or is_child_process()
         self._signatures: dict[int, SignatureInfo] = {}
@@ -135,10 +158,20 @@ class CapturePipeline:
         # Outside a full step, calls are captured for the window of this meter, or else only if they are collectives.
         self._is_full_step = True
         self._meter: CostMeter | None = None
+        self._reported_kernels: set[tuple[str, Location]] = set()
 
     # For sources.
 
-    def begin(self, kernel: Kernel, args: Args, kwargs: Kwargs, capture: Capture | None = None) -> PendingCall:
+    def begin(
+        self,
+        kernel: Kernel,
+        args: Args,
+        kwargs: Kwargs,
+        capture: Capture | None = None,
+        *,
+        is_chosen: bool = False,
+        place: Place | None = None,
+    ) -> PendingCall:
         """Count, filter and sample a call that is about to run, and copy its inputs if it is sampled.
 
         Only an error of the device or of the user's signal handler can raise from here.
@@ -148,43 +181,93 @@ class CapturePipeline:
             args: Its positional arguments.
             kwargs: Its keyword arguments.
             capture: Copies and sends the call if it is sampled. By default a snapshot goes to the server.
+            is_chosen: `take_turn` has chosen the call, so neither the sampler nor a window is asked.
+            place: Where the user's program made the call, if that is not here and now.
 
         Returns:
             The object whose `finish` takes the kernel's result.
         """
         try:
-            caller = sys._getframe(1)
-            if not self._needs_check(kernel, args, kwargs, caller):
-                return _NOTHING_PENDING[kernel.can_call_directly and kernel.skip_category is not None]
-            phase = self._locations.phase(self._steps.in_optimizer)
-            values = (*args, *kwargs, *kwargs.values()) if kwargs else args
-            key = signature_key(kernel.name, phase, values)
-            known = self._signatures.get(key)
-            info = known or self._add_signature(key, phase, values, kernel, args, kwargs)
-            # Under `sample="all"` the server sees every NaN by itself.
-            is_screened = self._is_full_step and not (self._options.sample_all or kernel.is_wrapper)
-            if (location := self._admit(kernel, info, phase, args, caller)) is None:
-                if is_screened:
-                    self._nonfinite.skip(kernel, args, kwargs)
-                return _NOTHING_PENDING[info.can_call_directly]
-            site, step = UNKNOWN_SITE, self._steps.number
-            if self._is_full_step:
-                site = info.stats.calls
-                info.stats.calls = site + 1
-            sampled = screen = None
-            # A source's own capture sends little, however large the arguments are.
-            if self._is_sampled(kernel, info.stats, site, values if capture is None else (), is_new_shape=not known):
-                sampled = self._sampled_call(kernel, info, site, origin_at(location, step, phase))
-            if self._is_full_step and self._sampler.full_steps == 1:
-                self._coverage.count(location[0], sampled is not None)
-            if is_screened and (inputs := self._nonfinite.before(info.screen_plan, args, kwargs)) is not None:
-                screen = (self._nonfinite, info.screen_plan, inputs, args, kwargs, site, step, phase, location)
+            with self.lock:
+                caller = sys._getframe(1)
+                if not self._needs_check(kernel, args, kwargs, caller, is_chosen):
+                    return _NOTHING_PENDING[kernel.can_call_directly and kernel.skip_category is not None]
+                phase = place.phase if place else self._locations.phase(self._steps.in_optimizer)
+                values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+                key = signature_key(kernel.name, phase, values)
+                known = self._signatures.get(key)
+                info = known or self._add_signature(key, phase, values, kernel, args, kwargs)
+                # Under `sample="all"` the server sees every NaN by itself.
+                is_screened = self._is_full_step and not (self.options.sample_all or kernel.is_wrapper or is_chosen)
+                if (location := self._admit(kernel, info, phase, args, caller, place)) is None:
+                    if is_screened:
+                        self._nonfinite.skip(kernel, args, kwargs)
+                    return _NOTHING_PENDING[info.can_call_directly]
+                site, step = UNKNOWN_SITE, self._steps.number
+                if self._is_full_step:
+                    site = info.stats.calls
+                    info.stats.calls = site + 1
+                sampled = screen = None
+                # A source's own capture sends little, however large the arguments are.
+                sent = values if capture is None else ()
+                if self._is_sampled(kernel, info.stats, site, sent, is_new_shape=not known, is_chosen=is_chosen):
+                    origin = origin_at(location, step, phase, self.enclosing.op)
+                    sampled = self._sampled_call(kernel, info, site, origin)
+                if self._is_full_step and self._sampler.full_steps == 1:
+                    self._coverage.count(location[0], sampled is not None)
+                if is_screened and (inputs := self._nonfinite.before(plan := info.screen_plan, args, kwargs)):
+                    screen = (self._nonfinite, plan, inputs, args, kwargs, site, step, phase, location, self.lock)
+                meter = None if is_chosen else self._meter
         except Exception as error:
             self.drop_call(kernel.name, error)
             return _NOTHING_PENDING[False]
         if sampled is None:
             return PendingCall(info.can_call_directly, screen)
-        return PendingCall(False, screen, sampled, self._start_capture(sampled, capture, args, kwargs))
+        return PendingCall(False, screen, sampled, self._start_capture(sampled, capture, meter, args, kwargs))
+
+    @property
+    def is_full_step(self) -> bool:
+        """Whether every call reaches the pipeline now, given that the sources are active."""
+        return self._is_full_step
+
+    def take_turn(self, family: Hashable, variant: Hashable = None) -> bool:
+        """Return whether to check a call that no window can hold. If so, pass it to `begin` with `is_chosen`.
+
+        Any step may have such a call. `Turns` describes the schedule.
+
+        Args:
+            family: Identifies what is called, such as one graph or one kernel.
+            variant: Tells its calls apart that may run other code, as by their shapes.
+        """
+        with self.lock:
+            is_turn = self._policy.take_turn(family, variant)
+            if not is_turn and self._policy.state is StepState.CHECKING:
+                self._stats.not_sampled += 1
+            return is_turn
+
+    def charge_turn(self, family: Hashable, variant: Hashable, seconds: float) -> None:
+        """Pay for a check that `take_turn` has allowed, from the budget that the windows use too."""
+        with self.lock:
+            self._policy.charge_turn(family, variant, seconds)
+
+    def place(self) -> Place:
+        """Return the place in the user's program from which the calling thread has come."""
+        caller, phase = sys._getframe(1), self._locations.phase(self._steps.in_optimizer)
+        location, frame = self._locations.locate(phase, (), self._steps.optimizer_name, caller), user_frame(caller)
+        return Place(location, phase, frame.f_code, frame.f_lasti) if frame else Place(location, phase)
+
+    def path_of(self, module: nn.Module) -> str:
+        """Return the name that reports give a module, or an empty string if it has none."""
+        return self._modules.path_of(module)
+
+    def report_unchecked(self, op: str, place: Place, reason: str) -> None:
+        """Send a SKIP row for a kernel that has run at `place` without a check, once for each such place."""
+        if (op, place.location) in self._reported_kernels or not is_process_checked(self.options.ranks):
+            return
+        self._reported_kernels.add((op, place.location))
+        if not self._call_filter.is_active or self._call_filter.admits(op, place.location[0]):
+            origin = origin_at(place.location, max(self._sampler.step, 0), place.phase)
+            self._stats.send(Call(op, origin, DeviceInfo(), verdict=Result.skipped(op, origin, reason)))
 
     def internal_error(self, where: str, error: Exception) -> None:
         """Count an exception in a source's own code, or raise it again if it is the user's."""
@@ -200,10 +283,10 @@ class CapturePipeline:
 
         The first report of each kind is sent as a SKIP row, so that a `[[known_issue]]` can accept it.
         """
-        if kind in self._blind_spots or not is_rank_selected(self._options.ranks):
+        if kind in self._blind_spots or not is_rank_selected(self.options.ranks):
             return
         self._blind_spots.add(kind)
-        if not self._options.excludes(kind.op):
+        if not self.options.excludes(kind.op):
             origin = Origin(current_rank(), self._steps.number)
             self._stats.send(Call(kind.op, origin, DeviceInfo(), verdict=Result.skipped(kind.op, origin, description)))
 
@@ -245,6 +328,7 @@ class CapturePipeline:
         """Forget what may have changed while calls ran without being seen."""
         self._nonfinite.invalidate()
         self._locations.resume()
+        self.unseen_writes.reset()
 
     def flush(self) -> None:
         """End the step's NaN screen, whose results are read once the device has produced them."""
@@ -269,7 +353,7 @@ class CapturePipeline:
             window_steps=sampler.window_steps,
             module_coverage=self._coverage.by_module(),
             unseen=tuple(sorted(kind.value for kind in blind_spots)),
-            excluded_gaps=tuple(api_name(kind.op) for kind in blind_spots if self._options.excludes(kind.op)),
+            excluded_gaps=tuple(api_name(kind.op) for kind in blind_spots if self.options.excludes(kind.op)),
             lost=self._missed_operators(MissReason.SERVER),
             over_budget=self._missed_operators(MissReason.BYTES),
             unmatched_includes=call_filter.unmatched_includes() if sampler.full_steps else {},
@@ -287,8 +371,10 @@ class CapturePipeline:
 
     # The stages of `begin`, in order.
 
-    def _needs_check(self, kernel: Kernel, args: Args, kwargs: Kwargs, caller: FrameType) -> bool:
+    def _needs_check(self, kernel: Kernel, args: Args, kwargs: Kwargs, caller: FrameType, is_chosen: bool) -> bool:
         """Return False for a call that can be left out without a look at its arguments, and count it."""
+        if is_chosen:
+            return kernel.skip_category is None and is_process_checked(self.options.ranks)
         if not self._is_full_step:
             if self._meter is not None:
                 self._meter.window.seen += 1
@@ -303,14 +389,14 @@ class CapturePipeline:
                 self._stats.not_sampled += 1
                 self._nonfinite.invalidate()
                 return False
-        if self._may_be_left_out and not is_process_checked(self._options.ranks):
+        if self._may_be_left_out and not is_process_checked(self.options.ranks):
             return False
         if kernel.skip_category is None:
             return True
         if is_grad_enabled():  # views make autograd nodes too
             self._locations.record_node(self._locations.phase(self._steps.in_optimizer), kernel.name, caller)
         self._stats.passed_over[kernel.skip_category] += 1
-        if self._is_full_step and not self._options.sample_all:
+        if self._is_full_step and not self.options.sample_all:
             self._nonfinite.skip(kernel, args, kwargs)
         return False
 
@@ -343,10 +429,12 @@ class CapturePipeline:
         return info
 
     def _admit(
-        self, kernel: Kernel, info: SignatureInfo, phase: Phase, args: Args, caller: FrameType
+        self, kernel: Kernel, info: SignatureInfo, phase: Phase, args: Args, caller: FrameType, place: Place | None
     ) -> Location | None:
         """Count the call, and return its location, or None if its device or the user's patterns leave it out."""
-        location = None if kernel.is_wrapper else self._locations.record_node(phase, kernel.name, caller)
+        location = place.location if place else None
+        if not (place or kernel.is_wrapper):
+            location = self._locations.record_node(phase, kernel.name, caller)
         if reason := self._device_filter.reason_to_pass_over(info, phase):
             self._stats.passed_over[reason] += 1
             return None
@@ -361,20 +449,25 @@ class CapturePipeline:
             self.note_loss_scaler()
         if self._call_filter.is_active:
             module, _, _, forward_op = location
-            if not self._call_filter.admits(kernel.name, module, forward_op if phase == "backward" else ""):
+            forward_op = forward_op if phase == "backward" else ""
+            if not self._call_filter.admits(kernel.name, module, forward_op, self.enclosing.op):
                 self._stats.not_sampled += 1
                 return None
         return location
 
     def _is_sampled(
-        self, kernel: Kernel, signature: SignatureStats, site: int, values: Args, *, is_new_shape: bool
+        self, kernel: Kernel, signature: SignatureStats, site: int, values: Args, *, is_new_shape: bool, is_chosen: bool
     ) -> bool:
         """Return whether to capture the call, and count it if not. `values` has the tensors that would be sent."""
-        options = self._options
+        options = self.options
         if kernel.collective is not None:
             # All members must choose the same collectives, so their source chooses and the sampler does not.
             nbytes = 0
-        elif not self._should_capture(signature, site, is_new_shape):
+        elif is_chosen and values and not options.sample_all and self._sampler.bytes_left() < options.call_bytes:
+            self._sampler.note_missed(signature, MissReason.BYTES)
+            self._stats.not_sampled += 1
+            return False
+        elif not (is_chosen or self._should_capture(signature, site, is_new_shape)):
             if signature.too_large:
                 self._stats.too_large[api_name(signature.op)] += 1
             self._stats.not_sampled += 1
@@ -401,14 +494,14 @@ class CapturePipeline:
     def _sampled_call(self, kernel: Kernel, info: SignatureInfo, site: int, origin: Origin) -> SampledCall:
         header = Call(kernel.name, origin, devices.describe(info.device), signature=info.stats.key)
         # We never wait for a collective, because that could hang the job.
-        waits = (self._options.sample_all or info.is_transfer) and not kernel.communicates
+        waits = (self.options.sample_all or info.is_transfer) and not (kernel.communicates or kernel.never_waits)
         return SampledCall(header, kernel, info, site, waits, self._sampler, self._stats)
 
     def _start_capture(
-        self, sampled: SampledCall, capture: Capture | None, args: Args, kwargs: Kwargs
+        self, sampled: SampledCall, capture: Capture | None, meter: CostMeter | None, args: Args, kwargs: Kwargs
     ) -> OnResult | None:
         sampled.synchronize()
-        start, meter, device = capture or self._default_capture, self._meter, sampled.info.device
+        start, device = capture or self.default_capture, sampled.info.device
         try:
             on_result = meter.measure(device, start, sampled, args, kwargs) if meter else start(sampled, args, kwargs)
         except Exception as error:
@@ -419,6 +512,13 @@ class CapturePipeline:
         elif meter:
             return partial(meter.measure, device, on_result)
         return on_result
+
+    def _place_if_checked(self, tensor: torch.Tensor, is_known: bool) -> Place | None:
+        place = self.place()
+        # Outside a model, NumPy and file readers fill tensors on the host.
+        is_training = is_known or bool(place.location[0]) or place.phase != "forward" or bool(self.enclosing.op)
+        is_checked = self._device_filter.admits(tensor.device, is_training) and (is_training or not tensor.is_cpu)
+        return place if is_checked and not in_fake_mode() else None
 
     def _missed_operators(self, reason: MissReason) -> tuple[str, ...]:
         return tuple(sorted(set(map(api_name, self._sampler.missed_operators(reason)))))

@@ -12,9 +12,10 @@ from msprobe_lite.capture.stats import CaptureStats
 from msprobe_lite.errors import NotCapturable, SkipCause
 from msprobe_lite.operators.slicing.plan import NotSliceable
 from msprobe_lite.records.call import Call
-from msprobe_lite.records.result import Result
+from msprobe_lite.records.result import Result, Status
 
 _MAX_REASON_LENGTH = 300
+_CHECKED_INSIDE = "its kernel is Python code, and the calls inside it have rows of their own"
 
 # Takes the result of the call, copies the outputs, and sends the record.
 OnResult = Callable[[Any], None]
@@ -38,6 +39,8 @@ class SampledCall:
     _stats: CaptureStats
     # Set this if the record shows any NaN that the call made. The NaN monitor then leaves the report to the check.
     shows_any_nan: bool = False
+    # Set this if the calls inside it are checked. It then passes, unless the server has a reference for it.
+    is_checked_inside: bool = False
 
     def synchronize(self) -> None:
         """Wait for the device, if this call must not be copied while kernels are running.
@@ -49,6 +52,9 @@ class SampledCall:
 
     def send(self, call: Call) -> None:
         """Send a record of the call. Any thread may call this."""
+        if self.is_checked_inside:
+            verdict = Result(call.op, call.origin, Status.PASS, _CHECKED_INSIDE)
+            call = replace(self.header if call.skip_reason else call, verdict=verdict)
         self._stats.send(call)
 
     def skipped(self, error: Exception, call: Call | None = None) -> Call:

@@ -11,8 +11,9 @@ from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.capture.sampling.kinds import Novelty, PassKinds, Shapes
 from msprobe_lite.capture.sampling.sampler import Sampler, SignatureStats
 from msprobe_lite.capture.sampling.scheduler import StepScheduler
+from msprobe_lite.capture.sampling.turns import Turns
 from msprobe_lite.capture.step_state import StepEvent, StepState, StepStateMachine
-from msprobe_lite.capture.windows.rotation import Rotation
+from msprobe_lite.capture.windows.rotation import MAX_DEBT_SECONDS, Rotation
 from msprobe_lite.capture.windows.window import Window
 
 # In a step without a backward pass, this many forward passes are checked whatever they cost.
@@ -21,8 +22,6 @@ _MIN_CHECKED_FORWARDS = 4
 _UNSAMPLED_CALL_SECONDS = 100e-6
 # The first step may spend this long on further call sites of its signatures.
 _FIRST_STEP_SECONDS = 6.0
-# An unusual length gets a full step only while the earlier full steps have overdrawn the budget by less than this.
-_MAX_DEBT_SECONDS = 2.0
 # All ranks must capture the same collectives, so their steps follow from the step number alone. The first comes after
 # DDP has rebuilt its buckets.
 _FIRST_COLLECTIVE_STEP, _COLLECTIVE_PERIOD = 10, 256
@@ -91,7 +90,7 @@ class StepPolicy:
     ) -> None:
         self._options, self._steps, self._environment = options, steps, environment
         self._sampler, self._scheduler, self._rotation = sampler, scheduler, rotation
-        self._kinds = PassKinds()
+        self._kinds, self._turns = PassKinds(), Turns(rotation)
         self._machine = StepStateMachine()
         self._steps_ended = self._repeated_forwards = self._known_suspects = 0
         self._wants_extra_step = False
@@ -203,7 +202,7 @@ class StepPolicy:
         if novelty is Novelty.NONE or self.state is StepState.STOPPED:
             return False
         if self.state is not StepState.CHECKING:
-            if not self._chooses_steps() or (novelty is Novelty.LENGTH and self._rotation.debt > _MAX_DEBT_SECONDS):
+            if not self._chooses_steps() or (novelty is Novelty.LENGTH and self._rotation.debt > MAX_DEBT_SECONDS):
                 return False
             if not self._select_step(is_new_kind=True):
                 if self._kinds.is_new_mode(mode):
@@ -249,6 +248,31 @@ class StepPolicy:
             expected_calls=self._sampler.calls if is_model else 0,
             may_use_allowance=backlog <= _BUSY_BACKLOG_BYTES,
         )
+
+    def take_turn(self, family: Hashable, variant: Hashable) -> bool:
+        """Return whether to check a call that is scheduled by `Turns`, and not by the windows."""
+        step, sampler, turns, state = self._steps.completed, self._sampler, self._turns, self.state
+        if state is StepState.CHECKING:
+            is_first = self._options.steps is not None and not turns.was_taken_in(family, variant, step)
+            has_time = self._options.sample_all or sampler.step < step or sampler.has_time_left
+            is_turn = turns.is_due(family, variant, step) or is_first or has_time
+        else:
+            is_turn = state is not StepState.STOPPED and turns.is_due(family, variant, step) and self._chooses_steps()
+        if is_turn:
+            turns.take(family, variant, step)
+        return is_turn
+
+    def charge_turn(self, family: Hashable, variant: Hashable, seconds: float) -> None:
+        """Pay for a check that `take_turn` has allowed."""
+        self._turns.add_seconds(family, variant, seconds)
+        if self.state is StepState.CHECKING and self._sampler.has_time_left:
+            self._sampler.add_seconds(seconds)
+        else:
+            self._rotation.charge(seconds)
+
+    def continue_checking(self) -> None:
+        """Check the step that begins in full too, because a pass of a new kind is still running on another thread."""
+        self._select_step(is_new_kind=True)
 
     def request_step(self) -> None:
         """Select one of the next steps in full, because the user has asked for one."""

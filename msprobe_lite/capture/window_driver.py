@@ -1,5 +1,6 @@
 """Opens and closes the windows at the boundaries that the controller reports, in the forward and the backward pass."""
 
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from msprobe_lite.capture.context.graph import nodes_made_in
-from msprobe_lite.capture.context.modules import ModuleStack
+from msprobe_lite.capture.context.modules import ModuleStack, RunningModule
 from msprobe_lite.capture.context.steps import StepTracker
 from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
@@ -36,6 +37,8 @@ class SectionKind(Enum):
     BETWEEN_STEPS = auto()
     # The user has called `session.step()`.
     AFTER_MARK = auto()
+    # A graph has been replayed outside any module.
+    AFTER_REPLAY = auto()
 
 
 @dataclass(eq=False)
@@ -45,6 +48,9 @@ class _Visit:
     key: Hashable
     window: Window
     meter: CostMeter
+    thread: threading.Thread
+    # The stack of running modules of that thread.
+    running: list[RunningModule]
     # The sequence numbers of the autograd nodes that were made while it was open.
     nodes: range = range(0)
     node_hooks: list[Any] = field(default_factory=list)
@@ -89,6 +95,11 @@ class WindowDriver:
         """Whether the starts and ends of inner modules matter now."""
         return self._current is not None or self.is_active
 
+    @property
+    def is_on_this_thread(self) -> bool:
+        """Whether the section that started last belongs to the calling thread."""
+        return self._thread == threading.get_ident()
+
     def begin_section(self, kind: SectionKind, owner: Hashable = None, *, ends_backward_windows: bool = False) -> None:
         """End the current section, and plan a window for the one that starts now.
 
@@ -100,7 +111,7 @@ class WindowDriver:
         if not self._can_end_section():
             return
         self._end_section()
-        key = kind, owner
+        key, self._thread = (kind, owner), threading.get_ident()
         for visit in [each for each in self._awaiting_backward if ends_backward_windows or each.key == key]:
             self._finish(visit)
         if self._policy.checks_collectives():
@@ -113,8 +124,9 @@ class WindowDriver:
             key, expects_backward=is_model and torch.is_grad_enabled(), is_model=is_model
         ):
             meter = CostMeter(window, self._copy_queue, self._rotation.device_charger(window))
-            self._current, self._thread = _Visit(key, window, meter), threading.get_ident()
-            self._at_boundary(self._current, None)
+            visit = _Visit(key, window, meter, threading.current_thread(), self._modules.stack.entries)
+            self._current = visit
+            self._at_boundary(visit, None)
 
     def count_boundary(self) -> bool:
         """Count the start or end of a module, and return whether `on_boundary` has to be called for it.
@@ -137,7 +149,8 @@ class WindowDriver:
         if not self._can_end_section():
             return
         self._end_section()
-        for visit in self._awaiting_backward:
+        self._thread = threading.get_ident()
+        for visit in [each for each in self._awaiting_backward if each.thread is threading.current_thread()]:
             began, on_start = perf_counter(), partial(self._pipeline.select_window, visit.meter)
             _remove_hooks(visit)
             visit.node_hooks += self._dispatcher.watch_nodes(nodes_made_in(roots, visit.nodes), on_start)
@@ -149,7 +162,7 @@ class WindowDriver:
 
     def on_backward_end(self) -> None:
         """Finish the windows whose nodes have run."""
-        if not in_backward() and self._dispatcher.is_own_thread:
+        if not in_backward() and self.is_on_this_thread:
             for visit in [each for each in self._awaiting_backward if each.node_hooks]:
                 self._finish(visit)
 
@@ -185,13 +198,23 @@ class WindowDriver:
     def _close(self, visit: _Visit, end: int) -> None:
         self._current = None
         if visit.window.start is not None:
-            visit.window.end, visit.nodes = end, range(visit.nodes.start, next_sequence_nr())
+            # Another thread's sequence number cannot be read.
+            is_own = visit.thread is threading.current_thread()
+            last = next_sequence_nr() if is_own else sys.maxsize * visit.window.expects_backward
+            visit.window.end, visit.nodes = end, range(visit.nodes.start, last)
         self._awaiting_backward.append(visit)
         if not visit.nodes:
             self._finish(visit)
 
     def _can_end_section(self) -> bool:
-        return not in_backward() and not in_func_transform() and self._dispatcher.is_own_thread
+        """Return False inside a backward pass or a transform, and while another thread is working on its window."""
+        if in_backward() or in_func_transform():
+            return False
+        if self.is_on_this_thread:
+            return True
+        busy = [each for each in self._awaiting_backward if each.node_hooks]
+        busy += [self._current] if self._current and self._current.running else []
+        return not any(visit.thread.is_alive() for visit in busy)
 
     def _end_section(self) -> None:
         if self._current is not None:

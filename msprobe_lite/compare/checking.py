@@ -38,7 +38,8 @@ from msprobe_lite.operators.registry import lookup
 from msprobe_lite.operators.spec import OpFlag, OpSpec
 from msprobe_lite.records.call import Call, CallForm
 from msprobe_lite.records.policy import Policy
-from msprobe_lite.records.result import OutputResult, Result, RuleName, Status
+from msprobe_lite.records.programs import PROGRAM
+from msprobe_lite.records.result import OutputResult, Result, RuleName, Status, api_name
 from msprobe_lite.records.tree import leaves
 
 _DEFAULT_POLICY = Policy()
@@ -65,8 +66,9 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
     """
     if excluded := skip_if_out_of_scope(call, policy.scope):
         return excluded
-    if call.verdict and (call.arguments or call.slices) and lookup(call.op).reference:
-        call = replace(call, verdict=None)  # the training host has used a CPU kernel, for want of this reference
+    has_inputs = (call.arguments or call.slices) and PROGRAM not in call.arguments
+    if call.verdict and has_inputs and lookup(call.op).reference:
+        call = replace(call, verdict=None)  # the training host gave its verdict for want of this reference
     slices = list(split_slices(call))
     match call.form:
         case CallForm.COLLECTIVE:
@@ -83,6 +85,8 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
             )
     result = _add_layout_errors(result, call)
     result = _add_argument_warnings(result, call, slices)
+    if call.origin.within and result.status is not Status.PASS:
+        result = structs.replace(result, message=f"{result.message}; called inside {api_name(call.origin.within)}")
     return apply_known_issues(result, policy, call)
 
 

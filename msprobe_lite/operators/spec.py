@@ -113,6 +113,10 @@ class OpFlag(Flag):
     LOSS_SCALER = auto()
 
     # Capture.
+    # Returns new memory that nothing has written.
+    ALLOCATES = auto()
+    # Marks a tensor that was made from Python numbers or from a NumPy array.
+    ADOPTS_HOST_DATA = auto()
     # Reads only the shape, dtype and device of its first argument.
     SHAPE_ONLY_INPUT = auto()
     # In place, it replaces `self` without reading it.

@@ -21,6 +21,7 @@ from msprobe_lite.operators.slicing.arguments import BoundArguments
 from msprobe_lite.operators.slicing.plan import WHOLE, SlicePlan, require, with_entry
 from msprobe_lite.operators.slicing.rules import pointwise
 from msprobe_lite.operators.spec import Amplifier, OpFlag, OpKind
+from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.tree import leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,7 +47,8 @@ def bench(
     that it is given. Only the options here affect the verdict. The operator's name does not.
 
     Args:
-        *names: Each is `namespace::name`, or `namespace::name.overload` for one overload.
+        *names: Each is `namespace::name`, or `namespace::name.overload` for one overload. A Triton kernel is
+            `triton::name`, and a function of a compiled extension is `extension::name`.
         writes: The arguments that the operator and the function write in place, separated by spaces.
         exact: The operator only moves or selects data, so every element must equal the reference's.
         elementwise: Each output element depends on one element of each broadcast input. This tightens the bound, and
@@ -152,6 +154,16 @@ def load_bench_modules(modules: Iterable[str]) -> None:
             raise MsprobeError(f"the bench module {module} has the name of {found}; rename it")
         if is_new and len(USER_DEFINITIONS) == known:
             raise MsprobeError(f"the bench module {module} registers nothing; put @msprobe.bench on its functions")
+
+
+def references_of_kind(kind: CallKind) -> dict[str, Callable[..., Any]]:
+    """Return the user's references for kernels that are no operators, as `triton::NAME` is, each by its NAME."""
+    names = (name.partition("::") for name in [*USER_DEFINITIONS])
+    return {
+        name: USER_DEFINITIONS[f"{namespace}::{name}"]["reference"].function
+        for namespace, _, name in names
+        if namespace == kind.value
+    }
 
 
 def registered_bench_modules() -> tuple[str, ...]:

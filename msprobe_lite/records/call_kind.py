@@ -3,6 +3,7 @@
 A stored record has no field for this. It is encoded in the record's `op` string, and only this module knows how.
 """
 
+import re
 from enum import Enum
 from functools import lru_cache
 
@@ -22,6 +23,10 @@ class CallKind(Enum):
     SWEEP_CASE = "sweep"
     UNSEEN_WORK = "unseen"
     STEP_CHECK = "step"
+    COMPILED_GRAPH = "compiled"
+    GRAPH_REPLAY = "graph"
+    TRITON_LAUNCH = "triton"
+    EXTENSION = "extension"
 
     @staticmethod
     @lru_cache(maxsize=4096)
@@ -40,9 +45,10 @@ class CallKind(Enum):
 
     def op(self, name: str) -> str:
         """Return the `op` for a name in one of our own namespaces, as in `watch.f.default`."""
-        return f"{self.value}.{name}.default"
+        identifier = re.sub(r"\W", "_", name)
+        return f"{self.value}.{identifier}.default"
 
 
 _OWN_NAMESPACES = {
-    kind.value: kind for kind in (CallKind.FUNCTION, CallKind.SWEEP_CASE, CallKind.UNSEEN_WORK, CallKind.STEP_CHECK)
+    kind.value: kind for kind in CallKind if kind not in (CallKind.OPERATOR, CallKind.UPSTREAM, CallKind.COLLECTIVE)
 }

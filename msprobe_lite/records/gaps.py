@@ -45,10 +45,10 @@ class UnseenWork(Enum):
 
 
 _UNSEEN_WORK_ACTIONS = {
-    UnseenWork.THREAD: "call attach on the thread that computes",
+    UnseenWork.THREAD: "run it again with this release, which checks every thread",
     UnseenWork.PROCESS: "call attach in that process, or start it through msprobe-lite run",
-    UnseenWork.COMPILED_CODE: "run without the compiler, with TORCHDYNAMO_DISABLE=1",
-    UnseenWork.GRAPH_REPLAY: "run without graph capture (eager mode)",
+    UnseenWork.COMPILED_CODE: "attach before the code is compiled, or run with TORCHDYNAMO_DISABLE=1",
+    UnseenWork.GRAPH_REPLAY: "attach before the graph is captured, or run in eager mode",
 }
 _REPORT_THE_BUG = "report this bug to the authors of msprobe_lite"
 _RUN_AGAIN = "run again while the server is up and has room"
@@ -66,6 +66,10 @@ _SKIP_ACTIONS = {
 _OTHER_SKIP_ACTIONS = {
     CallKind.COLLECTIVE: "attach on every rank, if one did not send it",
     CallKind.FUNCTION: "remove that cause",
+    CallKind.COMPILED_GRAPH: "remove that cause, or check it in a run with TORCHDYNAMO_DISABLE=1",
+    CallKind.GRAPH_REPLAY: "remove that cause, or check it in a run in eager mode",
+    CallKind.TRITON_LAUNCH: 'give it a reference with @msprobe.bench("triton::NAME"), or msprobe.watch its caller',
+    CallKind.EXTENSION: "add that line, with the same computation in plain torch as the reference",
     CallKind.SWEEP_CASE: "remove that cause, or leave the case out",
 }
 

@@ -20,6 +20,8 @@ class Origin(msgspec.Struct, frozen=True):
     source: str = ""
     # Distinguishes two kinds of process in one run, each with its own ranks.
     role: str = ""
+    # The `op` of the wrapper or the graph replay that made the call, if any.
+    within: str = ""
 
     @property
     def role_rank(self) -> RoleRank:

@@ -40,6 +40,8 @@ class RuleName:
     RANDOM: Final = "random"
     COLLECTIVE: Final = "collective"
     UNCHANGED: Final = "unchanged"
+    SHADOW: Final = "shadow"
+    ADDRESSES: Final = "addresses"
 
 
 class StandardResult(msgspec.Struct, frozen=True):

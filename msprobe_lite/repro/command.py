@@ -8,11 +8,13 @@ from typing import NamedTuple
 from msprobe_lite.config.command_options import ReproOptions
 from msprobe_lite.errors import MsprobeError, require_writable
 from msprobe_lite.operators.user_references import load_bench_modules
+from msprobe_lite.records.call import Call
 from msprobe_lite.records.codec.call import decode_call
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.report.store.rows import CallRow
-from msprobe_lite.repro.build import Reproducer, build_reproducer
+from msprobe_lite.repro.build import build_reproducer
 from msprobe_lite.repro.evidence import find_evidence
+from msprobe_lite.repro.programs import has_program, write_program
 from msprobe_lite.repro.script import describe_tensors, is_replaceable, write_reproducer
 from msprobe_lite.repro.trials import CannotShrink, shrink_reproducer
 from msprobe_lite.util.text import escape_controls
@@ -51,26 +53,33 @@ def reproduce(
         raise MsprobeError(f"{out} or {out.with_suffix('.pt')} exists and is not a reproducer; give another --out")
     require_writable(out.parent, "--out a file in")
     load_bench_modules(policy.bench_modules)
-    reproducer, shrink_failed = build_reproducer(decode_call(bytearray(evidence.read_bytes())), policy), False
+    call = decode_call(bytearray(evidence.read_bytes()))
+    if has_program(call):
+        if options.shrink:
+            log.warning("it is written as it was recorded: only the call of an operator can be shrunk")
+        header = _header_lines(row, call, row.result.message)
+        write_program(out, call, header)
+        return WrittenReproducer(header, [], options.shrink)
+    reproducer, shrink_failed = build_reproducer(call, policy), False
     if options.shrink:
         try:
             reproducer = shrink_reproducer(reproducer, policy, options, progress)
         except CannotShrink as reason:
             log.warning("it is written as it was recorded, not shrunk: %s", escape_controls(str(reason)))
             shrink_failed = True
-    header = _header_lines(row, reproducer)
+    header = [*_header_lines(row, reproducer.call, reproducer.checked.result.message), *reproducer.notes]
     write_reproducer(out, reproducer.call, reproducer.data, header, options.library)
     return WrittenReproducer(header, describe_tensors(reproducer.call), shrink_failed)
 
 
-def _header_lines(row: CallRow, reproducer: Reproducer) -> list[str]:
-    origin, device = row.result.origin, reproducer.call.device
+def _header_lines(row: CallRow, call: Call, message: str) -> list[str]:
+    origin, device = row.result.origin, call.device
     location = (origin.module, origin.source, origin.role, f"rank {origin.rank}", f"step {origin.step}", origin.phase)
     lines = [
-        f"{row.name}: {reproducer.checked.result.message}",
+        f"{row.name}: {message}",
         f"From {', '.join(filter(None, location))}.",
         f"On {', '.join(filter(None, (device.type, device.chip, device.versions)))}.",
     ]
     if device.modes:
         lines.append(f"Device modes: {'; '.join(device.modes.values())}.")
-    return [*lines, *reproducer.notes]
+    return lines

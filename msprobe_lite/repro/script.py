@@ -54,10 +54,16 @@ def write_reproducer(
         header: The lines of the comment that the script opens with.
         library: The `MODULE:NAME` of a context in which the call is made.
     """
-    header = [*header, "", f"python {path.name} [DEVICE] [--runs N]", _EXIT_STATUS]
-    source = "\n\n".join([_preamble(call, header), _call_function(call, library), _runtime_source(call, data)])
+    comment = opening_comment(header, f"python {path.name} [DEVICE] [--runs N]")
+    source = "\n\n".join([_preamble(call, comment), _call_function(call, library), _runtime_source(call, data)])
     torch.save(data, path.with_suffix(".pt"))
     path.write_text(source, "utf-8", "backslashreplace")
+
+
+def opening_comment(header: list[str], usage: str) -> str:
+    """Return the comment that a reproducer opens with."""
+    lines = (line for text in (*header, "", usage, _EXIT_STATUS) for line in _wrap_comment(text))
+    return "".join(f"# {line}".rstrip() + "\n" for line in lines)
 
 
 def is_replaceable(path: Path) -> bool:
@@ -76,9 +82,8 @@ def describe_tensors(call: Call) -> list[str]:
     return lines
 
 
-def _preamble(call: Call, header: list[str]) -> str:
+def _preamble(call: Call, comment: str) -> str:
     """Return the opening comment, the imports, and the settings that must be made before the call."""
-    comment = "".join(f"# {line}".rstrip() + "\n" for text in header for line in _wrap_comment(text))
     environment = "".join(f'os.environ.setdefault("{name}", "1")\n' for name in _npu_variables(call))
     blocks = [comment + _IMPORTS.format(os="import os\n" if environment else ""), environment + "import torch\n"]
     if (default := DTYPES.get(call.device.default_dtype, torch.float32)) != torch.float32:

@@ -10,14 +10,13 @@ from torch import nn
 from msprobe_lite.capture.controller import CaptureController
 from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.capture.ranks import current_rank
-from msprobe_lite.capture.sources.function import FunctionSource
 from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.records.tally import Tally
 from msprobe_lite.session.child_processes import monitor_children
-from msprobe_lite.session.function_checker import LocalFunctionChecker
 from msprobe_lite.session.messages import print_final_summary
 from msprobe_lite.session.sink import SessionSink
+from msprobe_lite.session.sources import default_sources
 from msprobe_lite.util import interrupts
 
 
@@ -41,9 +40,8 @@ class Attachment:
         self.sink = SessionSink(options, self.close)
         selection = (options.steps, options.ranks, options.include, options.exclude)
         capture_options = CaptureOptions(options.sample == "all", *selection, options.overhead, options.step_bytes)
-        functions = FunctionSource(LocalFunctionChecker(options.policy))
         self.controller = CaptureController(
-            models, capture_options, self.sink, self._on_step, self.sink.send_values, sources=[functions]
+            models, capture_options, self.sink, self._on_step, self.sink.send_values, default_sources(options.policy)
         )
         if not launched:
             self.sink.connect()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from msprobe_lite.capture.sources.reference_thread import run_on_reference_thread
+from msprobe_lite.capture.shadow.reference_thread import run_on_reference_thread
 from msprobe_lite.capture.torch_compat.state import no_modes
 from msprobe_lite.operators.libraries import operator_with_cpu_kernel
 from msprobe_lite.operators.registry import lookup

@@ -163,15 +163,13 @@ class _RayWorker:
                 os.environ[env_var_name("run")] = f"ray-{cluster}-{self._context.get_job_id()}"
             if self._attachment is None or self._attachment.is_closing:
                 self._attach_module.attach_launched()
-        if attachment := self._attachment:
-            attachment.controller.follow_threads()
-            if self._tasks[threading.current_thread()]:
-                attachment.controller.enter_thread()
+        if (attachment := self._attachment) and self._tasks[threading.current_thread()]:
+            attachment.controller.enter_thread()
 
     def _flush_if_idle(self, attachment: "Attachment") -> None:
         # An actor may train on a thread of its own while no task runs.
-        own_threads = attachment.controller.followed_threads() - {threading.main_thread(), *self._tasks}
-        if self._tasks.total() or attachment.is_closing or not own_threads.isdisjoint(threading.enumerate()):
+        own_threads = attachment.controller.training_threads() - {threading.main_thread(), *self._tasks}
+        if self._tasks.total() or attachment.is_closing or own_threads:
             return
         attachment.controller.finish()
         if destination := attachment.sink.destination:

@@ -76,9 +76,14 @@ def _find_torch_without_hook(pid: int, log: ProcessLog, ended: threading.Event, 
             with contextlib.suppress(psutil.Error, OSError), open(f"/proc/{process.pid}/maps", "rb") as maps:
                 times_seen[process.pid] += b"libtorch" in maps.read()
                 # It must be seen twice, because a child has its parent's libraries until it calls exec.
-                if times_seen[process.pid] == 2:
+                # Triton's interpreter, in a process of ours, may load torch too.
+                if times_seen[process.pid] == 2 and not any(map(_is_our_module, process.cmdline())):
                     command = " ".join(process.cmdline())[:200]
                     found[process.pid] = f"process {process.pid} ({command}) loaded torch, but ignored our PYTHONPATH"
+
+
+def _is_our_module(argument: str) -> bool:
+    return argument.startswith("msprobe_lite.capture.")
 
 
 def _in_foreground() -> bool:

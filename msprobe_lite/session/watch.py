@@ -12,8 +12,8 @@ from typing import Any, TypeVar, overload
 from torch import nn
 
 from msprobe_lite.capture.kernel import Args, Kwargs
-from msprobe_lite.capture.pipeline import PendingCall
-from msprobe_lite.capture.sources.function import FunctionSource
+from msprobe_lite.capture.sampled_call import OnResult
+from msprobe_lite.capture.sources.function import begin_watched, with_watch
 from msprobe_lite.capture.sources.function_reference import WatchedFunction, state_of
 from msprobe_lite.capture.torch_compat.compiler import is_compiling
 from msprobe_lite.errors import MsprobeError
@@ -52,16 +52,7 @@ def watch(fn_or_module: Any = None, reference: Any = None, *, name: str | None =
         _require_same_state(fn_or_module, reference)
         _ModuleHooks(function).register(fn_or_module)
         return fn_or_module
-
-    @functools.wraps(fn_or_module, updated=())
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        pending = None if is_compiling() else _begin(function, None, args, kwargs)
-        result = fn_or_module(*args, **kwargs)
-        if pending is not None:
-            pending.finish(result)
-        return result
-
-    return watched
+    return with_watch(fn_or_module, function)
 
 
 def _own_name(fn_or_module: Any) -> str:
@@ -82,18 +73,13 @@ def _require_same_state(module: nn.Module, reference: Any) -> None:
             )
 
 
-def _begin(function: WatchedFunction, module: nn.Module | None, args: Args, kwargs: Kwargs) -> PendingCall | None:
-    source = FunctionSource.current
-    return source.begin(function, module, args, kwargs) if source else None
-
-
 class _ModuleHooks:
     """Surrounds a module's forward pass, inside the user's own hooks."""
 
     def __init__(self, function: WatchedFunction) -> None:
         self._function = function
         # By thread.
-        self._pending: dict[int, PendingCall] = {}
+        self._pending: dict[int, OnResult] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_ModuleHooks":
         """Copy the reference, and leave out any call in progress."""
@@ -115,12 +101,12 @@ class _ModuleHooks:
                 # A hook that was added later may change the inputs. From the next call on, ours runs after it.
                 ours = next(key for key, hook in hooks.items() if hook == self._before)
                 hooks[ours] = hooks.pop(ours)
-            elif pending := _begin(self._function, module, args, kwargs):
-                self._pending[threading.get_ident()] = pending
+            elif finish := begin_watched(self._function, module, args, kwargs):
+                self._pending[threading.get_ident()] = finish
 
     def _after(self, _module: nn.Module, _args: Any, _kwargs: Any, result: Any) -> None:
-        if not is_compiling() and (pending := self._pending.pop(threading.get_ident(), None)):
-            pending.finish(result)
+        if not is_compiling() and (finish := self._pending.pop(threading.get_ident(), None)):
+            finish(result)
 
 
 def _omit_from_pickles(table: dict[int, Any], keys: set[int]) -> None:

@@ -1,6 +1,5 @@
 """Runs one case on the candidate, has it checked, and times it if it is correct."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -150,7 +149,7 @@ class SweepRunner:
 
     def _case_call(self, case: Case, phase: Phase) -> Call:
         """Return a call that stands for the case as a whole. It has no tensors."""
-        op = CallKind.SWEEP_CASE.op(re.sub(r"\W", "_", case.name))
+        op = CallKind.SWEEP_CASE.op(case.name)
         return Call(op, self._origin(case, phase), devices.describe(self.candidate.device), signature=self.case_count)
 
 

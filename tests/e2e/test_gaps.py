@@ -3,7 +3,6 @@
 import json
 import math
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -29,7 +28,7 @@ pytestmark = pytest.mark.all_torch_versions
 
 LIBRARY = torch.library.Library("gaps", "DEF")
 LIBRARY.define("mystery(Tensor x) -> Tensor")
-LIBRARY.impl("mystery", lambda x: x * 2, "CPU")
+LIBRARY.impl("mystery", lambda x: torch.from_numpy(x.numpy() * 2), "CPU")
 
 
 def small_model():
@@ -58,16 +57,18 @@ def on_a_thread(function, *args):
     thread.join()
 
 
-def in_a_pool(function, *args):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(function, *args).result()
+class Graph:
+    def replay(self):
+        return "replayed"
 
 
-def compiled(model):
-    try:
-        torch.compile(torch.sin, backend=lambda graph, inputs: graph)(torch.ones(2))
-    finally:
-        torch._dynamo.reset()
+@pytest.fixture(autouse=True)
+def graphs_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+
+
+def replay_unknown_graph(model):
+    assert Graph().replay() == "replayed"
 
 
 def nan_in_step_7(model):
@@ -75,9 +76,7 @@ def nan_in_step_7(model):
 
 
 GAPS = {
-    "training on a thread": ("Unseen.thread", lambda model: on_a_thread(train, model)),
-    "a function in a pool": ("Unseen.thread", lambda model: in_a_pool(nn.functional.silu, torch.ones(2))),
-    "compiled code": ("Unseen.compiled_code", compiled),
+    "a graph from before attach": ("Unseen.graph_replay", replay_unknown_graph),
     "NaN in an unchecked step": ("Step.gradients", nan_in_step_7),
 }
 
@@ -108,11 +107,13 @@ def test_exclude_accepts_a_gap_and_the_report_lists_it(server, case, capsys):
 
 def test_a_known_issue_accepts_a_gap_in_every_report(tmp_path):
     config = tmp_path / "server.toml"
-    config.write_text('[[known_issue]]\noperator = ["mystery", "Unseen.thread", "Step.gradients"]\nreason = "known"\n')
+    config.write_text(
+        '[[known_issue]]\noperator = ["mystery", "Unseen.graph_replay", "Step.gradients"]\nreason = "known"\n'
+    )
 
     def work(model):
         torch.ops.gaps.mystery(torch.ones(2))
-        on_a_thread(torch.exp, torch.ones(2))
+        replay_unknown_graph(model)
         nan_in_step_7(model)
 
     with ServerProcess(tmp_path, "--config", config) as server:
@@ -120,7 +121,7 @@ def test_a_known_issue_accepts_a_gap_in_every_report(tmp_path):
     (store,) = server.out.glob("*.sqlite")
     for each in (summary, aggregate_run(store).summary):
         assert each.ok
-        assert {gap.name for gap in each.gaps} == {"Gaps.mystery", "Unseen.thread", "Step.gradients"}
+        assert {gap.name for gap in each.gaps} == {"Gaps.mystery", "Unseen.graph_replay", "Step.gradients"}
 
 
 def test_all_reports_agree_on_an_incomplete_run(server):
@@ -137,13 +138,6 @@ def test_all_reports_agree_on_an_incomplete_run(server):
     for report in (page, as_markdown(aggregate)):
         assert "incomplete: the check has 1 gap" in report
         assert gap.action in report
-
-
-def test_a_thread_that_was_started_before_attach_is_a_gap(server):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        summary = summary_of(server, lambda model: pool.submit(model, torch.ones(8)).result())
-    assert open_names(summary) == ["Unseen.thread"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -167,21 +161,14 @@ def test_code_compiled_before_attach_is_a_gap_only_if_it_runs(server):
     try:
         function(torch.ones(2))
         assert open_names(summary_of(server, lambda model: function(torch.ones(2)))) == ["Unseen.compiled_code"]
-        can_tell = hasattr(torch._dynamo.eval_frame, "_callback_from_stance")
-        assert summary_of(server, lambda model: None).ok == can_tell
+        assert summary_of(server, lambda model: None).ok
     finally:
         torch._dynamo.reset()
 
 
-def test_a_replay_in_an_unchecked_step_is_a_gap(server, monkeypatch):
-    class Graph:
-        def replay(self):
-            return "replayed"
-
-    original, results = Graph.replay, []
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    assert open_names(summary_of(server, lambda model: results.append(Graph().replay()))) == ["Unseen.graph_replay"]
-    assert (results, Graph.replay) == (["replayed"], original)
+def test_the_name_of_a_gap_that_no_longer_occurs_is_still_a_valid_pattern(server):
+    summary = summary_of(server, lambda model: on_a_thread(train, model), exclude="Unseen.thread")
+    assert summary.ok and not summary.tally.unmatched_excludes
 
 
 def test_child_processes_are_gaps_unless_they_attach_or_load_data(server):
@@ -254,11 +241,11 @@ def test_a_wrong_run_is_wrong_whatever_its_gaps(server):
     def work(model):
         x = torch.full((4,), 3.0, requires_grad=True)
         nn.functional.hardswish(x).mul(0.25).sum().backward()
-        on_a_thread(torch.exp, torch.ones(2))
+        replay_unknown_graph(model)
 
     with inject("F01"):
         summary = summary_of(server, work, sample="all")
-    assert (summary.outcome, summary.exit_status, open_names(summary)) == ("wrong", 1, ["Unseen.thread"])
+    assert (summary.outcome, summary.exit_status, open_names(summary)) == ("wrong", 1, ["Unseen.graph_replay"])
 
 
 class IntermittentSink(CapturedCalls):

@@ -9,8 +9,10 @@ from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.capture.torch_compat.state import no_modes
 from msprobe_lite.compare.checking import check
 from msprobe_lite.records.codec.call import decode_call, encode_call
+from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import Status
 from msprobe_lite.records.tree import leaves, map_leaves
+from msprobe_lite.session.sources import default_sources
 
 # With these options, only full steps are checked: no time is left for a window.
 NO_WINDOWS = MappingProxyType({"sample_all": False, "overhead": 1e-9})
@@ -36,6 +38,19 @@ class CapturedCalls(list):
         (call,) = self.named(name, phase)
         return call
 
+    def results(self, prefix=""):
+        """Return the verdicts on the calls whose operator starts like this."""
+        return [check(call) for call in self if call.op.startswith(prefix)]
+
+    def errors(self):
+        return [result for result in self.results() if result.status is Status.ERROR]
+
+    def is_clean(self):
+        """Assert that every call passes, and that nothing is missing."""
+        problems = (self.not_passing(), self.tally.capture_faults, self.tally.dropped, self.tally.unseen)
+        assert not any(problems), problems
+        return True
+
     def not_passing(self):
         results = (check(call) for call in self)
         return [(result.op, result.status.label, result.message) for result in results if result.status != Status.PASS]
@@ -44,6 +59,11 @@ class CapturedCalls(list):
 def capturing(*models, sample_all=True, sources=(), **options):
     """Capture the calls of a `with` block. The other keywords are those of `CaptureOptions`."""
     return capturing_into(CapturedCalls(), models, CaptureOptions(sample_all, **options), sources=sources)
+
+
+def capturing_everything(*models, sample_all=False, policy=None, **options):
+    """Work like `capturing`, with all the sources and the sampling that `attach` has by default."""
+    return capturing(*models, sample_all=sample_all, sources=default_sources(policy or Policy()), **options)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Tests the verdicts of the training host: on other libraries' operators, and on draws that are pooled over calls."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from helpers.calls import call_of, capturing, tampered
 from helpers.user_references import forget_references  # noqa: F401
 
 import msprobe_lite
+from msprobe_lite.capture.sources import wrappers
 from msprobe_lite.compare.checking import check
 from msprobe_lite.errors import SkipCause
 from msprobe_lite.operators.libraries import operator_with_cpu_kernel
@@ -50,8 +52,9 @@ define("falls_back(Tensor x) -> Tensor", torch.clone, ["CPU"])
 
 
 def on_device(op, *args):
-    """Return a call as if a GPU had made it."""
-    return replace(call_of(op, *args), device=DeviceInfo("cuda"))
+    """Return a call as if a GPU had made it, whose kernel is not entered."""
+    with mock.patch.object(wrappers, "key_to_enter", return_value=None):
+        return replace(call_of(op, *args), device=DeviceInfo("cuda"))
 
 
 def verdict_on(call):
@@ -93,7 +96,7 @@ def test_a_query_without_tensors_is_no_gap():
 
 def test_a_python_kernel_that_has_run_is_not_run_again():
     RUNS.clear()
-    assert verdict_on(call_of(pool, torch.randn(5, 3))).status is Status.SKIP
+    assert "the calls inside it have rows" in verdict_on(call_of(pool, torch.randn(5, 3))).message
     assert RUNS == ["pool"]
 
 

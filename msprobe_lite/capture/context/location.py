@@ -30,6 +30,12 @@ _PACKAGE_FOLDER = sys.modules[_PACKAGE].__path__[0] + os.sep
 # The models of the demo and of the injected faults are there, and they stand in for a user's program.
 _TESTING_FOLDER = f"{_PACKAGE_FOLDER}testing{os.sep}"
 _LIBRARY_FOLDERS = (torch.__path__[0] + os.sep, _PACKAGE_FOLDER)
+_NOT_USERS = (
+    f"{os.sep}torch_npu{os.sep}",
+    f"{os.sep}triton{os.sep}runtime{os.sep}",
+    "<eval_with_key",
+    "torchinductor_",
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 # The module, the file, the line, and the operator that made an autograd node there, if any.
@@ -37,10 +43,10 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 Location = tuple[str, str, int, str]
 
 
-def origin_at(location: Location, step: int, phase: Phase) -> Origin:
+def origin_at(location: Location, step: int, phase: Phase, within: str = "") -> Origin:
     """Return the origin to store for a call of this rank."""
     module, filename, line, _ = location
-    return Origin(current_rank(), step, phase, module, f"{filename}:{line}" if filename else "")
+    return Origin(current_rank(), step, phase, module, f"{filename}:{line}" if filename else "", within=within)
 
 
 class LocationTracker:
@@ -51,15 +57,20 @@ class LocationTracker:
 
     def __init__(self, modules: ModuleStack) -> None:
         self._modules = modules
-        self._forward = _SequenceNrIndex()
-        # By thread. Each one counts its own sequence numbers, and an accelerator recomputes on its backward thread.
+        # Each thread counts its own sequence numbers. An accelerator's backward thread uses the index that grew last.
+        self._own = _ThreadIndex()
+        self._latest = self._own.index
+        self._resumptions = 0
+        # By thread. An accelerator recomputes on its backward thread.
         self._recomputed: dict[int, _SequenceNrIndex] = {}
 
     def resume(self) -> None:
         """Mark the nodes that were made while calls were not seen as having no known location."""
-        if len(self._forward.ends) > _MAX_KEPT_BETWEEN_STEPS:  # the nodes before those are long gone
-            self._forward = _SequenceNrIndex()
-        self._forward.extend(next_sequence_nr(), None)
+        own, self._resumptions = self._own, self._resumptions + 1
+        if len(own.index.ends) > _MAX_KEPT_BETWEEN_STEPS:  # the nodes before those are long gone
+            own.index = _SequenceNrIndex()
+        own.index.extend(next_sequence_nr(), None)
+        own.index.resumptions = self._resumptions
 
     def phase(self, in_optimizer: bool) -> Phase:
         """Return the phase of a call that the calling thread makes now."""
@@ -77,7 +88,7 @@ class LocationTracker:
         Call this for every operator, since views make autograd nodes too.
         """
         if phase == "forward":
-            index = self._forward
+            index = self._own.index
             if self._recomputed:
                 self._recomputed.clear()
         elif phase == "recompute":
@@ -86,12 +97,13 @@ class LocationTracker:
         else:
             return None
         number = next_sequence_nr()
-        if index is self._forward and index.ends and number < index.ends[-1]:  # another thread trains now
-            index = self._forward = _SequenceNrIndex()
-        if not index.ends:
-            index.extend(number - 1, None)
-        if number <= index.ends[-1]:
+        if not index.ends or (index.resumptions != self._resumptions and number > index.ends[-1]):
+            index.extend(number - 1 if torch.is_grad_enabled() else number, None)
+            index.resumptions = self._resumptions
+        if number <= index.ends[-1] or not number:
             return None
+        if phase == "forward":
+            index.has_nodes, self._latest = True, index
         index.extend(number, location := self._here(caller, op))
         return location
 
@@ -126,7 +138,8 @@ class LocationTracker:
         recomputed = self._recomputed.get(threading.get_ident()) if self._recomputed else None
         if recomputed and recomputed.graph_task >= graph_task_id():
             recomputed = None
-        found = (recomputed and recomputed.find(number, made_after_call)) or self._forward.find(number, made_after_call)
+        forward = self._own.index if self._own.index.has_nodes else self._latest
+        found = (recomputed and recomputed.find(number, made_after_call)) or forward.find(number, made_after_call)
         return found or _at_user_line(caller, "")
 
 
@@ -137,6 +150,8 @@ class _SequenceNrIndex:
         self.ends: list[int] = []
         # For a recomputation, the backward pass that made it. Only a pass nested in that one runs its nodes.
         self.graph_task = NO_GRAPH_TASK
+        # Whether any node has a location, and how often the tracker had resumed when the index last knew of it.
+        self.has_nodes, self.resumptions = False, 0
         self._locations: list[Location | None] = []
 
     def extend(self, end: int, location: Location | None) -> None:
@@ -151,21 +166,31 @@ class _SequenceNrIndex:
         return self._locations[position] if 0 <= position < len(self._locations) else None
 
 
+class _ThreadIndex(threading.local):
+    def __init__(self) -> None:
+        self.index = _SequenceNrIndex()
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    """Return the first frame of the user's program, from `frame` outwards."""
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
 def _at_user_line(frame: FrameType | None, module: str, op: str = "") -> Location:
     """Return a location with the first line of the user's program, from `frame` outwards."""
-    while frame is not None:
-        if _is_user_file(filename := frame.f_code.co_filename):
-            return module, filename, frame.f_lineno, op
-        frame = frame.f_back
-    return module, "", 0, op
+    frame = user_frame(frame)
+    return (module, frame.f_code.co_filename, frame.f_lineno, op) if frame else (module, "", 0, op)
 
 
 @cache
-def _is_user_file(filename: str) -> bool:
+def is_user_file(filename: str) -> bool:
+    """Return False for the files of torch and other libraries that run calls, and for code that a compiler wrote."""
     if filename.startswith(_LIBRARY_FOLDERS):
         return filename.startswith(_TESTING_FOLDER)
     is_standard = filename.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in filename
-    return not is_standard and f"{os.sep}torch_npu{os.sep}" not in filename
+    return not is_standard and not any(part in filename for part in _NOT_USERS)
 
 
 def _called_by_checkpoint() -> bool:

@@ -130,6 +130,10 @@ class ModuleStack:
                 del entries[depth:]
                 return
 
+    def path_of(self, module: nn.Module) -> str:
+        """Return a module's path, or an empty string if it has none."""
+        return name.path if (name := self._names.get(id(module))) else ""
+
     def path_in_model(self, module: nn.Module) -> str | None:
         """Return a module's path, or None if it has none.
 

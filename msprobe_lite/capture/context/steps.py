@@ -73,6 +73,12 @@ class StepTracker:
         self._models_run.add(id(model))
         return is_repeat
 
+    def on_replay(self, graph_id: int) -> None:
+        """End the step if this graph has been replayed in it before."""
+        if graph_id in self._models_run and not self._is_manual:
+            self._advance()
+        self._models_run.add(graph_id)
+
     def on_optimizer_start(self, optimizer: Optimizer, frame: FrameType, has_closure: bool) -> None:
         """Note that an optimizer's step starts in `frame`. If it directly follows another's, reopen their step."""
         self._forget_failed_optimizer()

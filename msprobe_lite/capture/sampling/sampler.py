@@ -58,6 +58,8 @@ class SignatureStats:
     # The NaN monitor has found a NaN or an infinity in one of its calls.
     had_nonfinite: bool = False
     was_rerun: bool = False
+    # It is a wrapper, and the calls inside its last captured call were all seen.
+    was_checked_inside: bool = False
     # This means nothing once the signature has been captured.
     missed: MissReason | None = None
     # Its calls in this step, and the most in any earlier step.
@@ -109,6 +111,11 @@ class Sampler:
         """Whether the step has used up the time or the bytes for signatures that have been captured before."""
         is_over_time = self.seconds + self.calls * _UNSAMPLED_CALL_SECONDS >= min(self._repeat_budget, _PAUSE_SECONDS)
         return not self._options.sample_all and (is_over_time or not self._has_room_for_repeat(2 * FRAME_BYTES))
+
+    @property
+    def has_time_left(self) -> bool:
+        """Whether all the checks of the step have taken less time than it may spend on known signatures."""
+        return self.seconds < self._repeat_budget
 
     @property
     def is_over_call_limit(self) -> bool:

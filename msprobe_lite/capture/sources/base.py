@@ -27,6 +27,8 @@ class Source:
         self.is_installed = False
         # Whether the current step is checked.
         self.is_active = False
+        # Whether it locates calls now, although it may be inactive.
+        self.needs_modules = False
 
     def install(self, pipeline: CapturePipeline) -> None:
         """Put the source's hooks in place. It stays inactive until `set_active`."""
@@ -42,6 +44,9 @@ class Source:
 
     def flush(self) -> None:
         """Send what is still held, and report blind spots. This is called after each step, and after the last call."""
+
+    def finish(self) -> None:
+        """Complete the checks that are in progress. This is called before the last `flush`, and may wait."""
 
     def uninstall(self) -> None:
         """Remove the source's hooks, and never be active again. Any thread or signal handler may call this."""

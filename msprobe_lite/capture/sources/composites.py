@@ -1,8 +1,10 @@
 """Decomposes a composite operator, such as `linear` or `lstm`, into the kernels that it calls.
 
-Autograd does that before a dispatch mode sees the call. Under `inference_mode`, the composite arrives whole.
+Autograd does that before a dispatch mode sees the call. Under `inference_mode` and inside another operator's kernel,
+the composite arrives whole.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -30,19 +32,29 @@ def should_decompose(op: Overload, args: Args, kwargs: Kwargs) -> bool:
     if not spec.is_aten or not spec.computes or spec.has(OpFlag.KEEP_WHOLE):
         return False
     tensors = tensors_in([args, kwargs])
-    if any(type(tensor) not in _PLAIN_TYPES or _has_own_kernels(tensor) for tensor in tensors):
+    if not are_plain(tensors):
         return False
     backend = _BACKEND_KEYS.get(devices.device_of(tensors, kwargs.get("device")).type)
     return backend is not None and not has_kernel(op, backend)
 
 
-def run_decomposed(mode: TorchDispatchMode, op: Overload, args: Args, kwargs: Kwargs) -> Any:
-    """Run the composite kernel from inside the handler of `mode`, which then sees the calls that it makes."""
+def run_inside(mode: TorchDispatchMode, op: Overload, args: Args, kwargs: Kwargs, key: Any = _COMPOSITE_KEY) -> Any:
+    """Run the kernel of a dispatch key from inside the handler of `mode`, which then sees the calls that it makes."""
+    return run_under(mode, partial(redispatch, op, args, kwargs, partial(op._op_dk, key)))
+
+
+def run_under(mode: TorchDispatchMode, run: Callable[[], Any]) -> Any:
+    """Return `run()` from inside the handler of `mode`, with the mode back on the stack meanwhile."""
     _push_mode(mode)
     try:
-        return redispatch(op, args, kwargs, partial(op._op_dk, _COMPOSITE_KEY))
+        return run()
     finally:
         _pop_mode()  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def are_plain(tensors: list[torch.Tensor]) -> bool:
+    """Return whether the tensors are all dense and of torch's own types, so that their device selects the kernel."""
+    return all(type(tensor) in _PLAIN_TYPES and not _has_own_kernels(tensor) for tensor in tensors)
 
 
 def _has_own_kernels(tensor: torch.Tensor) -> bool:

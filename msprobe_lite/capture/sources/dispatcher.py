@@ -1,8 +1,9 @@
 """Sees every operator call that passes through torch's dispatcher, with a dispatch mode."""
 
 import threading
-import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -12,25 +13,24 @@ from torch._ops import OpOverload
 from msprobe_lite.capture.context.graph import nodes_made_in
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs, kernel_of
 from msprobe_lite.capture.pipeline import CapturePipeline
-from msprobe_lite.capture.ranks import is_worker_process
-from msprobe_lite.capture.sources import composites
+from msprobe_lite.capture.sampling.signature import bucket_key
+from msprobe_lite.capture.sources import composites, wrappers
 from msprobe_lite.capture.sources.base import Source
-from msprobe_lite.capture.sources.blind_spots import BlindSpotDetector
-from msprobe_lite.capture.sources.capture_mode import CaptureMode, is_wrapper_subclass, pop_for_node
 from msprobe_lite.capture.sources.collectives import CollectiveSource
+from msprobe_lite.capture.sources.threads import ThreadModes
+from msprobe_lite.capture.sources.work_detector import is_arithmetic
+from msprobe_lite.capture.torch_compat.capture_mode import is_wrapper_subclass, pop_for_node
 from msprobe_lite.capture.torch_compat.redispatching import redispatch
-from msprobe_lite.capture.torch_compat.state import in_backward, next_sequence_nr
+from msprobe_lite.capture.torch_compat.state import next_sequence_nr
 from msprobe_lite.records.gaps import UnseenWork
 from msprobe_lite.records.tree import tensors_in
 
 
 class DispatcherSource(Source):
-    """Keeps a dispatch mode on torch's stack during checked steps, and shows its calls to the pipeline.
+    """Keeps a dispatch mode on each thread's stack during checked steps, and shows its calls to the pipeline.
 
-    The mode can be pushed and popped only at safe points. So it may be on the stack while the source is inactive, and
+    A mode can be pushed and popped only at safe points. So it may be on the stack while the source is inactive, and
     then only runs the calls; or it may be missing for a while although the source is active.
-
-    Its blind spots are other threads, compiled code and graph replays.
 
     Args:
         collectives: Captures the collectives among the calls, and is told of each call that may read their outputs.
@@ -39,75 +39,73 @@ class DispatcherSource(Source):
     def __init__(self, collectives: CollectiveSource) -> None:
         super().__init__()
         self._collectives = collectives
-        self._blind_spots = BlindSpotDetector()
         # By `id`, because an overload's own hash is slow. The kernel keeps its overload alive.
         self._kernels: dict[int, Kernel] = {}
-        self._first_mode = CaptureMode(self._dispatch)
-        self._follows_threads = False
-        # Each thread has its own mode stack. This is empty until `follow_threads`.
-        self._thread_modes: weakref.WeakKeyDictionary[threading.Thread, CaptureMode] = weakref.WeakKeyDictionary()
+        self._threads = ThreadModes(self._dispatch, self._dispatch_free)
         # The autograd nodes that would compute other bits under a mode, each as `_node_key` gives it.
         self._nodes_to_avoid: set[tuple[int, str]] = set()
 
     @property
     def is_mode_on_stack(self) -> bool:
-        """Whether the dispatch mode is on the stack, active or not."""
-        return self._mode.on_stack
+        """Whether the dispatch mode of some thread that has trained is on its stack, active or not."""
+        others = self._threads.others().values()
+        return self._threads.current.on_stack or any(mode.on_stack and not mode.is_free for mode in others)
 
     @property
     def sees_calls(self) -> bool:
-        """Whether operator calls reach the pipeline now."""
-        return self.is_active and self._mode.on_stack
+        """Whether the calling thread's operator calls reach the pipeline now."""
+        return self.is_active and self._threads.current.on_stack
 
     @property
-    def is_own_thread(self) -> bool:
-        """Whether the calling thread is one whose calls are checked."""
-        return threading.get_ident() == self._mode.thread
+    def has_thread_trained(self) -> bool:
+        """Whether the calling thread has attached, or has run a model or an optimizer."""
+        return self._threads.current.has_trained
 
     def install(self, pipeline: CapturePipeline) -> None:
-        """Start looking for blind spots. The mode is pushed only when the source becomes active."""
+        """Give new threads a mode. That of the calling thread is pushed only when the source becomes active."""
         super().install(pipeline)
-        self._blind_spots.start(pipeline)
+        self._threads.start()
 
     def set_active(self, active: bool) -> None:
-        """Push or pop the mode, if that is safe here."""
+        """Push or pop the calling thread's mode, if that is safe here."""
         super().set_active(active)
         if self.is_active:
-            self._mode.try_push()
+            self.enter_thread()
         else:
-            self._mode.try_pop()
+            self.leave_thread()
 
     def flush(self) -> None:
-        """Report compiled code that has run, and forget the autograd nodes of the step."""
+        """Forget the autograd nodes of the step."""
         self._nodes_to_avoid.clear()
-        self._blind_spots.report_compiled_code()
 
     def uninstall(self) -> None:
-        """Stop looking for blind spots. The mode is popped at the first safe `set_active`."""
+        """Leave new threads alone. Each mode is popped at the first safe `set_active` on its thread."""
         super().uninstall()
-        self._blind_spots.stop()
+        self._threads.stop()
 
     def enter_block(self) -> None:
         """Push the mode at the start of a session, even inside `inference_mode`."""
         if self.is_active:
-            self._mode.try_push(even_in_inference=True)
+            self._threads.current.try_push(even_in_inference=True)
 
     def around_inference_mode(self, switch: Callable[[], Any]) -> Any:
         """Return `switch()`, which starts or ends an `inference_mode` block, and keep the mode working."""
-        return self._mode.lift_around(switch)
+        return self._threads.current.lift_around(switch)
 
     def close_window(self) -> bool:
         """Pop the mode in the middle of a forward pass, if that is safe. Return whether it is off the stack."""
-        self._mode.try_pop()
-        return not self._mode.on_stack
+        mode = self._threads.current
+        mode.try_pop()
+        return not mode.on_stack
 
     def watch_nodes(self, nodes: Iterable[Any], on_start: Callable[[], None]) -> list[Any]:
         """Have `on_start` called and the mode pushed whenever one of these autograd nodes runs. Return the handles."""
+        mode = self._threads.current
 
         def enter(_gradients: Any) -> None:
             if self.is_active:
                 on_start()
-                self._first_mode.push_for_node()
+                mode.push_for_node()
 
         if self._nodes_to_avoid:
             nodes = (node for node in nodes if _node_key(node) not in self._nodes_to_avoid)
@@ -120,84 +118,102 @@ class DispatcherSource(Source):
                 if _node_key(node) in keys:
                     node.register_prehook(pop_for_node)
 
-    def use_main_thread(self) -> None:
-        """Check the calls of the main thread, in place of the thread that made this source."""
-        self._first_mode.thread = threading.main_thread().ident
+    def bind_thread(self) -> None:
+        """Check the calling thread by steps and windows from now on."""
+        self._threads.bind()
 
-    def follow_threads(self) -> None:
-        """Check the calls of every thread, from its next boundary on."""
-        self._blind_spots.ignore_threads()
-        if not self._follows_threads:
-            first = (thread for thread in threading.enumerate() if thread.ident == self._first_mode.thread)
-            self._thread_modes[threading.main_thread()] = CaptureMode(self._dispatch)
-            self._thread_modes.update(dict.fromkeys(first, self._first_mode))
-            self._follows_threads = True
-
-    def followed_threads(self) -> set[threading.Thread]:
-        """Return the threads that have got a mode since `follow_threads`."""
-        return set(self._thread_modes)
+    def other_threads(self, *, only_trained: bool) -> set[threading.Thread]:
+        """Return the other living threads that have run a model or an optimizer, or else that have computed at all."""
+        others = self._threads.others().items()
+        return {thread for thread, mode in others if mode.has_trained or (mode.has_computed and not only_trained)}
 
     def enter_thread(self) -> None:
         """Push the calling thread's mode, if the step is checked."""
         if self.is_active:
-            self._mode.try_push()
+            self._threads.current.try_push()
 
     def leave_thread(self) -> None:
-        """Pop the calling thread's mode."""
-        self._mode.try_pop()
+        """Pop the calling thread's mode, unless the thread is free."""
+        mode = self._threads.current
+        if not (mode.is_free and self.is_installed):
+            mode.try_pop()
 
-    def report_if_other_thread(self, work: str, tensors: Callable[[], Iterable[torch.Tensor]]) -> None:
-        """Report training work as a blind spot if the calling thread is not checked.
-
-        Torch's hooks run on every thread, so they also reveal one that was started before `attach`.
-
-        Args:
-            work: What ran, for the message.
-            tensors: Returns tensors of that work. The first tells its device.
-        """
-        if threading.get_ident() != self._first_mode.thread and not (in_backward() or is_worker_process()):
-            tensor = next(iter(tensors()), None)
-            if tensor is not None and not tensor.is_meta:
-                self._blind_spots.report_thread(work, tensor.device, is_training=True)
-
-    @property
-    def _mode(self) -> CaptureMode:
-        """The mode of the calling thread. A backward pass on any thread belongs to the first mode."""
-        if not self._follows_threads or in_backward():
-            return self._first_mode
-        thread = threading.current_thread()
-        return self._thread_modes.get(thread) or self._thread_modes.setdefault(thread, CaptureMode(self._dispatch))
-
-    def _dispatch(self, op: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
+    def _dispatch(self, op: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs, is_chosen: bool = False) -> Any:
         """Run one call that has reached the mode. This runs for every call, so it is written for speed."""
-        if not isinstance(op, OpOverload):  # a higher-order operator
-            if self.is_active:
-                self.pipeline.report_blind_spot(UnseenWork.COMPILED_CODE, f"the inside of {op} is not checked")
-            return op(*args, **kwargs)
+        if not isinstance(op, OpOverload):
+            return self._run_higher_order(op, args, kwargs)
         if types and any(map(is_wrapper_subclass, types)):
             return NotImplemented
-        if not self.is_active:
+        pipeline, collectives = self.pipeline, self._collectives
+        if not (self.is_active or is_chosen) or (pipeline.must_leave_alone and pipeline.must_leave_alone()):
             return redispatch(op, args, kwargs)
-        if is_inference_mode_enabled() and composites.should_decompose(op, args, kwargs):
-            return composites.run_decomposed(self._mode, op, args, kwargs)
-        collectives = self._collectives
+        is_inside = pipeline.enclosing.op
+        if (is_inside or is_inference_mode_enabled()) and composites.should_decompose(op, args, kwargs):
+            return composites.run_inside(self._threads.current, op, args, kwargs)
         try:
-            kernel = self._kernels.get(id(op)) or self._kernels.setdefault(id(op), kernel_of(op))
+            kernel = self._kernels.get(id(op)) or self._kernel_of(op)
             if collectives.pending:
                 collectives.before_call(kernel, args, kwargs)
+            key = kernel.may_be_entered and wrappers.key_to_enter(kernel, args, kwargs)
         except Exception as error:
-            self.pipeline.drop_call(str(op), error)
+            pipeline.drop_call(str(op), error)
             kernel = None
         if kernel is None:  # outside the handler, or the operator's own exception would be chained to ours
             return redispatch(op, args, kwargs)
-        pending = self.pipeline.begin(kernel, args, kwargs, collectives.capture if kernel.collective else None)
+        if key:
+            run = partial(composites.run_inside, self._threads.current, op, args, kwargs, key)
+            return wrappers.run_wrapper(pipeline, kernel, args, kwargs, run, is_chosen)
+        capture = collectives.capture if kernel.collective else None
+        pending = pipeline.begin(kernel, args, kwargs, capture, is_chosen=is_chosen)
         result = op._op(*args, **kwargs) if pending.can_call_directly else redispatch(op, args, kwargs)
         pending.finish(result)
+        if is_inside or pipeline.is_full_step:
+            try:
+                pipeline.unseen_writes.observe(kernel, args, kwargs, result, bool(is_inside))
+            except Exception as error:
+                pipeline.internal_error(kernel.name, error)
         if kernel.backward_changes_under_mode and _makes_a_node(args):
             self._nodes_to_avoid.update(_possible_node_keys(op))
         if kernel.is_wait:
             collectives.after_wait(kernel, args)
         return result
+
+    def _dispatch_free(self, op: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
+        """Run a call of a thread that no window reaches. One that only prepares data is left alone."""
+        if not isinstance(op, OpOverload) or (types and any(map(is_wrapper_subclass, types))):
+            return self._dispatch(op, types, args, kwargs)
+        mode, computes = self._threads.current, is_arithmetic(op)
+        if computes and not self.is_installed:
+            mode.remove_soon()
+        mode.has_computed |= computes
+        is_full_step = self.is_active and self.pipeline.is_full_step
+        if self.pipeline.enclosing.op:
+            return self._dispatch(op, types, args, kwargs, is_chosen=not is_full_step)
+        if is_full_step:
+            if mode.has_computed:
+                return self._dispatch(op, types, args, kwargs)
+            self.pipeline.unseen_writes.mark_written([args, kwargs])  # a buffer that the thread fills
+        if not (computes and self.is_installed) or self._kernel_of(op).communicates:
+            return redispatch(op, args, kwargs)
+        variant, began = bucket_key("", "", (*args, *kwargs.values())), perf_counter()
+        if not self.pipeline.take_turn(op, variant):
+            return redispatch(op, args, kwargs)
+        result = self._dispatch(op, types, args, kwargs, is_chosen=True)
+        self.pipeline.charge_turn(op, variant, perf_counter() - began)
+        return result
+
+    def _kernel_of(self, op: OpOverload) -> Kernel:
+        return self._kernels.get(id(op)) or self._kernels.setdefault(id(op), kernel_of(op))
+
+    def _run_higher_order(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        # A compiler wraps an operator that writes its arguments in one that copies them first.
+        implementation = getattr(op, "py_kernels", {}).get(torch._C.DispatchKey.CompositeExplicitAutograd)
+        if self.is_active and implementation and args and isinstance(args[0], OpOverload):
+            return composites.run_under(self._threads.current, partial(implementation, *args, **kwargs))
+        if self.is_active:
+            self.pipeline.report_blind_spot(UnseenWork.COMPILED_CODE, f"the inside of {op} is not checked")
+            self.pipeline.unseen_writes.reset()
+        return op(*args, **kwargs)
 
 
 def _node_key(node: Any) -> tuple[int, str]:

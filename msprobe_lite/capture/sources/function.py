@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any, ClassVar, Protocol
 
 import msgspec
@@ -18,19 +18,19 @@ from torch.utils._pytree import tree_flatten
 
 from msprobe_lite.capture.context.modules import is_capture_disabled
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
-from msprobe_lite.capture.pipeline import CapturePipeline, PendingCall
+from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.sampled_call import OnResult, SampledCall
+from msprobe_lite.capture.shadow.reference_thread import run_on_reference_thread
 from msprobe_lite.capture.snapshot.call import CallSnapshot, attach_copies
 from msprobe_lite.capture.snapshot.host_copy import snapshot_of, stored_bytes
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.function_gradients import GradientRecorder, InputGradients, OutputGradients
 from msprobe_lite.capture.sources.function_reference import ReferenceCall, WatchedFunction
-from msprobe_lite.capture.sources.reference_thread import run_on_reference_thread
-from msprobe_lite.capture.torch_compat.state import in_func_transform
+from msprobe_lite.capture.torch_compat.compiler import is_compiling
+from msprobe_lite.capture.torch_compat.state import in_func_transform, next_sequence_nr
 from msprobe_lite.capture.torch_compat.versions import autocast_dtype
 from msprobe_lite.errors import NotCapturable
 from msprobe_lite.records.call import Call, TensorSnapshot
-from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.result import OutputResult, Result, RuleName, Status
 
 # The reference runs several times in fp64 on this host, while training waits.
@@ -74,10 +74,10 @@ class FunctionSource(Source):
         if FunctionSource.current is self:
             FunctionSource.current = None
 
-    def begin(
-        self, function: WatchedFunction, module: nn.Module | None, args: Args, kwargs: Kwargs
-    ) -> PendingCall | None:
+    def begin(self, function: WatchedFunction, module: nn.Module | None, args: Args, kwargs: Kwargs) -> OnResult | None:
         """Show the pipeline a call that is about to run. Return None if calls are not being checked here and now.
+
+        Otherwise, the returned function takes the call's result.
 
         Args:
             function: The name and the reference.
@@ -95,12 +95,22 @@ class FunctionSource(Source):
             return None
         # Whether gradients are recorded is part of the signature, so that the backward pass is checked too.
         settings = (*reference.plain_values, torch.is_grad_enabled())
-        return self.pipeline.begin(kernel, settings, reference.tensors, partial(self._capture, reference))
+        pending = self.pipeline.begin(kernel, settings, reference.tensors, partial(self._capture, reference))
+        writes = self.pipeline.unseen_writes
+        mark, first_node = writes.mark(), next_sequence_nr()
+
+        def finish(result: Any) -> None:
+            # Whatever has computed inside it is checked by its reference.
+            writes.take_since(mark)
+            writes.cover_nodes(range(first_node, next_sequence_nr()))
+            writes.mark_written([args, kwargs, tree_flatten(result)[0]])
+            pending.finish(result)
+
+        return finish
 
     def _kernel_of(self, function: WatchedFunction) -> Kernel:
-        if function.name not in self._kernels:
-            self._kernels[function.name] = Kernel(CallKind.FUNCTION.op(function.name), is_wrapper=True)
-        return self._kernels[function.name]
+        op = function.kind.op(function.name)
+        return self._kernels.get(op) or self._kernels.setdefault(op, Kernel(op, is_wrapper=True))
 
     def _capture(self, reference: ReferenceCall, sampled: SampledCall, _settings: Args, tensors: Kwargs) -> OnResult:
         sampled.charge()
@@ -111,6 +121,26 @@ class FunctionSource(Source):
         reference.tensors = {}
         call = _WatchedCall(sampled, reference, self._checker, tensors)
         return partial(call.finish, CallSnapshot(sampled.header, tensors))
+
+
+def begin_watched(function: WatchedFunction, module: nn.Module | None, args: Args, kwargs: Kwargs) -> OnResult | None:
+    """Pass a call to `FunctionSource.begin`, if a session is attached."""
+    source = FunctionSource.current
+    return source.begin(function, module, args, kwargs) if source else None
+
+
+def with_watch(original: Callable[..., Any], function: WatchedFunction) -> Callable[..., Any]:
+    """Return a wrapper that has the calls of `original` checked while a session is attached."""
+
+    @wraps(original, updated=())
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        finish = None if is_compiling() else begin_watched(function, None, args, kwargs)
+        result = original(*args, **kwargs)
+        if finish is not None:
+            finish(result)
+        return result
+
+    return watched
 
 
 class _WatchedCall:

@@ -11,16 +11,15 @@ from torch import Tensor
 from msprobe_lite.capture.snapshot.host_copy import snapshot_of
 from msprobe_lite.capture.torch_compat.state import next_sequence_nr, no_modes
 from msprobe_lite.errors import NotCapturable
-from msprobe_lite.records.call import TensorSnapshot
 from msprobe_lite.util import interrupts
 
 Node = Any
 # Where a gradient is sent: a node of the graph, and which of its inputs.
 Edge = tuple[Node, int]
-# The gradient that came in, by the position of the output.
-OutputGradients = dict[int, TensorSnapshot]
-# The gradients that went out, by the name of the input. There is one for each use of that input.
-InputGradients = dict[str, list[TensorSnapshot]]
+# The copy of the gradient that came in, by the position of the output.
+OutputGradients = dict[int, Any]
+# The copies of those that went out, by the name of the input. There is one for each use of that input.
+InputGradients = dict[str, list[Any]]
 # An edge that leaves the call: its position among its node's edges, the input's name, and the node that it leads to.
 _Exit = tuple[int, str, Node]
 
@@ -63,9 +62,11 @@ class GradientRecorder:
         self._on_done, self._on_error = on_done, on_error
         entries = {(each.grad_fn, each.output_nr): position for position, each in enumerate(outputs) if _has_node(each)}
         exits: defaultdict[Node, list[_Exit]] = defaultdict(list)
+        nodes = set()
         for node, position, edge in self._inner_edges(list(entries)):
+            nodes.add(node)
             if edge in entries:
-                raise NotCapturable("one of its outputs is computed from another, so their gradients mix")
+                self._on_inner_use(node, position, entries[edge])
             if name := self._input_at(edge):
                 exits[node].append((position, name, edge[0]))
                 self._remaining[name] += 1
@@ -78,7 +79,18 @@ class GradientRecorder:
                 self._hooks.append(node.register_prehook(hook))
         for node, own_exits in exits.items():
             self._hooks.append(node.register_hook(partial(self._run_guarded, self._on_input_gradients, own_exits)))
+        self._hook_nodes(nodes)
         self._edges.clear()  # or the graph would be kept alive by its own hooks
+
+    def _on_inner_use(self, node: Node, edge_position: int, output_position: int) -> None:
+        """Handle an edge by which one of the call's own nodes sends a gradient to one of its outputs."""
+        raise NotCapturable("one of its outputs is computed from another, so their gradients mix")
+
+    def _hook_nodes(self, nodes: set[Node]) -> None:
+        """Add further hooks to the call's nodes."""
+
+    def _copy(self, grad: Tensor) -> Any:
+        return snapshot_of(grad.to_dense() if grad.is_sparse else grad)
 
     def _inner_edges(self, entries: list[Edge]) -> Iterator[tuple[Node, int, Edge]]:
         """Yield each edge that starts at one of the call's nodes, with that node and the edge's position in it."""
@@ -117,13 +129,13 @@ class GradientRecorder:
     def _on_output_gradient(self, position: int, output_nr: int, grads: tuple[Tensor | None, ...]) -> None:
         self._queue_finish()
         if (grad := grads[output_nr]) is not None:
-            self._of_outputs[position] = _dense_snapshot(grad)
+            self._of_outputs[position] = self._copy(grad)
 
     def _on_input_gradients(self, exits: list[_Exit], grads: tuple[Tensor | None, ...], _grad_outputs: Any) -> None:
         self._queue_finish()
         for position, name, target in exits:
             if (grad := grads[position]) is not None:
-                self._of_inputs[name].append(_dense_snapshot(grad))
+                self._of_inputs[name].append(self._copy(grad))
             # A None for a gradient that the pass needs counts as zero.
             if grad is not None or _will_execute(target):
                 self._remaining[name] -= 1
@@ -145,10 +157,6 @@ class GradientRecorder:
     def _remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-
-
-def _dense_snapshot(grad: Tensor) -> TensorSnapshot:
-    return snapshot_of(grad.to_dense() if grad.is_sparse else grad)
 
 
 def _has_node(value: Any) -> bool:

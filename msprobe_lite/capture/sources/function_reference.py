@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from msprobe_lite.capture.kernel import Args, Kwargs
 from msprobe_lite.errors import NotCapturable
+from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.codec.call import is_plain_value
 
 _CONTAINERS = (dict, OrderedDict, list, set)
@@ -28,6 +29,8 @@ class WatchedFunction:
 
     name: str
     reference: Callable[..., Any]
+    # What its rows are named after: `watch`, or the kind of kernel for which `bench` has registered the reference.
+    kind: CallKind = CallKind.FUNCTION
 
 
 def state_of(module: nn.Module) -> dict[str, Tensor]:
@@ -76,7 +79,7 @@ class ReferenceCall:
             return tree_flatten(self._call(tensors, args, kwargs))[0]
 
     def _call(self, tensors: dict[str, Tensor], args: Args, kwargs: Kwargs) -> Any:
-        cloner = _ModuleCloner({name: tensors[label] for name, label in self._state_names.items()})
+        cloner = ModuleCloner({name: tensors[label] for name, label in self._state_names.items()})
         try:
             if isinstance(self._reference, nn.Module):
                 clone = cloner.clone(self._reference)
@@ -84,7 +87,7 @@ class ReferenceCall:
                     clone.train(self._module.training)
                 return clone(*args, **kwargs)
             own = [] if self._module is None else [cloner.clone(self._module)]
-            argument_cloner = _ModuleCloner({})
+            argument_cloner = ModuleCloner({})
             others = (argument_cloner.clone(each) if isinstance(each, nn.Module) else each for each in args)
             return self._reference(*own, *others, **kwargs)
         finally:
@@ -110,7 +113,7 @@ class ReferenceCall:
         return name
 
 
-class _ModuleCloner:
+class ModuleCloner:
     """Clones modules so that they share nothing which a forward pass may change: attributes, weights or hooks.
 
     Args:
@@ -123,6 +126,7 @@ class _ModuleCloner:
         self.dropped_hooks = False
 
     def clone(self, module: nn.Module, prefix: str = "") -> Any:
+        """Return a clone of the module, whose state has names that start with `prefix`."""
         if id(module) in self._clones:
             return self._clones[id(module)]
         clone: Any = object.__new__(type(module))

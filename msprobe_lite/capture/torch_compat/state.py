@@ -45,6 +45,11 @@ def are_modes_enabled() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.Python)
 
 
+def owns_memory(storage: Any) -> bool:
+    """Return False for a storage that was made from a pointer, as by `from_numpy`. Torch 2.1 cannot tell."""
+    return not hasattr(storage, "resizable") or bool(storage.resizable())
+
+
 def no_modes() -> contextlib.AbstractContextManager[Any]:
     """Return a context in which no dispatch mode or torch function mode sees the calls that we make."""
     return _without_modes() if torch._C._len_torch_dispatch_stack() else torch._C.DisableTorchFunction()

@@ -3,7 +3,6 @@
 Each one patches a function of torch's, and passes its arguments, results and exceptions through.
 """
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -47,21 +46,6 @@ def on_loss_scaler(listener: Callable[[Any, bool], None]) -> Patch:
     # The scalers of torch, FSDP and torch_npu inherit this method, and call it from `unscale_`, `step` and `update`.
     method = "_check_scale_growth_tracker"
     return _after(_GRAD_SCALER, method, lambda args, _: listener(args[0], args[1:] == ("update",)))
-
-
-def on_compiled_call(listener: Callable[[], None]) -> Patch | None:
-    """Call `listener` when a compiled function starts. Return None if Dynamo is not loaded, or is too old for that."""
-    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
-    if not hasattr(eval_frame, "_callback_from_stance"):
-        return None
-
-    # Not `never_compiled`, whose wrapper for an older torch would call the patched function again.
-    def around(choose_callback: Callable[[Any], Any], callback: Any) -> Any:
-        if (chosen := choose_callback(callback)) is not None:  # None where Dynamo is being switched off
-            listener()
-        return chosen
-
-    return Patch(eval_frame, "_callback_from_stance", around)
 
 
 def _after(owner: object, name: str, listener: Callable[[tuple[Any, ...], Any], None]) -> Patch:

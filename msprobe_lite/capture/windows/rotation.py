@@ -9,6 +9,8 @@ from msprobe_lite.capture.windows.window import Position, Window
 
 # The rest of `overhead` pays for what every step has: the hooks, and the check of its gradients.
 _SHARE_FOR_WINDOWS = 0.65
+# While checks outside the windows have overdrawn the budget by more than this, an unusual shape waits.
+MAX_DEBT_SECONDS = 2.0
 # One window may use this share of what is left of the start-up allowance.
 _ALLOWANCE_SHARE = 1 / 32
 # The allowance is charged at least this much for a call, which limits the calls that the server has to check.
@@ -176,6 +178,11 @@ class Rotation:
         """The seconds of the allowance that one window or one step may use now."""
         return self.allowance * _ALLOWANCE_SHARE
 
+    @property
+    def repayment_rate(self) -> float:
+        """The seconds of debt that one second of training pays off."""
+        return self._rate / 2
+
     def plan(
         self,
         key: Hashable,
@@ -285,7 +292,7 @@ class Rotation:
         """Share the time earned since the last call. Half of it pays off any debt, so that the windows never stop."""
         now = self._clock()
         earned = self._rate * (now - self._paid_until)
-        repaid = min(self.debt, earned / 2)
+        repaid = min(self.debt, self.repayment_rate * (now - self._paid_until))
         self._paid_until, self.debt = now, self.debt - repaid
         # The limit keeps a pause in the program from becoming a slow step, and stops paying sections that have ended.
         limits = {section: max(max_balance, 2 * section.min_balance) for section in self._sections.values()}

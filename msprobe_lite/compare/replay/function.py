@@ -54,8 +54,8 @@ class FunctionReplay(Replay):
     ) -> None:
         super().__init__(call, CPU, reference=Reference(reference))
         self._function, self._autocast = reference, autocast
-        # Only `watch` records whether autocast was on.
-        self.may_autocast = autocast is not None or CallKind.of(call.op) is not CallKind.FUNCTION
+        # The record of an operator does not say whether autocast was on.
+        self.may_autocast = autocast is not None or CallKind.of(call.op) in (CallKind.OPERATOR, CallKind.UPSTREAM)
         if exact:
             self.spec, self.upstream_standard = _PLAIN_COPY, DEFAULT_STANDARD
 

@@ -1,6 +1,6 @@
 """Defines the operators that are not checked: they compute nothing, or it is not safe to replay them."""
 
-from msprobe_lite.operators.define import define_each
+from msprobe_lite.operators.define import define, define_each
 from msprobe_lite.operators.spec import OpFlag, OpKind
 
 # Allocation.
@@ -8,6 +8,11 @@ define_each(
     "aten::empty",
     "aten::empty_strided",
     "aten::empty_permuted",
+    "npu::empty_with_format",
+    kind=OpKind.NO_COMPUTE,
+    flags=OpFlag.ALLOCATES,
+)
+define_each(
     "aten::_efficientzerotensor",
     "aten::resize",
     "aten::resize_as",
@@ -16,7 +21,6 @@ define_each(
     "aten::_pin_memory",
     "aten::pin_memory",
     "aten::record_stream",
-    "npu::empty_with_format",
     "npu::npu_change_data_ptr",
     kind=OpKind.NO_COMPUTE,
 )
@@ -25,7 +29,7 @@ define_each(
     "aten::new_empty",
     "aten::new_empty_strided",
     kind=OpKind.NO_COMPUTE,
-    flags=OpFlag.SHAPE_ONLY_INPUT,
+    flags=OpFlag.ALLOCATES | OpFlag.SHAPE_ONLY_INPUT,
 )
 
 # Queries.
@@ -82,6 +86,8 @@ define_each(
     "aten::_cudnn_init_dropout_state",
     kind=OpKind.NO_COMPUTE,
 )
+
+define("aten::lift_fresh", flags=OpFlag.ADOPTS_HOST_DATA)
 
 # Views whose schema does not say so.
 define_each("aten::_unsafe_view", "aten::unsafe_chunk", "aten::_reshape_alias", kind=OpKind.VIEW)

@@ -87,13 +87,15 @@ class _Details(msgspec.Struct):
     misuse: str = ""
     signature: int = 0
     role: str = ""
+    within: str = ""
 
 
 def to_columns(row: CallRow) -> tuple[object, ...]:
     """Return the columns of the `calls` table, without `id`."""
     result, origin = row.result, row.result.origin
     details = _Details(
-        result.outputs, result.accepted, result.rerun, result.skip_cause, result.misuse, result.signature, origin.role
+        *(result.outputs, result.accepted, result.rerun, result.skip_cause, result.misuse, result.signature),
+        *(origin.role, origin.within),
     )
     return (
         *(row.client, row.sequence, row.name, result.op),
@@ -108,7 +110,7 @@ def from_columns(columns: Sequence[Any]) -> CallRow:
     details = msgspec.msgpack.decode(encoded_details, type=_Details)
     result = Result(
         op,
-        Origin(rank, step, phase, module, source, details.role),
+        Origin(rank, step, phase, module, source, details.role, details.within),
         _STATUSES[status],
         message,
         outputs=details.outputs,

@@ -20,7 +20,7 @@ from msprobe_lite.records.result import Status
 pytestmark = pytest.mark.all_torch_versions
 
 
-@msprobe.bench("extension::scale", writes="out")
+@msprobe.bench("outside::scale", writes="out")
 def scale_reference(x, factor, out):
     out.copy_(x * factor)
 
@@ -30,7 +30,7 @@ class ExtensionSource(base.Source):
 
     def __init__(self, capture=None):
         super().__init__()
-        self.kernel = Kernel("extension.scale.default", ["x", "factor", "out"], ["out"], returns_nothing=True)
+        self.kernel = Kernel("outside.scale.default", ["x", "factor", "out"], ["out"], returns_nothing=True)
         self.capture, self.flushes = capture, 0
         self.x, self.out = torch.arange(8.0), torch.zeros(8)
         self._memory = self.x.numpy(), self.out.numpy()
@@ -94,7 +94,7 @@ def test_a_nan_in_its_unsampled_call_is_reported():
         source.launch()
         source.launch(error=math.nan)
     ((op, status, message),) = calls.not_passing()
-    assert (op, status, "nan first appears in `out`" in message) == ("extension.scale.default", "Warning", True)
+    assert (op, status, "nan first appears in `out`" in message) == ("outside.scale.default", "Warning", True)
 
 
 def test_its_own_capture_may_leave_a_call_out_or_refuse_it():
@@ -107,7 +107,7 @@ def test_its_own_capture_may_leave_a_call_out_or_refuse_it():
     with capturing(sources=[source]) as calls:
         source.launch(2.0)
         source.launch(-2.0)
-    assert calls.not_passing() == [("extension.scale.default", "SKIP", "its factor is negative")]
+    assert calls.not_passing() == [("outside.scale.default", "SKIP", "its factor is negative")]
     assert (calls.tally.not_sampled, calls.tally.capture_faults) == (1, 0)
 
 

@@ -190,7 +190,7 @@ def test_calls_are_checked_after_a_compiled_function_raises():
         with pytest.raises(KeyError):
             torch.compile(failing, backend=CountingBackend())(torch.ones(2))
         torch.ones(2).exp()
-    assert (len(calls.named("exp")), calls.tally.unseen) == (1, ("compiled code",))
+    assert len(calls.named("exp")) == 1
 
 
 def test_calls_are_checked_when_compilation_is_switched_off():

@@ -38,7 +38,7 @@ def test_a_kernel_without_a_derivative_keeps_its_gradient_and_its_autocast():
     expected = outcome()
     with capturing() as calls:
         assert outcome() == expected == (torch.bfloat16, [[4, 4], [4, 4]])
-    assert check(calls.one("square")).message.startswith("there is no reference for this operator")
+    assert check(calls.one("mm", "forward")).origin.within == "redispatching.square.default"
 
 
 UNDER_AUTOCAST = {

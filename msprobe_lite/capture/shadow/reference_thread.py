@@ -7,9 +7,11 @@ from typing import TypeVar
 import torch
 
 from msprobe_lite.capture.context.modules import disable_capture_on_thread
-from msprobe_lite.capture.sources.blind_spots import OWN_THREAD_PREFIX
 
 T = TypeVar("T")
+
+# Threads whose name starts with this are ours, and are not checked.
+OWN_THREAD_PREFIX = "msprobe"
 
 
 def run_on_reference_thread(check: Callable[[], T]) -> T:

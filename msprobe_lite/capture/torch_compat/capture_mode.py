@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _push_mode
 
-from msprobe_lite.capture.torch_compat.compiler import never_compiled
+from msprobe_lite.capture.torch_compat.compiler import is_compiling, never_compiled
 from msprobe_lite.capture.torch_compat.old_dynamo import GUARDS_FAIL_UNDER_MODES, suspend_under_dynamo
 from msprobe_lite.capture.torch_compat.state import are_modes_enabled, in_backward, in_func_transform, in_mode_handler
 from msprobe_lite.capture.torch_compat.versions import MODES_WORK_IN_INFERENCE
@@ -27,6 +28,11 @@ def is_wrapper_subclass(tensor_type: type) -> bool:
     """
     # Torch 2.1's AsyncCollectiveTensor has only the second attribute.
     return hasattr(tensor_type, "__tensor_flatten__") or hasattr(tensor_type, "trigger_wait")
+
+
+def is_neutral(mode: TorchDispatchMode) -> bool:
+    """Return whether a mode simulates the device, or only looks on. It then does not matter what lies above it."""
+    return getattr(mode, "is_device", False) or getattr(mode, "is_observer", False)
 
 
 def _pop_user_mode(*key: Any) -> Any:
@@ -57,17 +63,19 @@ class CaptureMode(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+    is_observer = False
 
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         if GUARDS_FAIL_UNDER_MODES:
             suspend_under_dynamo(CaptureMode)
-        self._handler = handler
+        self.handler = handler
         # The only thread on whose stack it may be pushed.
         self.thread: int | None = threading.get_ident()
         self._modes_below = _get_current_dispatch_mode_stack()
         self._pushed_in_inference = False
         self.on_stack = False
+        self._module_hook: Any = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -88,7 +96,7 @@ class CaptureMode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: tuple[type, ...], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return self._handler(func, types, args, kwargs or {})
+        return self.handler(func, types, args, kwargs or {})
 
     def try_push(self, *, even_in_inference: bool = MODES_WORK_IN_INFERENCE) -> None:
         """Push the mode, or do nothing where that is unsafe. The caller tries again at the next boundary.
@@ -119,6 +127,30 @@ class CaptureMode(TorchDispatchMode):
         if self._can_pop():
             self._pop()
 
+    def push_above_all(self) -> None:
+        """Push the mode whatever is on the stack, also in a backward pass. The caller pops it with `pop_if_topmost`."""
+        if MODES_WORK_IN_INFERENCE or not torch.is_inference_mode_enabled():
+            self._modes_below = _get_current_dispatch_mode_stack()
+            self._push()
+
+    def pop_if_topmost(self) -> None:
+        """Undo `push_above_all`, unless another mode lies above this one."""
+        if self._is_topmost():
+            self._pop()
+
+    def remove_soon(self) -> None:
+        """Pop the mode when its thread next starts a module. A mode cannot leave the stack from inside its handler."""
+        if self._module_hook is None:
+            self._module_hook = register_module_forward_pre_hook(self._before_module)
+
+    @never_compiled
+    def remove(self) -> None:
+        """Pop the mode if that is safe here, and then remove the hook of `remove_soon`."""
+        self.try_pop()
+        if self._module_hook is not None and not self.on_stack:
+            self._module_hook.remove()
+            self._module_hook = None
+
     def lift_around(self, switch: Callable[[], Any]) -> Any:
         """Return `switch()`, which starts or ends an `inference_mode` block, with the mode off the stack meanwhile.
 
@@ -137,12 +169,16 @@ class CaptureMode(TorchDispatchMode):
 
     def push_for_node(self) -> None:
         """Push the mode from a hook of an autograd node. The engine restores the stack when the node has run."""
-        if self._may_lie_above(_get_current_dispatch_mode_stack()) and not in_mode_handler():
+        if (self.is_observer or self._may_lie_above(_get_current_dispatch_mode_stack())) and not in_mode_handler():
             _push_mode(self)
 
+    def _before_module(self, _module: Any, _args: Any) -> None:
+        if not is_compiling():
+            self.remove()
+
     def _may_lie_above(self, stack: list[TorchDispatchMode]) -> bool:
-        """Return False if a mode has begun since the last push. Unless it simulates the device, ours goes below."""
-        return all(mode in self._modes_below or getattr(mode, "is_device", False) for mode in stack)
+        """Return False if a mode has begun since the last push. Ours goes below such a mode, unless that is neutral."""
+        return all(mode in self._modes_below or is_neutral(mode) for mode in stack)
 
     def _can_pop(self) -> bool:
         is_safe = self._pushed_in_inference or not torch.is_inference_mode_enabled()

@@ -123,7 +123,7 @@ def test_outside_full_steps_and_windows_the_mode_is_off_the_stack():
 
 
 @pytest.mark.slow
-def test_compile_still_compiles_and_the_summary_says_what_went_unseen():
+def test_compile_still_compiles_under_the_mode():
     graphs = []
 
     def backend(graph, inputs):
@@ -140,7 +140,7 @@ def test_compile_still_compiles_and_the_summary_says_what_went_unseen():
         torch._dynamo.utils.counters.clear()
     assert len(graphs) == 1
     assert torch.equal(got, model(x))
-    assert calls.tally.unseen == ("compiled code",)
+    assert calls.named("tanh")
 
 
 @pytest.mark.slow
@@ -219,10 +219,11 @@ def test_a_fault_that_is_injected_after_attach_is_found_in_later_steps_too():
     assert [result[:2] for result in calls.not_passing()] == [("aten.hardswish_backward.default", "error")] * 2
 
 
-def test_a_thread_loses_our_mode_once_it_has_been_noticed():
-    depths, original = [], threading.Thread._bootstrap_inner
+def test_a_thread_that_outlives_the_session_loses_our_mode_at_its_next_module():
+    depths, original, has_stopped = [], threading.Thread._bootstrap_inner, threading.Event()
 
     def work():
+        has_stopped.wait()
         for _ in range(2):
             torch.ones(2).exp()
             nn.Identity()(None)
@@ -231,6 +232,7 @@ def test_a_thread_loses_our_mode_once_it_has_been_noticed():
     with capturing():
         thread = threading.Thread(target=work)
         thread.start()
-        thread.join()
+    has_stopped.set()
+    thread.join()
     assert (depths, threading.Thread._bootstrap_inner) == ([0, 0], original)
     assert not nn.modules.module._global_forward_pre_hooks

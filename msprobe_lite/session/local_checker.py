@@ -1,4 +1,4 @@
-"""Checks the calls of watched functions in the training process."""
+"""Checks watched functions, compiled graphs, graph replays and Triton launches in the training process."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,11 +10,12 @@ from msprobe_lite.capture.sources.function import Recompute
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.records.result import Result
+from msprobe_lite.records.shadow import Outputs, ShadowRuns
 
 
 @dataclass(frozen=True)
-class LocalFunctionChecker:
-    """Runs the comparison for `FunctionSource`. It imports that only when needed, since most programs watch nothing."""
+class LocalChecker:
+    """Runs the comparison for the sources that need one. Most programs have none, so it is imported late."""
 
     policy: Policy
 
@@ -23,6 +24,12 @@ class LocalFunctionChecker:
         from msprobe_lite.compare.checking import check_function
 
         return check_function(call, recompute, autocast, self.policy, labels)
+
+    def compare(self, call: Call, got: Outputs, runs: ShadowRuns) -> Result:
+        """Return the verdict on the outputs of some work, given other runs of it."""
+        from msprobe_lite.compare.shadow import compare_with_shadows
+
+        return compare_with_shadows(call, got, runs, self.policy)
 
     def run_in_fp64(self, call: Call, recompute: Recompute) -> Mapping[str, Any]:
         """Run `recompute` on fp64 copies of the call's tensors, and return its results by label."""

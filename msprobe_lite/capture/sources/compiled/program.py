@@ -1,0 +1,115 @@
+"""Keeps the graph that Dynamo has traced, as it was before a backend changed it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate, map_arg
+
+from msprobe_lite.capture.context.location import is_user_file
+from msprobe_lite.capture.sources.function_reference import state_of
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_WORDS_OF_PATH = re.compile(r"\w+")
+# What Dynamo writes into the path of a module, apart from the names.
+_PATH_SYNTAX = {"L", "G", "_modules", "getattr", "_get_abs_string_index"}
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Stands for the value of an earlier node among a node's arguments."""
+
+    position: int
+
+
+@dataclass(eq=False)
+class Node:
+    """One node of the graph. `kind` is what `torch.fx` calls `op`."""
+
+    name: str
+    kind: str
+    target: Any
+    args: Any
+    kwargs: Any
+    # The variable of the compiled frame that holds its module, followed by the path from there.
+    module: tuple[str, ...]
+    filename: str
+    line: int
+    # The nodes whose values are not needed after this one.
+    last_uses: list[int] = field(default_factory=list)
+
+
+class Program:
+    """A graph that holds no example values, and that no backend can change.
+
+    Its inputs are the graph's placeholders, followed by the weights that an older torch keeps inside the graph.
+
+    Args:
+        module: The graph module that Dynamo is about to pass to the backend.
+    """
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        graph_nodes = list(module.graph.nodes)
+        refs = {node: Ref(position) for position, node in enumerate(graph_nodes)}
+        self.nodes = [_copy_node(node, refs) for node in graph_nodes]
+        for used, user in {ref.position: node for node in self.nodes for ref in refs_in(node)}.items():
+            user.last_uses.append(used)
+        targets = (node.target for node in self.nodes if node.kind in ("get_attr", "call_module"))
+        self.attributes = {target: _attribute(module, target) for target in targets}
+        self.state = state_of(module)
+        placeholders = [node for node in graph_nodes if self.nodes[refs[node].position].kind == "placeholder"]
+        self.input_names = [*map(_input_name, placeholders), *self.state]
+        examples = [node.meta.get("example_value") for node in placeholders]
+        # The positions of the inputs that are no tensors, such as the lengths of a graph with dynamic shapes.
+        self.lengths = [position for position, each in enumerate(examples) if not isinstance(each, Tensor)]
+        # Those of the inputs that the graph wrote while it was traced.
+        self.written = {n for n, each in enumerate(examples) if isinstance(each, Tensor) and _was_written(each)}
+
+
+def refs_in(node: Node) -> Iterator[Ref]:
+    """Yield the references among a node's arguments."""
+    found: list[Any] = []
+    map_aggregate((node.args, node.kwargs), found.append)
+    return (each for each in found if isinstance(each, Ref))
+
+
+def module_of(node: Node, variables: dict[str, Any]) -> nn.Module | None:
+    """Return the innermost module of a node that can be reached from the variables of the compiled frame."""
+    module = variables.get(node.module[0]) if node.module else None
+    if not isinstance(module, nn.Module):
+        return None
+    for name in node.module[1:]:
+        module = module._modules.get(name) or module
+    return module
+
+
+def _copy_node(node: torch.fx.Node, refs: dict[torch.fx.Node, Any]) -> Node:
+    args, kwargs = map_arg((node.args, node.kwargs), refs.__getitem__)
+    paths = [path for path, *_ in node.meta.get("nn_module_stack", {}).values()]
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    filename, line = next((frame for frame in reversed(frames) if is_user_file(frame[0])), ("", 0))
+    return Node(node.name, node.op, node.target, args, kwargs, _words(paths[-1]) if paths else (), filename, int(line))
+
+
+def _words(path: str) -> tuple[str, ...]:
+    return tuple(word for word in _WORDS_OF_PATH.findall(path) if word not in _PATH_SYNTAX)
+
+
+def _input_name(node: torch.fx.Node) -> str:
+    """Return a name like `layers.0.weight` for the placeholder `l_self_modules_layers_modules_0_parameters_weight_`."""
+    name = re.sub(r"_(modules|parameters|buffers)_", ".", str(node.target))
+    return re.sub(r"^[LlGg]_(self\.|fn\.)?|_$", "", name)
+
+
+def _was_written(example: Tensor) -> bool:
+    return example.is_inference() or example._version > 0
+
+
+def _attribute(module: nn.Module, path: str) -> Any:
+    value: Any = module
+    for name in path.split("."):
+        value = getattr(value, name)
+    return value

@@ -1,0 +1,203 @@
+"""Wraps each graph that a backend of `torch.compile` returns, and has some of its runs checked."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Hashable
+from functools import partial
+from types import FrameType, ModuleType
+from typing import Any, ClassVar
+
+import torch
+
+from msprobe_lite.capture import devices
+from msprobe_lite.capture.context.frames import frames, variables_of
+from msprobe_lite.capture.context.modules import is_capture_disabled
+from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
+from msprobe_lite.capture.pipeline import CapturePipeline
+from msprobe_lite.capture.sampled_call import OnResult, SampledCall
+from msprobe_lite.capture.sampling.signature import bucket_key
+from msprobe_lite.capture.shadow.isolation import ShadowChecker
+from msprobe_lite.capture.sources.base import Source
+from msprobe_lite.capture.sources.compiled.check import CompiledGraph, GraphCheck, name_of
+from msprobe_lite.capture.sources.compiled.program import Node, Program, module_of
+from msprobe_lite.capture.sources.compiled.sketches import run_inductor_graph
+from msprobe_lite.capture.sources.graphs.source import GraphSource
+from msprobe_lite.capture.torch_compat.imports import ImportHook
+from msprobe_lite.capture.torch_compat.patching import Patch
+from msprobe_lite.capture.torch_compat.state import in_backward, in_fake_mode, in_func_transform, is_jit_tracing
+from msprobe_lite.records.call_kind import CallKind
+from msprobe_lite.records.gaps import UnseenWork
+from msprobe_lite.records.tree import tensors_in
+
+# Dynamo keeps each graph in a global variable of the compiled function, with a name that starts like this.
+_GRAPH_VARIABLE = "__compiled_fn"
+_NOT_WRAPPED = "a graph that was compiled before attach ran, and its generated kernels are not checked"
+
+
+class CompiledSource(Source):
+    """Checks the graphs that are compiled while it is installed, or were under an earlier session.
+
+    The wrapper lies inside Dynamo's own, where nothing is traced. So it causes no graph break and no recompilation.
+
+    Args:
+        checker: Compares a graph's outputs with its eager runs.
+        graphs: Notes a compiled graph that runs while a device graph is being captured.
+    """
+
+    current: ClassVar["CompiledSource | None"] = None
+
+    def __init__(self, checker: ShadowChecker, graphs: GraphSource) -> None:
+        super().__init__()
+        self._checker, self._graphs = checker, graphs
+        self._hooks: list[ImportHook | Patch] = []
+
+    def install(self, pipeline: CapturePipeline) -> None:
+        """Patch Dynamo and inductor once they are imported, and notice the graphs that were compiled before."""
+        super().install(pipeline)
+        CompiledSource.current = self
+        self._hooks.append(ImportHook("torch._dynamo.output_graph", self._patch_dynamo, pipeline.internal_error))
+        self._hooks.append(ImportHook("torch._inductor.output_code", self._patch_inductor, pipeline.internal_error))
+        _mark_unwrapped_graphs()
+
+    def uninstall(self) -> None:
+        """Let the wrapped graphs run unchecked."""
+        super().uninstall()
+        if CompiledSource.current is self:
+            CompiledSource.current = None
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def run(self, graph: CompiledGraph, compiled: Callable[..., Any], args: Args) -> Any:
+        """Return the result of one run of a graph, and check it if it is its turn."""
+        pipeline, lengths = self.pipeline, graph.program.lengths
+        if self._graphs.is_capturing:
+            return self._graphs.note_opaque(partial(_run, graph, compiled), args, {}, partial(compiled, *args))
+        if is_capture_disabled() and not pipeline.enclosing.op:
+            return compiled(*args)
+        variant = (in_backward(), bucket_key("", "", [args[position] for position in lengths]) if lengths else 0)
+        is_turn = pipeline.take_turn(graph, variant) and not (in_func_transform() or in_fake_mode() or is_jit_tracing())
+        if not (is_turn or self.is_active):
+            return compiled(*args)
+        writes = pipeline.unseen_writes
+        mark = writes.mark()
+        result = self._run_checked(graph, compiled, variant, args) if is_turn else compiled(*args)
+        writes.take_since(mark)
+        writes.mark_written([args, result])
+        return result
+
+    def _run_checked(self, graph: CompiledGraph, compiled: Callable[..., Any], variant: Hashable, args: Args) -> Any:
+        pipeline, began, inputs = self.pipeline, time.perf_counter(), [*args, *graph.program.state.values()]
+        charge = partial(pipeline.charge_turn, graph, variant)
+        checks: list[GraphCheck] = []
+        try:
+            variables = _variables_of_compiled_frame()
+            name, module = name_of(graph, variables)
+            modules = {node.module: module_of(node, variables) for node in graph.program.nodes}
+            paths = {words: pipeline.path_of(each) for words, each in modules.items() if each is not None}
+            place = pipeline.place()
+            place = place._replace(
+                location=((module is not None and pipeline.path_of(module)) or place.location[0], *place.location[1:])
+            )
+        except Exception as error:
+            pipeline.drop_call("a compiled graph", error)
+            place = None
+        if place is None:
+            return compiled(*args)
+
+        def path_of(node: Node) -> str:
+            return paths.get(node.module, "")
+
+        def capture(sampled: SampledCall, _args: Args, _kwargs: Kwargs) -> OnResult:
+            sampled.charge()
+            checks.append(GraphCheck(graph, inputs, sampled, self._checker, path_of, charge))
+            return partial(checks[0].finish, inputs)
+
+        kernel = Kernel(CallKind.COMPILED_GRAPH.op(name), is_wrapper=True)
+        # The graph is part of the signature, so that a checked graph does not make up for another one.
+        tensors = {"inputs": _first_on_device(inputs)}
+        pending = pipeline.begin(kernel, (f"{id(graph)}",), tensors, capture, is_chosen=True, place=place)
+        charge(time.perf_counter() - began)
+        if not checks:
+            return compiled(*args)
+        with checks[0].observer.observing():
+            result = compiled(*args)
+        pending.finish(result)
+        return result
+
+    def _patch_dynamo(self, output_graph: ModuleType) -> None:
+        self._hooks.append(Patch(output_graph.OutputGraph, "call_user_compiler", self._compile))
+
+    def _patch_inductor(self, output_code: ModuleType) -> None:
+        self._hooks.append(Patch(output_code.CompiledFxGraph, "__call__", run_inductor_graph))
+
+    def _compile(self, call_backend: Callable[..., Any], output: Any, module: Any, *args: Any) -> Any:
+        """Return what the backend makes of a graph, wrapped. A graph that is exported or saved stays as it is."""
+        if is_saved := getattr(output, "package", None) is not None:
+            self.pipeline.report_blind_spot(
+                UnseenWork.COMPILED_CODE, "a graph is compiled to be saved, and is not checked"
+            )
+        if output.export or is_saved:
+            return call_backend(output, module, *args)
+        graph = None
+        try:
+            name = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", output.root_tx.f_code.co_name)
+            graph = CompiledGraph(Program(module), name.strip("<>"), _backend_name(output.compiler_fn))
+        except Exception as error:
+            self.pipeline.internal_error("a compiled graph", error)
+        compiled = call_backend(output, module, *args)
+        if graph is None:
+            return compiled
+
+        def run_checked_graph(*args: Any) -> Any:
+            return _run(graph, compiled, *args)
+
+        return run_checked_graph
+
+
+def _run(graph: CompiledGraph, compiled: Callable[..., Any], *args: Any) -> Any:
+    source = CompiledSource.current
+    return compiled(*args) if source is None else source.run(graph, compiled, args)
+
+
+def _first_on_device(inputs: list[Any]) -> list[torch.Tensor]:
+    tensors = tensors_in(inputs)
+    device = devices.device_of(tensors, None)
+    return [tensor for tensor in tensors if tensor.device == device][:1]
+
+
+def _variables_of_compiled_frame() -> dict[str, Any]:
+    def calls_a_graph(frame: FrameType) -> bool:
+        return any(name.startswith(_GRAPH_VARIABLE) for name in frame.f_code.co_names)
+
+    frame = next(filter(calls_a_graph, frames()), None)
+    return {} if frame is None else {**frame.f_globals, **variables_of(frame)}
+
+
+def _backend_name(backend: Any) -> str:
+    """Return the name by which a reproducer can ask for the backend, or an empty string."""
+    while not hasattr(backend, "compiler_name") and (inner := getattr(backend, "_torchdynamo_orig_backend", None)):
+        backend = inner
+    if (name := getattr(backend, "compiler_name", "")) in torch._dynamo.list_backends(()):
+        return str(name)
+    function = getattr(backend, "compiler_fn", backend)
+    module, name = getattr(function, "__module__", "__main__"), getattr(function, "__qualname__", "")
+    return f"{module}:{name}" if module != "__main__" and name.isidentifier() else ""
+
+
+def _mark_unwrapped_graphs() -> None:
+    """Have each graph that was compiled out of our sight report itself when it runs. Its program is lost by now."""
+    manager = getattr(getattr(sys.modules.get("torch._dynamo.utils"), "CleanupManager", None), "instance", None)
+    for hook in [hook for hooks in ([*manager.values.values()] if manager else ()) for hook in hooks]:
+        graph = hook.scope.get(hook.name) if hook.name.startswith(_GRAPH_VARIABLE) else None
+        if graph is not None and getattr(graph, "__module__", "") != __name__:  # Dynamo's wrapper copies the name
+            hook.scope[hook.name] = _reporting(graph)
+
+
+def _reporting(graph: Callable[..., Any]) -> Callable[..., Any]:
+    def run_unchecked_graph(*args: Any) -> Any:
+        if (source := CompiledSource.current) is not None:
+            source.pipeline.report_blind_spot(UnseenWork.COMPILED_CODE, _NOT_WRAPPED)
+        return graph(*args)
+
+    return torch._dynamo.disable(run_unchecked_graph)  # type: ignore[no-any-return,no-untyped-call,unused-ignore]

@@ -1,0 +1,1 @@
+"""Checks the replays of `CUDAGraph` and `NPUGraph` against the calls that were noted during their capture."""

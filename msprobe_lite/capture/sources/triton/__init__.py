@@ -1,0 +1,1 @@
+"""Checks Triton launches against their own source, which a separate process runs in Triton's interpreter."""
