@@ -49,15 +49,19 @@ def train(name, precision, options):
 
 def trial(name, precision, options, server):
     torch.set_num_threads(1)
-    began, pairs, compare = time.perf_counter(), [], LocalChecker.compare
+    began, pairs, not_widened, compare = time.perf_counter(), [], [], LocalChecker.compare
 
     def noting(checker, call, got, runs):
         def perturbed(seed, direction):
             pairs[-1] = seed + 1
             return runs.perturbed(seed, direction)
 
+        def wide():
+            not_widened.append((outputs := runs.wide()) is runs.native)
+            return outputs
+
         pairs.append(0)
-        return compare(checker, call, got, replace(runs, perturbed=perturbed))
+        return compare(checker, call, got, replace(runs, perturbed=perturbed, wide=wide))
 
     LocalChecker.compare = noting
     # The checked run compiles, and the plain one finds the same code in the cache.
@@ -71,7 +75,7 @@ def trial(name, precision, options, server):
     bits = "the same bits" if is_same else "OTHER BITS" if repeats else "does not repeat by itself"
     lines = [
         f"{name} {precision}: {summary.outcome}, {bits}; {graphs} graphs, {len(pairs)} checks, "
-        f"at most {max(pairs, default=0)} pairs; {time.perf_counter() - began:.0f} s",
+        f"{sum(not_widened)} without a wide run, at most {max(pairs, default=0)} pairs; {time.perf_counter() - began:.0f} s",
         *(f"{each.operator}: {each.message}" for each in summary.findings if each.status in ("error", "Warning")),
         *(gap.description for gap in summary.open_gaps),
     ]

@@ -150,6 +150,17 @@ def test_one_graph_may_read_what_another_has_freed_in_its_pool():
     assert same_bits([output], [x.tanh().exp()])
 
 
+def test_a_backward_graph_may_free_what_its_forward_graph_has_saved():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8)).to(DEVICE)
+    x, incoming = randn(4, 8), randn(4, 8)
+    with capturing_everything(model) as calls:
+        forward, output = captured(model, x)
+        backward, _gradients = captured(torch.autograd.grad, output, [*model.parameters()], incoming)
+        forward.replay()
+        backward.replay()
+    assert calls.is_clean() and [each.status for each in replays(calls)] == [Status.PASS] * 2
+
+
 def test_a_training_step_in_a_graph():
     def run():
         torch.manual_seed(0)

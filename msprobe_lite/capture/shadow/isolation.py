@@ -1,4 +1,4 @@
-"""Runs a shadow on a thread of its own, with the settings that the user's thread had, and restores the generators."""
+"""Runs a shadow on a thread of its own, with the settings that the user's thread had."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.shadow.generators import generator_states
 from msprobe_lite.capture.shadow.memory import NoMemory
 from msprobe_lite.capture.shadow.reference_thread import run_on_reference_thread
 from msprobe_lite.capture.torch_compat.versions import autocast_dtype, device_module
@@ -17,6 +18,15 @@ from msprobe_lite.records.shadow import Outputs, ShadowRuns
 T = TypeVar("T")
 
 _MAX_CACHED_BYTES = 256 << 20
+# The getters and setters, in `torch._C`, of the flags that `sdpa_kernel` changes for the whole process.
+_FLAGS = {
+    "_get_flash_sdp_enabled": "_set_sdp_use_flash",
+    "_get_mem_efficient_sdp_enabled": "_set_sdp_use_mem_efficient",
+    "_get_math_sdp_enabled": "_set_sdp_use_math",
+    "_get_cudnn_sdp_enabled": "_set_sdp_use_cudnn",
+    "_get_overrideable_sdp_enabled": "_set_sdp_use_overrideable",
+    "_get_sdp_priority_order": "_set_sdp_priority_order",
+}
 
 
 class ShadowChecker(Protocol):
@@ -71,7 +81,7 @@ def out_of_memory_as_gap() -> Iterator[None]:
 
 
 class Settings:
-    """The autocast, the grad mode and the generator states that the calling thread has now.
+    """The autocast, the grad mode, the choice of kernels and the generator states that the calling thread has now.
 
     Args:
         device: The device on which the work runs.
@@ -81,32 +91,33 @@ class Settings:
         self.device, self.is_grad_enabled = device, torch.is_grad_enabled()
         self._autocasts = {kind: autocast_dtype(kind) for kind in {"cpu", device.type}}
         self.autocast_dtype = self._autocasts[device.type]
-        self._generator_states = _generator_states(device)
+        self._flags = _read_flags()
+        self.generator_states = generator_states(device)
 
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
-        """Turn on the autocast that the thread had."""
+        """Set autocast as the thread had it."""
         with contextlib.ExitStack() as stack:
             for kind, dtype in self._autocasts.items():
-                if dtype is not None:
-                    stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+                stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False))
             yield
 
-    def rewind_generators(self) -> Callable[[], None]:
-        """Set the generators to the states that they had, and return the function that undoes this."""
-        states = _generator_states(self.device)
-        _set_generator_states(self.device, self._generator_states)
-        return lambda: _set_generator_states(self.device, states)
+    @contextlib.contextmanager
+    def choice_of_kernels(self) -> Iterator[None]:
+        """Set the flags that choose kernels as they were. A graph has nodes that set them, and a run may end early."""
+        users = _read_flags()
+        try:
+            _write_flags(self._flags)
+            yield
+        finally:
+            _write_flags(users)
 
 
-def _generator_states(device: torch.device) -> list[Any]:
-    return [
-        torch.get_rng_state(),
-        *([] if device.type == "cpu" else [device_module(device.type).get_rng_state(device)]),
-    ]
+def _read_flags() -> dict[str, Any]:
+    return {name: getattr(torch._C, name)() for name in _FLAGS if hasattr(torch._C, name)}
 
 
-def _set_generator_states(device: torch.device, states: list[Any]) -> None:
-    torch.set_rng_state(states[0])
-    if device.type != "cpu":
-        device_module(device.type).set_rng_state(states[1], device)
+def _write_flags(flags: dict[str, Any]) -> None:
+    for name, current in _read_flags().items():
+        if flags[name] != current:
+            getattr(torch._C, _FLAGS[name])(flags[name])

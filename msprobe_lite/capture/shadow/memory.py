@@ -1,12 +1,16 @@
 """Copies tensors on their device, and keeps a shadow run from taking the memory that the user's run needs."""
 
+import weakref
 from collections.abc import Sequence
+from itertools import compress
+from typing import ClassVar
 
 import psutil
 import torch
 from torch import Tensor
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.snapshot.host_copy import stored_bytes
 from msprobe_lite.capture.torch_compat.state import storage_id
 from msprobe_lite.capture.torch_compat.versions import device_module
 from msprobe_lite.errors import NotCapturable
@@ -14,6 +18,8 @@ from msprobe_lite.records.call import storage_span
 
 # This share of a device's memory is left free.
 _RESERVE = 0.1
+# Copies that wait for a backward pass may take this share of it. The run's own peak is still to come.
+_KEPT_SHARE = 0.02
 # The free memory is asked for again after so many bytes.
 _BYTES_BETWEEN_QUERIES = 64 << 20
 # A tensor with wider gaps than this is copied without them.
@@ -53,6 +59,38 @@ class MemoryGuard:
                 raise NoMemory
 
 
+class Kept:
+    """Copies of tensors that are kept while the user's run goes on: a few on the device, and the rest on the host.
+
+    Raises:
+        NoMemory: The host has no room for them.
+    """
+
+    _on_devices: ClassVar["weakref.WeakSet[Kept]"] = weakref.WeakSet()
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._device = devices.device_of(tensors, None)
+        self._nbytes = sum(map(stored_bytes, tensors))
+        info = devices.query_or_none(lambda: device_module(self._device.type).mem_get_info(self._device))
+        stays = self._nbytes + sum(each._nbytes for each in [*self._on_devices]) <= _KEPT_SHARE * (
+            info[1] if info else 0
+        )
+        MemoryGuard(self._device if stays else devices.CPU).reserve(self._nbytes)
+        self._copies = copy_tensors(tensors, device=None if stays else devices.CPU)
+        self._moved = [each.device != tensor.device for each, tensor in zip(self._copies, tensors, strict=True)]
+        if stays:
+            self._on_devices.add(self)
+
+    def take(self) -> list[Tensor]:
+        """Return the copies on their device, and let go of them."""
+        copies, self._copies = self._copies, []
+        self._on_devices.discard(self)
+        moved = list(compress(copies, self._moved))
+        MemoryGuard(self._device).reserve(sum(map(stored_bytes, moved)))
+        returned = iter(copy_tensors(moved, device=self._device))
+        return [next(returned) if was_moved else each for each, was_moved in zip(copies, self._moved, strict=True)]
+
+
 def widened(dtype: torch.dtype, precision: torch.dtype | None) -> torch.dtype:
     """Return the dtype that stands for `dtype` in a run at this precision. None keeps every dtype."""
     if precision is torch.float64 and dtype is torch.complex64:
@@ -60,7 +98,9 @@ def widened(dtype: torch.dtype, precision: torch.dtype | None) -> torch.dtype:
     return precision if precision is not None and dtype in _WIDENED_DTYPES else dtype
 
 
-def copy_tensors(tensors: Sequence[Tensor], precision: torch.dtype | None = None) -> list[Tensor]:
+def copy_tensors(
+    tensors: Sequence[Tensor], precision: torch.dtype | None = None, device: torch.device | None = None
+) -> list[Tensor]:
     """Return detached copies with the same strides. Those that overlap in memory overlap in the copy too."""
     copies: dict[int, Tensor] = {}
     for group in _overlapping(tensors):
@@ -68,9 +108,9 @@ def copy_tensors(tensors: Sequence[Tensor], precision: torch.dtype | None = None
         dtype, start = widened(first.dtype, precision), int(first.storage_offset())
         length = max(map(_end, group)) - start
         if len(group) == 1 and (first.is_contiguous() or length > _MAX_SPAN_PER_ELEMENT * first.numel()):
-            copies[id(group[0])] = first.to(dtype, copy=True)
+            copies[id(group[0])] = first.to(device or first.device, dtype, copy=True)
             continue
-        flat = first.as_strided((length,), (1,)).to(dtype, copy=True)
+        flat = first.as_strided((length,), (1,)).to(device or first.device, dtype, copy=True)
         for each in group:
             copies[id(each)] = flat.as_strided(each.shape, each.stride(), each.storage_offset() - start)
     return [copies[id(tensor)] for tensor in tensors]

@@ -1,7 +1,9 @@
 """Runs a comparison in the training process on a thread of its own."""
 
+import contextvars
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
@@ -18,10 +20,26 @@ def run_on_reference_thread(check: Callable[[], T]) -> T:
     """Run `check` on a new thread, and wait for its result.
 
     That thread has none of the user's modes, autocast or saved-tensor hooks. No signal handler runs on it either, so
-    the comparison cannot take a handler's exception for a failed replay.
+    the comparison cannot take a handler's exception for a failed replay. It does have the caller's context variables.
     """
-    with ThreadPoolExecutor(1, f"{OWN_THREAD_PREFIX}-reference", initializer=_isolate_thread) as executor:
-        return executor.submit(check).result()
+    futures: list[Future[T]] = [Future()]
+
+    def run() -> None:
+        try:
+            _isolate_thread()
+            futures[0].set_result(check())
+        except BaseException as error:
+            futures[0].set_exception(error)
+
+    # An executor would refuse the work once the main thread has ended.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), name=f"{OWN_THREAD_PREFIX}-reference")
+    thread.start()
+    try:
+        futures[0].exception()
+    finally:  # after an interrupt too, or the check would run beside the user's code
+        thread.join()
+    # It is taken out of the list, or an error would be part of a cycle that keeps the check's tensors.
+    return futures.pop().result()
 
 
 def _isolate_thread() -> None:

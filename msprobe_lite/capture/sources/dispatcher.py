@@ -10,11 +10,12 @@ import torch
 from torch import is_inference_mode_enabled
 from torch._ops import OpOverload
 
+from msprobe_lite.capture import composites
 from msprobe_lite.capture.context.graph import nodes_made_in
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs, kernel_of
 from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.sampling.signature import bucket_key
-from msprobe_lite.capture.sources import composites, wrappers
+from msprobe_lite.capture.sources import wrappers
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.collectives import CollectiveSource
 from msprobe_lite.capture.sources.threads import ThreadModes
@@ -24,6 +25,8 @@ from msprobe_lite.capture.torch_compat.redispatching import redispatch
 from msprobe_lite.capture.torch_compat.state import next_sequence_nr
 from msprobe_lite.records.gaps import UnseenWork
 from msprobe_lite.records.tree import tensors_in
+
+_RANDOM_STATE_OPERATORS = ("run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state")
 
 
 class DispatcherSource(Source):
@@ -211,7 +214,9 @@ class DispatcherSource(Source):
         if self.is_active and implementation and args and isinstance(args[0], OpOverload):
             return composites.run_under(self._threads.current, partial(implementation, *args, **kwargs))
         if self.is_active:
-            self.pipeline.report_blind_spot(UnseenWork.COMPILED_CODE, f"the inside of {op} is not checked")
+            # One that only gives a random operator a generator state is part of a compiled graph, and checked with it.
+            if op.name() not in _RANDOM_STATE_OPERATORS:
+                self.pipeline.report_blind_spot(UnseenWork.COMPILED_CODE, f"the inside of {op} is not checked")
             self.pipeline.unseen_writes.reset()
         return op(*args, **kwargs)
 

@@ -8,11 +8,11 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.composites import are_plain
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
 from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.sampled_call import OnResult, SampledCall, with_skip_verdict
 from msprobe_lite.capture.snapshot.host_copy import stored_bytes
-from msprobe_lite.capture.sources.composites import are_plain
 from msprobe_lite.capture.torch_compat.capture_mode import CaptureMode, is_neutral
 from msprobe_lite.capture.torch_compat.state import storage_id
 from msprobe_lite.errors import SkipCause

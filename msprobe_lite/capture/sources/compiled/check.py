@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from msgspec import structs
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
+from msprobe_lite.capture.composites import are_plain
 from msprobe_lite.capture.sampled_call import SampledCall
 from msprobe_lite.capture.shadow.isolation import Settings, ShadowChecker, out_of_memory_as_gap, run_isolated
-from msprobe_lite.capture.shadow.memory import MemoryGuard, NoMemory, copy_tensors
+from msprobe_lite.capture.shadow.memory import Kept, MemoryGuard, copy_tensors
 from msprobe_lite.capture.shadow.mode import ProtectedWrite
 from msprobe_lite.capture.snapshot.host_copy import is_freed, stored_bytes
 from msprobe_lite.capture.sources.compiled import eager
@@ -21,7 +23,6 @@ from msprobe_lite.capture.sources.compiled.gradients import GraphGradients
 from msprobe_lite.capture.sources.compiled.narrowing import Suspects, Trace
 from msprobe_lite.capture.sources.compiled.program import Node, Program
 from msprobe_lite.capture.sources.compiled.sketches import Observer, match_tolerance
-from msprobe_lite.capture.sources.composites import are_plain
 from msprobe_lite.capture.sources.function_gradients import InputGradients, OutputGradients
 from msprobe_lite.capture.torch_compat.state import no_modes
 from msprobe_lite.errors import NotCapturable
@@ -33,6 +34,8 @@ from msprobe_lite.records.tree import tensors_in
 # An input up to this size may be written without a sign of that in the graph, as the statistics of a batch norm are.
 _SMALL_BYTES = 1 << 20
 _MAX_NAMED_NODES = 4
+# Marks the place of a tensor among the inputs.
+_TENSOR = object()
 
 
 @dataclass(eq=False)
@@ -83,20 +86,13 @@ class GraphCheck:
             for position, tensor in tensors.items()
             if position in self._program.written or graph.writes_any_input or stored_bytes(tensor) <= _SMALL_BYTES
         }
-        self._no_gradients: Exception | None = None
-        try:
-            # A weight may be updated or freed before the backward pass has ended.
-            copies = self._copy(tensors, set(tensors) if wanted else self._writable)
-        except NoMemory as error:
-            copies, self._no_gradients = self._copy(tensors, self._writable), error if wanted else None
+        copies = self._copy(tensors, self._writable)
         before = [copies.get(position, value) for position, value in enumerate(inputs)]
         self._runs = eager.EagerRuns(
             self._program, before, self._writable, wanted, Settings(self._device), self.observer
         )
         named = {str(position): tensors[position] for position in wanted}
-        self._recorder: GraphGradients | None = GraphGradients(
-            named, self._backward_observer, MemoryGuard(self._device)
-        )
+        self._recorder: GraphGradients | None = GraphGradients(named, self._backward_observer)
 
     def finish(self, inputs: list[Any], result: Any) -> None:
         """Check the outputs and the written inputs of the run, and have its gradients checked."""
@@ -106,18 +102,24 @@ class GraphCheck:
         status = self._check_and_send(self._sampled.header, lambda: self._check_forward(eager.as_outputs(values)))
         written = [value if position in self._program.written else None for position, value in enumerate(inputs)]
         has_nodes = any(tensor.requires_grad for tensor in tensors_in([outputs, written]))
+        before, self._runs.inputs = self._runs.inputs, []
         if status in (Status.SKIP, Status.ERROR) or not (recorder and recorder.input_names and has_nodes):
             return
+        began = time.perf_counter()
         try:
-            if self._no_gradients is not None:
-                raise self._no_gradients
-            recorder.register_hooks([*outputs, *written], self._on_gradients, self._skip_gradients)
+            # A weight may be updated or freed before the backward pass has ended.
+            with no_modes(), torch.no_grad(), out_of_memory_as_gap():
+                kept = Kept(tensors_in(before))
+            others = [_TENSOR if isinstance(each, Tensor) else each for each in before]
+            on_done = partial(self._on_gradients, kept, others)
+            recorder.register_hooks([*outputs, *written], on_done, self._skip_gradients)
         except Exception as error:
             self._skip_gradients(error)
+        self._charge(time.perf_counter() - began)
 
     def _copy(self, tensors: dict[int, Tensor], positions: set[int]) -> dict[int, Tensor]:
         chosen = [tensors[position] for position in positions]
-        if any(map(is_freed, chosen)):
+        if any(map(is_freed, tensors.values())):
             raise NotCapturable("the memory of one of its inputs is freed")
         MemoryGuard(self._device).reserve(sum(map(stored_bytes, chosen)))
         with no_modes(), torch.no_grad(), torch.inference_mode(False), out_of_memory_as_gap():
@@ -127,6 +129,10 @@ class GraphCheck:
         runs, header = self._runs, self._sampled.header
         if not are_plain([*got.values()]):
             raise NotCapturable("one of its outputs is a sparse tensor or a tensor subclass")
+        if op := self.observer.draws_in_python:
+            raise NotCapturable(
+                f"it cannot be run a second time, because {op} in it draws from Python's or NumPy's generator"
+            )
         native = self._run_with_best_draws(got)
         if missing := sorted(got.keys() ^ native.keys()):
             message = f"{missing[0]} is missing from either its results or those of eager code"
@@ -137,8 +143,6 @@ class GraphCheck:
             if _is_same(got[label], before) and _is_same(native[label], before):
                 del got[label]
         verdict = self._checker.compare(header, got, runs.shadows(native))
-        if verdict.status is Status.ERROR and runs.unseen_draws:
-            raise NotCapturable("it differs from eager code, but it may have drawn other random numbers")
         return self._located(header, verdict, got, self.observer)
 
     def _run_with_best_draws(self, got: Outputs) -> Outputs:
@@ -152,17 +156,21 @@ class GraphCheck:
         runs.draws_like_inductor = (runs.unseen_draws, eager.distance(got, native)) < misfit
         return native if runs.draws_like_inductor else runs.run()
 
-    def _on_gradients(self, of_outputs: OutputGradients, of_inputs: InputGradients) -> None:
+    def _on_gradients(
+        self, kept: Kept, others: list[Any], of_outputs: OutputGradients, of_inputs: InputGradients
+    ) -> None:
         if not (of_outputs and of_inputs):
             return
         runs, header = self._runs, self._backward_header()
 
         def check() -> Call:
+            tensors = iter(kept.take())
+            runs.inputs = [next(tensors) if each is _TENSOR else each for each in others]
             runs.output_gradients, got = of_outputs, {}
             for name, parts in of_inputs.items():
                 like = runs.inputs[int(name)]
-                total = sum((part.sum_to_size(like.shape).to(like.dtype) for part in parts), torch.zeros_like(like))
-                got[eager.gradient_label(self._program, int(name))] = total
+                terms = (part.take()[0].sum_to_size(like.shape).to(like.dtype) for part in parts)
+                got[eager.gradient_label(self._program, int(name))] = sum(terms, torch.zeros_like(like))
             of_inputs.clear()
             verdict = self._checker.compare(header, got, runs.shadows(runs.run()))
             return self._located(header, verdict, got, self._backward_observer)
@@ -192,6 +200,8 @@ class GraphCheck:
         """Return the record of a verdict. That of an error names the first wrong nodes, and has the evidence."""
         if verdict.status is not Status.ERROR:
             return replace(header, verdict=verdict)
+        if self._runs.unseen_draws:
+            raise NotCapturable("it differs from eager code, but it may have drawn other random numbers")
         trace, in_backward = Trace(), bool(self._runs.output_gradients)
         native = self._runs.run(trace=trace)
         wrong = [native[each.label] for each in verdict.outputs if each.status is Status.ERROR]

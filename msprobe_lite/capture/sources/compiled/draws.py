@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.capture.kernel import Kwargs
+from msprobe_lite.capture.shadow.generators import PrivateGenerators
 from msprobe_lite.operators.output_rules import Distribution
 from msprobe_lite.operators.spec import OpFlag, OpSpec
 
@@ -37,13 +38,17 @@ class InductorDraws:
     Args:
         count: The number of calls for which `is_replaced` is true.
         device: The device of the graph.
+        generators: Draws the seeds.
         was_seen: Returns whether the compiled run has shown this very mask.
     """
 
-    def __init__(self, count: int, device: torch.device, was_seen: Callable[[Tensor], bool]) -> None:
+    def __init__(
+        self, count: int, device: torch.device, generators: PrivateGenerators, was_seen: Callable[[Tensor], bool]
+    ) -> None:
         self._was_seen = was_seen
         limits = torch.iinfo(torch.int64)
-        self._seeds = iter(torch.randint(limits.min, limits.max, (count,), device=device).tolist())
+        seeds = generators.run(torch.ops.aten.randint.low, (limits.min, limits.max, [count]), {"device": device})
+        self._seeds = iter(seeds.tolist())
 
     def run(self, spec: OpSpec, arguments: Kwargs) -> Any:
         """Return what the next random operator gives under inductor."""

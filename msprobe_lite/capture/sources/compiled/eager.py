@@ -104,7 +104,7 @@ class EagerRuns:
         needs_graph = bool(self.output_gradients)
         with out_of_memory_as_gap(), torch.set_grad_enabled(needs_graph or self.settings.is_grad_enabled):
             leaves, inputs = self._fresh_inputs(precision, needs_graph)
-            with mode:
+            with self.settings.choice_of_kernels(), mode:
                 with self.settings.autocast():
                     outputs = self._run_nodes(mode, inputs, precision)
                 if needs_graph:
@@ -183,8 +183,13 @@ class EagerRuns:
             facts.can_widen &= not (isinstance(target, HigherOrderOperator) and "kernel_idx" in node.kwargs)
         elif precision is not None:
             dtypes = iter(facts.argument_dtypes[position] if position in facts.native_nodes else ())
+            first_number = next_sequence_nr()
             bound = _converted(bound, lambda tensor: next(dtypes, widened(tensor.dtype, precision)))
+            mode.conversions.update(range(first_number, next_sequence_nr()))
         args, kwargs, state = bound
+        is_hook = isinstance(target, HigherOrderOperator) and target.name() == "register_hook"
+        if is_hook and not args[0].requires_grad:  # a run for the outputs alone
+            return args[0]
         if node.kind == "call_method":
             target, args = getattr(args[0], target), args[1:]
         elif node.kind == "call_module":
@@ -239,12 +244,13 @@ class _GraphMode(ShadowMode):
         # For each node so far, its position and the sequence number of the first autograd node that it can have made.
         self._positions: list[int] = []
         self._first_numbers: list[int] = []
+        # The sequence numbers of the nodes that convert a node's arguments. Their gradients keep the narrow dtype.
+        self.conversions: set[int] = set()
         # The storages that the operators of the current node have written or returned.
         self._touched: set[int] = set()
         if self.is_native:
             runs.unseen_draws = 0
             self._facts.replaced_draws *= runs.draws_like_inductor
-        self.handler = self._dispatch_in_node
 
     def enter_node(self, position: int) -> None:
         self._positions.append(position)
@@ -255,15 +261,11 @@ class _GraphMode(ShadowMode):
     def has_written(self, tensors: list[Tensor]) -> bool:
         return any(storage_id(tensor) in self._touched for tensor in tensors)
 
-    def rewind_generators(self) -> None:
-        is_first = not self.has_drawn
-        super().rewind_generators()
-        if is_first and self._runs.draws_like_inductor:
-            self._draws = InductorDraws(
-                self._facts.replaced_draws, self._runs.settings.device, self._runs.observer.has_seen
-            )
-
     def run_operator(self, op: OpOverload, args: Args, kwargs: Kwargs, arguments: Kwargs) -> Any:
+        runs = self._runs
+        if self.has_drawn and runs.draws_like_inductor and self._draws is None:  # the seeds are drawn first
+            count, device = self._facts.replaced_draws, runs.settings.device
+            self._draws = InductorDraws(count, device, self.generators, runs.observer.has_seen)
         if self.has_drawn and is_replaced(lookup(op), arguments):
             if self._draws is not None:
                 return self._draws.run(lookup(op), arguments)
@@ -297,10 +299,12 @@ class _GraphMode(ShadowMode):
         is_bit_cast = spec.kind is OpKind.VIEW and isinstance(arguments.get("dtype"), torch.dtype)
         facts.can_widen &= not (is_bit_cast and any(each.is_floating_point() for each in (*inputs, *outputs)))
 
-    def _dispatch_in_node(self, op: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
+    def dispatch(self, op: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
         if (autograd_node := current_autograd_node()) is not None and self._positions:
-            self._select(self._positions[max(bisect_right(self._first_numbers, autograd_node._sequence_nr()) - 1, 0)])
-        return self._dispatch(op, types, args, kwargs)
+            number = autograd_node._sequence_nr()
+            self._select(self._positions[max(bisect_right(self._first_numbers, number) - 1, 0)])
+            self.precision = None if number in self.conversions else self.precision
+        return super().dispatch(op, types, args, kwargs)
 
     def _select(self, position: int) -> None:
         self.position = position

@@ -1,4 +1,4 @@
-"""Records the gradients that enter and leave one run of a compiled graph, and keeps them on the device."""
+"""Records the gradients that enter and leave one run of a compiled graph."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.capture.shadow.memory import MemoryGuard
+from msprobe_lite.capture.shadow.memory import Kept
 from msprobe_lite.capture.sources.compiled.sketches import Observer
 from msprobe_lite.capture.sources.function_gradients import GradientRecorder, InputGradients, Node, OutputGradients
 from msprobe_lite.errors import NotCapturable
@@ -23,14 +23,13 @@ class GraphGradients(GradientRecorder):
     Args:
         inputs: The graph's tensors by name. They are not kept.
         observer: Is shown the backward pass.
-        memory: Limits the copies.
     """
 
-    def __init__(self, inputs: dict[str, Tensor], observer: Observer, memory: MemoryGuard) -> None:
+    def __init__(self, inputs: dict[str, Tensor], observer: Observer) -> None:
         super().__init__(inputs)
-        self._observer, self._memory = observer, memory
+        self._observer = observer
         # By output, what the graph's own nodes have sent to it.
-        self._from_inside: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._from_inside: defaultdict[int, list[Kept]] = defaultdict(list)
 
     def register_hooks(
         self,
@@ -42,26 +41,9 @@ class GraphGradients(GradientRecorder):
         # If the user writes a view in place, its gradient goes straight to its base.
         views = (each for each in outputs if isinstance(each, Tensor) and each._base is not None)
         bases = {id(each._base): each._base for each in views if not any(each._base is other for other in outputs)}
-        super().register_hooks([*outputs, *bases.values()], partial(self._subtract, len(outputs), on_done), on_error)
+        subtract = partial(_subtract, self._from_inside, len(outputs), on_done)
+        super().register_hooks([*outputs, *bases.values()], subtract, on_error)
         self._view_outputs.clear()
-
-    def _subtract(
-        self,
-        count: int,
-        on_done: Callable[[OutputGradients, InputGradients], None],
-        totals: OutputGradients,
-        of_inputs: InputGradients,
-    ) -> None:
-        """Pass on only the gradients that came from outside the graph."""
-        from_outside = {}
-        for position, total in totals.items():
-            rest = total - sum(part.sum_to_size(total.shape).to(total.dtype) for part in self._from_inside[position])
-            if position < count:
-                from_outside[position] = rest
-            elif rest.numel() and rest.abs().max() > _ROUNDINGS * torch.finfo(total.dtype).eps * total.abs().max():
-                raise NotCapturable("one of its outputs is a view that was written in place")
-        self._from_inside.clear()
-        on_done(from_outside, of_inputs)
 
     def _on_inner_use(self, node: Node, edge_position: int, output_position: int) -> None:
         def note(grads: tuple[Tensor | None, ...], _incoming: Any) -> None:
@@ -74,6 +56,25 @@ class GraphGradients(GradientRecorder):
         for node in nodes:
             self._hooks += self._observer.observe_node(node)
 
-    def _copy(self, grad: Tensor) -> Tensor:
-        self._memory.reserve(grad.numel() * grad.element_size())
-        return grad.detach().to_dense() if grad.is_sparse else grad.detach().clone()
+    def _copy(self, grad: Tensor) -> Kept:
+        return Kept([grad.detach().to_dense()])
+
+
+def _subtract(
+    from_inside: defaultdict[int, list[Kept]],
+    count: int,
+    on_done: Callable[[OutputGradients, InputGradients], None],
+    totals: OutputGradients,
+    of_inputs: InputGradients,
+) -> None:
+    """Pass on only the gradients that came from outside the graph."""
+    from_outside = {}
+    for position, kept in totals.items():
+        (total,) = kept.take()
+        rest = total - sum(part.take()[0].sum_to_size(total.shape).to(total.dtype) for part in from_inside[position])
+        if position < count:
+            from_outside[position] = rest
+        elif rest.numel() and rest.abs().max() > _ROUNDINGS * torch.finfo(total.dtype).eps * total.abs().max():
+            raise NotCapturable("one of its outputs is a view that was written in place")
+    from_inside.clear()
+    on_done(from_outside, of_inputs)

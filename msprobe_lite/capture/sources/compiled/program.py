@@ -1,5 +1,6 @@
 """Keeps the graph that Dynamo has traced, as it was before a backend changed it."""
 
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -52,21 +53,44 @@ class Program:
     """
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
-        graph_nodes = list(module.graph.nodes)
-        refs = {node: Ref(position) for position, node in enumerate(graph_nodes)}
-        self.nodes = [_copy_node(node, refs) for node in graph_nodes]
+        self.nodes: list[Node] = []
+        self._add_nodes(module, "", None)
         for used, user in {ref.position: node for node in self.nodes for ref in refs_in(node)}.items():
             user.last_uses.append(used)
         targets = (node.target for node in self.nodes if node.kind in ("get_attr", "call_module"))
         self.attributes = {target: _attribute(module, target) for target in targets}
         self.state = state_of(module)
-        placeholders = [node for node in graph_nodes if self.nodes[refs[node].position].kind == "placeholder"]
+        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self.input_names = [*map(_input_name, placeholders), *self.state]
         examples = [node.meta.get("example_value") for node in placeholders]
         # The positions of the inputs that are no tensors, such as the lengths of a graph with dynamic shapes.
         self.lengths = [position for position, each in enumerate(examples) if not isinstance(each, Tensor)]
         # Those of the inputs that the graph wrote while it was traced.
         self.written = {n for n, each in enumerate(examples) if isinstance(each, Tensor) and _was_written(each)}
+
+    def _add_nodes(self, module: torch.fx.GraphModule, prefix: str, inputs: Iterator[Any] | None) -> Any:
+        """Add a graph's nodes. With `inputs` it is the body of a checkpoint, and its results are returned.
+
+        Such a body is copied into the graph, since torch's eager form of it draws new masks when it recomputes.
+        """
+        refs: dict[torch.fx.Node, Any] = {}
+        for node in module.graph.nodes:
+            args, kwargs = map_arg((node.args, node.kwargs), refs.get)
+            if inputs is not None and node.op == "placeholder":
+                refs[node] = next(inputs)
+            elif inputs is not None and node.op == "output":
+                return args[0]
+            elif _is_checkpoint(node):
+                body = node.args[0].target
+                refs[node] = self._add_nodes(_attribute(module, body), f"{prefix}{body}.", iter(args[1:]))
+            elif node.target is operator.getitem and _is_checkpoint(node.args[0]):
+                refs[node] = args[0][args[1]]
+            elif not (
+                node.op == "get_attr" and any(_is_checkpoint(each) and each.args[0] is node for each in node.users)
+            ):
+                refs[node] = Ref(len(self.nodes))
+                self.nodes.append(_copy_node(node, prefix, args, kwargs))
+        return None
 
 
 def refs_in(node: Node) -> Iterator[Ref]:
@@ -86,12 +110,16 @@ def module_of(node: Node, variables: dict[str, Any]) -> nn.Module | None:
     return module
 
 
-def _copy_node(node: torch.fx.Node, refs: dict[torch.fx.Node, Any]) -> Node:
-    args, kwargs = map_arg((node.args, node.kwargs), refs.__getitem__)
+def _is_checkpoint(node: Any) -> bool:
+    return getattr(getattr(node, "target", None), "__name__", "") == "tag_activation_checkpoint"
+
+
+def _copy_node(node: torch.fx.Node, prefix: str, args: Any, kwargs: Any) -> Node:
+    target = f"{prefix}{node.target}" if node.op in ("get_attr", "call_module") else node.target
     paths = [path for path, *_ in node.meta.get("nn_module_stack", {}).values()]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     filename, line = next((frame for frame in reversed(frames) if is_user_file(frame[0])), ("", 0))
-    return Node(node.name, node.op, node.target, args, kwargs, _words(paths[-1]) if paths else (), filename, int(line))
+    return Node(node.name, node.op, target, args, kwargs, _words(paths[-1]) if paths else (), filename, int(line))
 
 
 def _words(path: str) -> tuple[str, ...]:

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.composites import are_plain
 from msprobe_lite.capture.kernel import Args, Kwargs
-from msprobe_lite.capture.sources.composites import are_plain
+from msprobe_lite.capture.shadow.generators import python_generator_states
 from msprobe_lite.capture.torch_compat.capture_mode import CaptureMode, is_wrapper_subclass
 from msprobe_lite.capture.torch_compat.redispatching import redispatch
 from msprobe_lite.capture.torch_compat.state import no_modes
@@ -24,6 +25,7 @@ from msprobe_lite.records.tree import tensors_in
 # A prime, so that every row and column of a tensor is spread over all the sums.
 _SUMS = 251
 _MAX_SKETCHES = 50_000
+_CHUNK_ELEMENTS = 1 << 22
 _MAX_MAGNITUDE = 1e15
 # In epsilons.
 _MATCH_IN_16_BITS, _MATCH_IN_32_BITS = 3, 400
@@ -62,11 +64,24 @@ def sketch_of(tensor: Tensor) -> Sketch | None:
     """Return a tensor's sketch on the host, or None if it has none. Call this with dispatch modes off."""
     if not are_plain([tensor]) or tensor.is_meta or not tensor.numel() or tensor.is_complex():
         return None
-    flat = tensor.detach().reshape(-1).float().nan_to_num(0.0).clamp(-_MAX_MAGNITUDE, _MAX_MAGNITUDE)
-    flat = torch.nn.functional.pad(flat, (0, -len(flat) % (2 * _SUMS))).view(-1, 2, _SUMS)
+    sums, offset = [], 0
+    for chunk in _chunks(tensor.detach()):
+        flat = chunk.float().nan_to_num(0.0).clamp_(-_MAX_MAGNITUDE, _MAX_MAGNITUDE)
+        start, offset = offset, (offset + len(flat)) % (2 * _SUMS)
+        sums.append(torch.nn.functional.pad(flat, (start, -offset % (2 * _SUMS))).view(-1, 2, _SUMS).sum(0))
     # Alternating signs, or the mean of the elements would hide everything else.
-    halves = flat.sum(0)
+    halves = sum(sums[1:], sums[0])
     return Sketch(tensor.numel(), (halves[0] - halves[1]).cpu().double())
+
+
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield the elements in order, in flat pieces, so that a sketch takes little memory inside the user's run."""
+    if tensor.numel() <= _CHUNK_ELEMENTS or tensor.is_contiguous():
+        yield from tensor.reshape(-1).split(_CHUNK_ELEMENTS)
+    else:
+        rows = _CHUNK_ELEMENTS // tensor[0].numel()
+        for part in tensor.split(rows) if rows else tensor.unbind():
+            yield from _chunks(part)
 
 
 class Observer:
@@ -75,6 +90,8 @@ class Observer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.seen: list[Seen] = []
+        # The name of an operator that has moved Python's or NumPy's generator, or empty.
+        self.draws_in_python = ""
         self._mode = CaptureMode(self._dispatch)
         self._mode.is_observer = True
 
@@ -123,13 +140,17 @@ class Observer:
 
     def _dispatch(self, op: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
         if not isinstance(op, OpOverload):
-            return op(*args, **kwargs)
+            self.add(result := op(*args, **kwargs))
+            return result
         if any(map(is_wrapper_subclass, types)):
             return NotImplemented
         if not lookup(op).computes or lookup(op).collective:
             return redispatch(op, args, kwargs)
         self.add(args, reader=str(op))
+        states = python_generator_states() if lookup(op).is_third_party else None
         result = redispatch(op, args, kwargs)
+        if states and states != python_generator_states():
+            self.draws_in_python = api_name(str(op))
         self.add(result, api_name(str(op)))
         return result
 
@@ -173,7 +194,8 @@ class _ObservedKernel:
         return partial(self._run, self._kernel.run) if name == "run" else getattr(self._kernel, name)
 
     def _run(self, launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = launch(*args, **kwargs)
+        with no_modes():  # a kernel's first launch times its variants, which a mode would slow down
+            result = launch(*args, **kwargs)
         if (observer := current_observer()) is not None:
             observer.add(args, self._name)
         return result

@@ -13,7 +13,7 @@ from msprobe_lite.capture.kernel import Args, Kwargs
 from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.sampled_call import SampledCall
 from msprobe_lite.capture.shadow.isolation import Settings, ShadowChecker, out_of_memory_as_gap, run_isolated
-from msprobe_lite.capture.shadow.memory import MemoryGuard, spare_bytes
+from msprobe_lite.capture.shadow.memory import MemoryGuard, NoMemory, spare_bytes
 from msprobe_lite.capture.shadow.mode import IndexRanges, Perturbation, ShadowMode
 from msprobe_lite.capture.sources.extensions import may_have_extensions
 from msprobe_lite.capture.sources.graphs.memory import Memory, View
@@ -49,12 +49,14 @@ class ReplayCheck:
         self._tape, self._sampled, self._settings = tape, sampled, Settings(tape.device)
         self.calls = list(tape.calls)
         written = {view.memory for call in self.calls for view in call.written if view.memory.is_external}
-        inputs = {each for each in tape.externals if not each.is_weight} if is_deferred else set()
+        inputs = {each for each in tape.externals if not each.is_weight} if is_deferred else tape.reused
         room, self._before = spare_bytes(tape.device) // _COPIES_PER_TENSOR, dict[Memory, Any]()
         with no_modes(), torch.inference_mode(False), out_of_memory_as_gap():
             for memory in sorted(written | inputs, key=lambda each: each.nbytes):
                 if (room := room - memory.nbytes) >= 0:
                     self._before[memory] = memory.storage().clone()
+            if not tape.reused <= self._before.keys():
+                raise NoMemory
             # Writing a cache a second time changes nothing, so the others are taken as the replay has left them.
             self._has_all_inputs = (written | inputs) <= self._before.keys()
             views = [each for each in tape.outputs if each.memory in self._before or not each.memory.is_external]
@@ -107,12 +109,15 @@ class ReplayCheck:
     def _run(self, mode: "_TapeMode") -> Outputs:
         storages: dict[Memory, Any] = {}
         private: set[Memory] = set()
+        externals = set(self._tape.externals)
         compared = {view.memory for view in self._views.values()}
         last_uses = {view.memory: call for call in self.calls for view in (*call.views(), *filter(None, call.results))}
         memory_guard = MemoryGuard(self._tape.device)
 
         def tensor_for(view: View) -> Tensor:
-            if (memory := view.memory) not in storages:
+            if (memory := view.memory).is_external and memory not in storages and memory not in externals:
+                storages[memory] = _with_layout(None, view)  # what lies there now could be any index
+            elif memory not in storages:
                 storages[memory] = self._before[memory] if memory in self._before else memory.storage()
             return view.on(storages[memory])
 
@@ -139,8 +144,8 @@ class ReplayCheck:
     def _run_call(self, mode: ShadowMode, call: NotedCall, args: Args, kwargs: Kwargs) -> list[Tensor | None]:
         """Return the tensors that a call returns. Zeros stand in for those of a call that must not run again."""
         if call.kernel is None:
-            mode.rewind_generators()  # a compiled graph may draw
-            with no_modes():
+            mode.has_drawn = True  # a compiled graph may draw
+            with no_modes(), mode.generators.as_default(self._tape.device):
                 return [*tensors_in(call.run(*args, **kwargs))]
         if call.kernel.allocates or acts_only_on_arguments(call.run):
             return [*tensors_in(call.run(*args, **kwargs))]

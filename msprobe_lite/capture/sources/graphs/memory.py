@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.composites import are_plain
 from msprobe_lite.capture.context.frames import frames, variables_of
 from msprobe_lite.capture.context.location import is_user_file
 from msprobe_lite.capture.monitors.unseen_writes import Place
-from msprobe_lite.capture.sources.composites import are_plain
 from msprobe_lite.capture.torch_compat.state import owns_memory, storage_id
 from msprobe_lite.capture.torch_compat.versions import device_module
 

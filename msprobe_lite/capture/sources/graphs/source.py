@@ -154,7 +154,7 @@ class GraphSource(Source):
     def _stop_noting(self) -> Tasks:
         tasks, self._capturing, self.is_capturing, self.needs_modules = self._capturing, None, False, False
         assert tasks is not None
-        tasks.tape.finish()
+        tasks.tape.finish(_is_in_graph_pool)
         return tasks
 
     def _replay(self, replay: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from msprobe_lite.capture import devices
+from msprobe_lite.capture import composites, devices
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs, kernel_of
 from msprobe_lite.capture.monitors.unseen_writes import Place, UnseenWrites
 from msprobe_lite.capture.pipeline import CapturePipeline
-from msprobe_lite.capture.sources import composites, wrappers
+from msprobe_lite.capture.sources import wrappers
 from msprobe_lite.capture.sources.graphs.memory import Memory, View
 from msprobe_lite.capture.torch_compat.capture_mode import CaptureMode, is_wrapper_subclass
 from msprobe_lite.capture.torch_compat.redispatching import redispatch
@@ -54,6 +54,8 @@ class Tape:
         self.device = devices.CPU
         self._memories: dict[int, Memory] = {}
         self.externals: list[Memory] = []
+        # The inputs that the capture has freed, so that a replay may overwrite them.
+        self.reused: set[Memory] = set()
         # What a replay leaves behind, for the comparison. It is known after `finish`.
         self.outputs: list[View] = []
         # Why an eager run of the calls cannot equal a replay, or empty.
@@ -73,17 +75,18 @@ class Tape:
         if not self._mode.on_stack:
             self.gap = "this release of torch shows no calls under inference_mode"
 
-    def finish(self) -> None:
-        """Stop noting calls."""
+    def finish(self, is_in_graph_pool: Callable[[Memory], bool]) -> None:
+        """Stop noting calls. A backward graph frees tensors of the forward graph's pool, which stay its inputs."""
         self._is_open = False
         self._mode.pop_if_topmost()
         if self._mode.on_stack:
             self._mode.remove_soon()
         if found := self._unseen_writes.take_all():
             self.gap = self.gap or f"something at {_line(found[0].place)} computes outside the dispatcher"
-        for memory in [each for each in self.externals if not each.is_alive]:
+        for memory in [each for each in self.externals if not (each.is_alive or is_in_graph_pool(each))]:
             self.gap = self.gap or f"{_line(memory.place)} reads memory that no call made, and that the capture freed"
             self.externals.remove(memory)
+        self.reused = {each for each in self.externals if not each.is_alive}
         self.outputs = [view for view in self._defined if view.memory.is_alive and all(view.shape)]
         self._memories, self._defined = dict(enumerate(self._memories.values())), {}
 

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from msprobe_lite.capture import step_policy
 from msprobe_lite.capture.shadow import memory
+from msprobe_lite.capture.sources.compiled.eager import EagerRuns
 from msprobe_lite.records.policy import Policy, Tolerance
 from msprobe_lite.records.result import Status
 
@@ -283,3 +284,63 @@ def test_no_weight_or_input_is_kept_alive():
         del model, x
         gc.collect()
         assert [each() for each in references] == [None, None]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="an older aot_eager draws in another order, which is a gap")
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
+def test_a_checkpoint_with_dropout_inside_a_graph_is_clean(backend):
+    model = nn.Sequential(nn.Linear(16, 8), nn.Dropout(0.3), nn.GELU())
+    function = torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), backend=backend, fullgraph=True)
+    with capturing_everything(model) as calls:
+        function(torch.randn(8, 16)).square().sum().backward()
+    assert calls.is_clean() and phases(calls) == {"forward", "backward"} and not calls.tally.unseen
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="the fault needs a later torch")
+def test_a_fault_inside_a_checkpoint_is_narrowed_down_to_its_node():
+    model, backend = small_model(), in_aot(rewriting(is_(aten.gelu.default), spoiled(lambda y: y * 1.1)))
+    with capturing_everything() as calls:
+        torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), backend=backend)(torch.randn(8, 16))
+    (error,) = calls.errors()
+    assert "the first wrong value is in the node " in error.message and "checkpoint" not in error.message
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="an older aot_eager draws in another order, which is a gap")
+def test_the_gradients_of_a_graph_that_draws_have_a_wide_run(monkeypatch):
+    """Without one, an error of eager code would be blamed on the compiler."""
+    dtypes, run_wide = [], EagerRuns._run_wide
+
+    def noting(runs):
+        outputs = run_wide(runs)
+        dtypes.append(outputs and next(iter(outputs.values())).dtype)
+        return outputs
+
+    monkeypatch.setattr(EagerRuns, "_run_wide", noting)
+    backend = in_aot(rewriting(is_(aten.gelu.default), spoiled(lambda y: y * 1.004)))
+    with capturing_everything():
+        train(torch.compile(Dropping().bfloat16(), backend=backend), 1)
+    assert dtypes == [torch.float64] * 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="an older torch breaks the graph there")
+def test_a_hook_that_the_graph_registers():
+    def function(x):
+        (hidden := x.sin()).register_hook(lambda grad: grad * 2)
+        return hidden * 3
+
+    with capturing_everything() as calls:
+        torch.compile(function, backend="aot_eager")(torch.randn(4, requires_grad=True)).sum().backward()
+    assert calls.is_clean() and phases(calls) == {"forward", "backward"}
+
+
+def test_integers_that_are_never_written_are_not_compared():
+    def function(x):
+        (table := torch.empty(4, 16, dtype=torch.long))[:, :8] = x.long()
+        return table
+
+    def fills_with_sevens(module, _inputs):
+        return lambda *args: [module(*args)[0].index_fill(1, torch.arange(8, 16), 7)]
+
+    with capturing_everything() as calls:
+        torch.compile(function, backend=fills_with_sevens)(torch.randn(4, 8))
+    assert calls.is_clean() and graph_results(calls)

@@ -1,0 +1,159 @@
+"""The check of a compiled graph leaves the user's generators, settings and memory as they were."""
+
+import contextvars
+import gc
+import random
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from helpers import processes
+from helpers.calls import capturing_everything
+from helpers.models import small_model
+from torch.nn import functional as F
+
+from msprobe_lite.capture.shadow.generators import PrivateGenerators
+from msprobe_lite.capture.sources.compiled import sketches
+from msprobe_lite.records.result import Status
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.all_torch_versions,
+    pytest.mark.skipif(torch.__version__ < "2.5", reason="needs custom_op, and graphs that hold no weights"),
+]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch._dynamo.reset()
+
+
+def compiled_operator(name, kernel):
+    """Return a compiled function that calls an operator with this Python kernel."""
+    operator = torch.library.custom_op(f"check_tests::{name}", kernel, mutates_args=(), schema="(Tensor x) -> Tensor")
+    operator.register_fake(torch.empty_like)
+    return torch.compile(lambda x: operator(x.sin()) + 1, backend="aot_eager")
+
+
+def test_a_thread_that_draws_during_a_check_never_gets_a_number_twice(monkeypatch):
+    drawn, run = [], PrivateGenerators.run
+
+    def draw():
+        drawn.append(int(torch.randint(2**62, ())))
+
+    def run_beside_a_loader(*call):
+        result = run(*call)
+        (loader := threading.Thread(target=draw, name="msprobe-unchecked")).start()
+        loader.join()
+        return result
+
+    monkeypatch.setattr(PrivateGenerators, "run", run_beside_a_loader)
+    function = torch.compile(lambda x: F.dropout(x + torch.randn_like(x)) * torch.rand(8), backend="aot_eager")
+    with capturing_everything() as calls:
+        function(torch.ones(8, requires_grad=True)).sum().backward()
+    assert calls.is_clean() and len(drawn) >= 6
+    for _ in range(50):
+        draw()
+    assert len(set(drawn)) == len(drawn)
+
+
+@pytest.mark.parametrize("library", [random, np.random, torch], ids=lambda each: each.__name__)
+def test_a_python_kernel_that_draws_leaves_its_generator_where_it_would_be(library):
+    seed, draw = (torch.manual_seed, lambda: torch.rand(())) if library is torch else (library.seed, library.random)
+    function = compiled_operator(f"noise_{library.__name__[:3]}", lambda x: x + draw())
+
+    def run():
+        seed(0)
+        return [function(torch.ones(2)).tolist() for _ in range(3)]
+
+    with capturing_everything() as calls:
+        watched = run()
+    assert watched == run()
+    assert {each.status for each in calls.results("compiled")} == {Status.PASS if library is torch else Status.SKIP}
+
+
+def test_a_python_kernel_does_not_write_a_tensor_of_its_own_twice():
+    count = torch.zeros(1)
+    function = compiled_operator("counting", lambda x: x * count.add_(1))
+    with capturing_everything() as calls:
+        function(torch.ones(2))
+    assert count.item() == 1 and "writes outside its arguments" in calls.results("compiled")[0].message
+
+
+def test_a_python_kernel_sees_the_callers_context_and_may_write_what_it_makes():
+    scale = contextvars.ContextVar("scale", default=1.0)
+    function = compiled_operator("scaled", lambda x: x.clone().mul_(torch.tensor([2.0]).mul_(scale.get())))
+    scale.set(0.25)
+    with capturing_everything() as calls:
+        function(torch.ones(2))
+    assert [each.status for each in calls.results("compiled")] == [Status.PASS]
+
+
+def test_a_run_that_ends_early_leaves_the_choice_of_attention_kernels():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    count = torch.zeros(1)
+    refused = compiled_operator("refused", lambda x: x * count.add_(1))
+
+    def function(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(refused(x), x, x)
+
+    with capturing_everything() as calls:
+        torch.compile(function, backend="aot_eager")(torch.ones(1, 2, 4, 8))
+    assert Status.SKIP in {each.status for each in calls.results("compiled")}
+    assert torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.mem_efficient_sdp_enabled()
+
+
+@pytest.mark.parametrize("passes", ["no_grad", "forward", "both"])
+def test_nothing_waits_for_the_garbage_collector(passes):
+    def tensors():
+        return sum(type(each) is torch.Tensor and 61 in each.shape for each in gc.get_objects())
+
+    def run():
+        x = torch.randn(61, 16)
+        output = function(x)
+        if passes == "both":
+            output.sum().backward()
+        return weakref.ref(x)
+
+    function = torch.compile(small_model(), backend="aot_eager")
+    with capturing_everything(include=("Compiled.*",)) as calls, torch.set_grad_enabled(passes != "no_grad"):
+        run()
+        gc.collect()
+        gc.disable()
+        try:
+            before = tensors()
+            assert run()() is None and tensors() == before
+        finally:
+            gc.enable()
+    assert len(calls.results("compiled")) == (4 if passes == "both" else 2)
+
+
+@pytest.mark.parametrize("view", [torch.clone, torch.t, lambda x: x[:1].expand(7, 300), lambda x: x.view(2, 3, -1).mT])
+def test_a_sketch_is_the_same_in_pieces(monkeypatch, view):
+    tensor = view(torch.randint(9, (6, 300)))
+    whole = sketches.sketch_of(tensor)
+    monkeypatch.setattr(sketches, "_CHUNK_ELEMENTS", 100)
+    assert max(map(len, sketches._chunks(tensor))) <= 100 and torch.equal(sketches.sketch_of(tensor).sums, whole.sums)
+
+
+def test_a_thread_that_outlives_the_main_thread_is_checked(tmp_path):
+    script = """
+import threading, torch, torch._dynamo, msprobe_lite
+
+def work():
+    threading.main_thread().join()
+    function(torch.ones(2, 4)).sum().backward()
+
+session = msprobe_lite.attach(model := torch.nn.Sequential(torch.nn.Linear(4, 4)), out="out")
+function = torch.compile(model, backend="eager")
+threading.Thread(target=work).start()
+"""
+    result = processes.run(sys.executable, "-c", script, cwd=tmp_path)
+    assert "msprobe_lite: clean" in result.stderr, result.stderr
+    assert next(tmp_path.glob("out/*result*.csv")).read_text("utf-8-sig").count("Compiled.") == 2
