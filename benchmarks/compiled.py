@@ -75,7 +75,8 @@ def trial(name, precision, options, server):
     bits = "the same bits" if is_same else "OTHER BITS" if repeats else "does not repeat by itself"
     lines = [
         f"{name} {precision}: {summary.outcome}, {bits}; {graphs} graphs, {len(pairs)} checks, "
-        f"{sum(not_widened)} without a wide run, at most {max(pairs, default=0)} pairs; {time.perf_counter() - began:.0f} s",
+        f"{sum(not_widened)} without a wide run, at most {max(pairs, default=0)} pairs; "
+        f"{time.perf_counter() - began:.0f} s",
         *(f"{each.operator}: {each.message}" for each in summary.findings if each.status in ("error", "Warning")),
         *(gap.description for gap in summary.open_gaps),
     ]

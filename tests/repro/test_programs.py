@@ -13,6 +13,7 @@ from helpers.calls import capturing_everything
 from helpers.models import train
 from helpers.processes import run
 from helpers.wrong_compilers import FAULTS, Model, gelu_as_relu
+from torch.utils.checkpoint import checkpoint
 
 import msprobe_lite as msprobe
 from msprobe_lite.capture.sources.compiled import evidence
@@ -67,6 +68,20 @@ def test_a_graph_that_ran_under_autocast_runs_so_again(tmp_path, monkeypatch):
     write_program(script := tmp_path / "repro.py", call, [])
     assert torch.load(script.with_suffix(".pt"))["autocast"] is torch.bfloat16
     assert exit_status(with_backend(script, backend, monkeypatch)) == 1
+
+
+def test_the_bodies_of_two_checkpoints_keep_their_values_apart(tmp_path):
+    def block(x):
+        return x.sin()
+
+    def function(x):
+        first = checkpoint(block, x, use_reentrant=False)
+        return first - checkpoint(block, 2 * x, use_reentrant=False)
+
+    with capturing_everything() as calls:
+        torch.compile(function, backend=lambda module, _: lambda x: [module(x)[0] + 1])(x := torch.randn(4))
+    write_program(script := tmp_path / "repro.py", next(filter(has_program, calls)), [])
+    assert torch.equal(runpy.run_path(str(script))["graph"](x)[0], function(x))
 
 
 def test_a_fault_in_inductors_generated_code(tmp_path):

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,6 +56,10 @@ class Program:
     def __init__(self, module: torch.fx.GraphModule) -> None:
         self.nodes: list[Node] = []
         self._add_nodes(module, "", None)
+        names: Counter[str] = Counter()
+        for node in self.nodes:  # the bodies of two checkpoints may use one name
+            names[node.name] += 1
+            node.name += f"__{names[node.name]}" * (names[node.name] > 1)
         for used, user in {ref.position: node for node in self.nodes for ref in refs_in(node)}.items():
             user.last_uses.append(used)
         targets = (node.target for node in self.nodes if node.kind in ("get_attr", "call_module"))
