@@ -1,7 +1,7 @@
 """Decodes by replaying a captured graph with a static cache: healthy, with three faults, and timed. Needs transformers.
 
 python benchmarks/replays.py --device cuda
-python benchmarks/replays.py --device npu --small     # on the simulated NPU
+python benchmarks/replays.py --device npu --small --tokens 300     # on the simulated NPU
 
 It exits 1 unless the healthy run is clean and keeps its tokens, and each fault is named.
 """
