@@ -48,6 +48,8 @@ class CompiledGraph:
     backend: str
     # It has turned out to write an input without a sign of that, so all are copied from now on.
     writes_any_input: bool = False
+    # The compiler replays it as a device graph, so the dispatcher never shows the operators that it calls.
+    is_replayed: bool = False
 
 
 class GraphCheck:
@@ -60,6 +62,7 @@ class GraphCheck:
         checker: Compares the outputs.
         path_of: Returns the path of a node's module, or an empty string.
         charge: Takes the seconds that a part of the check has cost.
+        begin_call: Has an operator of the eager run checked by itself.
 
     Raises:
         NotCapturable: The inputs cannot be copied.
@@ -73,6 +76,7 @@ class GraphCheck:
         checker: ShadowChecker,
         path_of: Callable[[Node], str],
         charge: Callable[[float], None],
+        begin_call: eager.BeginCall,
     ) -> None:
         self._graph, self._program, self._sampled, self._checker = graph, graph.program, sampled, checker
         self._path_of, self._charge, self._device = path_of, charge, sampled.info.device
@@ -89,7 +93,7 @@ class GraphCheck:
         copies = self._copy(tensors, self._writable)
         before = [copies.get(position, value) for position, value in enumerate(inputs)]
         self._runs = eager.EagerRuns(
-            self._program, before, self._writable, wanted, Settings(self._device), self.observer
+            self._program, before, self._writable, wanted, Settings(self._device), self.observer, begin_call
         )
         named = {str(position): tensors[position] for position in wanted}
         self._recorder: GraphGradients | None = GraphGradients(named, self._backward_observer)
@@ -97,6 +101,7 @@ class GraphCheck:
     def finish(self, inputs: list[Any], result: Any) -> None:
         """Check the outputs and the written inputs of the run, and have its gradients checked."""
         outputs, recorder, self._recorder = tree_flatten(result)[0], self._recorder, None
+        self._graph.is_replayed |= self.observer.has_seen_warm_up
         values = {eager.output_label(position): value for position, value in enumerate(outputs)}
         values |= {eager.input_label(self._program, position): inputs[position] for position in self._writable}
         status = self._check_and_send(self._sampled.header, lambda: self._check_forward(eager.as_outputs(values)))

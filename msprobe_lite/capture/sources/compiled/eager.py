@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_flatten, tree_map
 
 from msprobe_lite.capture.kernel import Args, Kwargs
+from msprobe_lite.capture.sampled_call import OnResult
 from msprobe_lite.capture.shadow.isolation import Settings, out_of_memory_as_gap
 from msprobe_lite.capture.shadow.memory import MemoryGuard, copy_tensors, widened
 from msprobe_lite.capture.shadow.mode import IndexRanges, Perturbation, ShadowMode
@@ -30,6 +32,8 @@ from msprobe_lite.records.tree import tensors_in
 from msprobe_lite.util.text import first_line
 
 _NARROW_FIRST = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+BeginCall = Callable[[OpOverload, Args, Kwargs, Node], OnResult | None]
 
 
 @dataclass
@@ -59,6 +63,7 @@ class EagerRuns:
         differentiated: The positions of those that require a gradient.
         settings: Those of the real run.
         observer: Has observed its forward pass.
+        begin_call: Is shown each call of a native run, with its node. It may return a function that takes the result.
     """
 
     def __init__(
@@ -69,10 +74,11 @@ class EagerRuns:
         differentiated: set[int],
         settings: Settings,
         observer: Observer,
+        begin_call: BeginCall,
     ) -> None:
         self.program, self.inputs, self.settings, self.observer = program, inputs, settings, observer
         self._writable, self.differentiated = sorted(writable), differentiated
-        self.facts = _Facts()
+        self.facts, self.begin_call = _Facts(), begin_call
         # That of the last wide run, which the perturbed runs use too.
         self._precision: torch.dtype | None = None
         # Whether random operators draw as inductor's kernels do.
@@ -270,7 +276,12 @@ class _GraphMode(ShadowMode):
             if self._draws is not None:
                 return self._draws.run(lookup(op), arguments)
             self._facts.replaced_draws += self.is_native
-        return super().run_operator(op, args, kwargs, arguments)
+        is_shown = self.is_native and not lookup(op).may_draw(arguments)
+        on_result = runs.begin_call(op, args, kwargs, runs.program.nodes[self.position]) if is_shown else None
+        result = super().run_operator(op, args, kwargs, arguments)
+        if on_result is not None:
+            on_result(result)
+        return result
 
     def after_operator(self, op: OpOverload, arguments: Kwargs, outputs: list[Tensor]) -> None:
         spec, in_backward = lookup(op), current_autograd_node() is not None

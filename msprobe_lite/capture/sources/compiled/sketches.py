@@ -92,6 +92,8 @@ class Observer:
         self.seen: list[Seen] = []
         # The name of an operator that has moved Python's or NumPy's generator, or empty.
         self.draws_in_python = ""
+        # The compiler is about to capture the run in a device graph.
+        self.has_seen_warm_up = False
         self._mode = CaptureMode(self._dispatch)
         self._mode.is_observer = True
 

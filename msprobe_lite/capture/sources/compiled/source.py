@@ -9,29 +9,42 @@ from types import FrameType, ModuleType
 from typing import Any, ClassVar
 
 import torch
+from torch._ops import OpOverload
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.context.frames import frames, variables_of
 from msprobe_lite.capture.context.modules import is_capture_disabled
-from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
+from msprobe_lite.capture.kernel import Args, Kernel, Kwargs, kernel_of
+from msprobe_lite.capture.monitors.unseen_writes import Place
 from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.sampled_call import OnResult, SampledCall
-from msprobe_lite.capture.sampling.signature import bucket_key
+from msprobe_lite.capture.sampling.signature import bucket_key, signature_key
 from msprobe_lite.capture.shadow.isolation import ShadowChecker
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.compiled.check import CompiledGraph, GraphCheck, name_of
 from msprobe_lite.capture.sources.compiled.program import Node, Program, module_of
-from msprobe_lite.capture.sources.compiled.sketches import run_inductor_graph
+from msprobe_lite.capture.sources.compiled.sketches import current_observer, run_inductor_graph
 from msprobe_lite.capture.sources.graphs.source import GraphSource
 from msprobe_lite.capture.torch_compat.imports import ImportHook
 from msprobe_lite.capture.torch_compat.patching import Patch
-from msprobe_lite.capture.torch_compat.state import in_backward, in_fake_mode, in_func_transform, is_jit_tracing
+from msprobe_lite.capture.torch_compat.state import (
+    current_autograd_node,
+    in_backward,
+    in_fake_mode,
+    in_func_transform,
+    is_jit_tracing,
+)
+from msprobe_lite.operators.registry import lookup
 from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.gaps import UnseenWork
+from msprobe_lite.records.metadata import Phase
 from msprobe_lite.records.tree import tensors_in
 
 # Dynamo keeps each graph in a global variable of the compiled function, with a name that starts like this.
 _GRAPH_VARIABLE = "__compiled_fn"
+_PHASES: tuple[Phase, Phase] = ("forward", "backward")
+# Under `mode="reduce-overhead"`, their method `run` makes the first run of a graph, in the pool of a device graph.
+_WARM_UP_CLASSES = {"torch._inductor.cudagraph_trees": "CUDAWarmupNode", "torch_npu.npu._graph_tree": "NPUWarmupNode"}
 _NOT_WRAPPED = "a graph that was compiled before attach ran, and its generated kernels are not checked"
 
 
@@ -58,6 +71,8 @@ class CompiledSource(Source):
         CompiledSource.current = self
         self._hooks.append(ImportHook("torch._dynamo.output_graph", self._patch_dynamo, pipeline.internal_error))
         self._hooks.append(ImportHook("torch._inductor.output_code", self._patch_inductor, pipeline.internal_error))
+        for module, name in _WARM_UP_CLASSES.items():
+            self._hooks.append(ImportHook(module, partial(self._patch_warm_up, name), pipeline.internal_error))
         _mark_unwrapped_graphs()
 
     def uninstall(self) -> None:
@@ -90,6 +105,7 @@ class CompiledSource(Source):
         pipeline, began, inputs = self.pipeline, time.perf_counter(), [*args, *graph.program.state.values()]
         charge = partial(pipeline.charge_turn, graph, variant)
         checks: list[GraphCheck] = []
+        signatures: set[Hashable] = set()
         try:
             variables = _variables_of_compiled_frame()
             name, module = name_of(graph, variables)
@@ -108,9 +124,20 @@ class CompiledSource(Source):
         def path_of(node: Node) -> str:
             return paths.get(node.module, "")
 
+        def begin_call(op: OpOverload, args: Args, kwargs: Kwargs, node: Node) -> OnResult | None:
+            """Check one call of each signature in a replayed graph, because the eager run shares their faults."""
+            spec, phase = lookup(op), _PHASES[current_autograd_node() is not None]
+            if not (graph.is_replayed and spec.computes and (spec.is_aten or spec.reference)) or spec.is_elementwise:
+                return None
+            if (signature := signature_key(str(op), phase, (*args, *kwargs.values()))) in signatures:
+                return None
+            signatures.add(signature)
+            where = Place((path_of(node) or place.location[0], node.filename, node.line, ""), phase)
+            return pipeline.begin(kernel_of(op), args, kwargs, is_chosen=True, place=where).finish
+
         def capture(sampled: SampledCall, _args: Args, _kwargs: Kwargs) -> OnResult:
             sampled.charge()
-            checks.append(GraphCheck(graph, inputs, sampled, self._checker, path_of, charge))
+            checks.append(GraphCheck(graph, inputs, sampled, self._checker, path_of, charge, begin_call))
             return partial(checks[0].finish, inputs)
 
         kernel = Kernel(CallKind.COMPILED_GRAPH.op(name), is_wrapper=True)
@@ -130,6 +157,16 @@ class CompiledSource(Source):
 
     def _patch_inductor(self, output_code: ModuleType) -> None:
         self._hooks.append(Patch(output_code.CompiledFxGraph, "__call__", run_inductor_graph))
+
+    def _patch_warm_up(self, name: str, module: ModuleType) -> None:
+        if hasattr(module, name):
+            self._hooks.append(Patch(getattr(module, name), "run", self._warm_up))
+
+    def _warm_up(self, run: Callable[..., Any], *args: Any) -> Any:
+        if (observer := current_observer()) is not None:
+            observer.has_seen_warm_up = True
+        with self._graphs.warming_up():
+            return run(*args)
 
     def _compile(self, call_backend: Callable[..., Any], output: Any, module: Any, *args: Any) -> Any:
         """Return what the backend makes of a graph, wrapped. A graph that is exported or saved stays as it is."""

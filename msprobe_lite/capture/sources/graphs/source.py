@@ -4,7 +4,8 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -69,6 +70,8 @@ class GraphSource(Source):
         self._patched: set[type] = set()
         self._capturing: Tasks | None = None
         self._capturing_thread: int | None = None
+        # Those on which a compiler runs a graph once before it captures it.
+        self._warming_threads: set[int] = set()
         self._updates = TaskUpdates(lambda: self._capturing)
         # The checks whose replays have got all their events. They run at the next point where waiting is safe.
         self._deferred: list[Callable[[], None]] = []
@@ -113,6 +116,16 @@ class GraphSource(Source):
             tasks.tape.gap = "it captures a compiled graph that records gradients"
         return result
 
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Leave the calling thread's calls alone. All that it allocates lies in a graph's pool, and may not be kept."""
+        self.pipeline.must_leave_alone = self._must_leave_alone
+        self._warming_threads.add(thread := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._warming_threads.discard(thread)
+
     def _patch(self) -> None:
         for device_type, name in _GRAPH_CLASSES.items() if self.is_installed else ():
             graph_class: Any = getattr(backend := device_module(device_type), name, None)
@@ -125,9 +138,9 @@ class GraphSource(Source):
                     self.pipeline.must_leave_alone = self._must_leave_alone
 
     def _must_leave_alone(self) -> bool:
-        """Return whether a copy by the calling thread could break another thread's capture, or wait for ever."""
+        """Return whether a copy by the calling thread could break a capture or a graph's pool, or wait for ever."""
         is_beside_capture = self._capturing_thread not in (None, threading.get_ident()) and not in_backward()
-        return is_beside_capture or self._updates.must_leave_alone()
+        return is_beside_capture or threading.get_ident() in self._warming_threads or self._updates.must_leave_alone()
 
     def _begin(self, begin: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
         result = begin(graph, *args, **kwargs)

@@ -121,7 +121,8 @@ class TritonSource(Source):
         is_replayed = is_capture_disabled() and bool(pipeline.enclosing.op)
         if not (self.is_active or is_replayed or function not in self._checks) or self._autotuning.is_on:
             return launch(*args, **kwargs)
-        if not self.is_installed or (is_capture_disabled() and not is_replayed):
+        must_leave_alone = pipeline.must_leave_alone and pipeline.must_leave_alone()
+        if not self.is_installed or must_leave_alone or (is_capture_disabled() and not is_replayed):
             return launch(*args, **kwargs)
         try:
             finish = self._begin(function, grid, args, kwargs)

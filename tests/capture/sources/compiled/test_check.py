@@ -6,15 +6,17 @@ import random
 import sys
 import threading
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from helpers import processes
 from helpers.calls import capturing_everything
-from helpers.models import small_model
+from helpers.models import small_model, wrong_kernel
 from torch.nn import functional as F
 
+from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.shadow.generators import PrivateGenerators
 from msprobe_lite.capture.sources.compiled import sketches
 from msprobe_lite.records.result import Status
@@ -157,3 +159,26 @@ threading.Thread(target=work).start()
     result = processes.run(sys.executable, "-c", script, cwd=tmp_path)
     assert "msprobe_lite: clean" in result.stderr, result.stderr
     assert next(tmp_path.glob("out/*result*.csv")).read_text("utf-8-sig").count("Compiled.") == 2
+
+
+@pytest.mark.parametrize("wrong", [None, "addmm", "mm"])
+def test_the_run_before_a_compilers_capture_is_left_alone_and_its_operators_are_checked_later(monkeypatch, wrong):
+    """Inductor raises if a tensor that was allocated in that run, such as a screen's buffer, is alive after it."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.cudagraph_trees import CUDAWarmupNode
+
+    monkeypatch.setattr(CUDAWarmupNode, "run", lambda module, inputs: module(*inputs))
+    backend = aot_autograd(fw_compiler=lambda module, _: lambda *inputs: CUDAWarmupNode.run(module, inputs))
+    threads, begin = [], CapturePipeline.begin
+
+    def noting(pipeline, kernel, *args, **kwargs):
+        threads.extend([threading.current_thread().name] * ("mm." in kernel.name))
+        return begin(pipeline, kernel, *args, **kwargs)
+
+    monkeypatch.setattr(CapturePipeline, "begin", noting)
+    with capturing_everything(model := small_model()) as calls, wrong_kernel(wrong) if wrong else nullcontext():
+        torch.compile(model, backend=backend)(torch.randn(8, 16)).sum().backward()
+    assert set(threads) == {"msprobe-reference"}
+    expected = {None: set(), "addmm": {("addmm", "forward", "up")}, "mm": {("mm", "backward", "up")}}[wrong]
+    errors = {(each.op.split(".")[1], each.origin.phase, each.origin.module) for each in calls.errors()}
+    assert errors >= expected and (wrong or calls.is_clean())
