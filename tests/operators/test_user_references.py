@@ -15,7 +15,8 @@ REFERENCE = 'import msprobe\n\n@msprobe.bench("tests::{0}")\ndef reference(x, fa
 LIBRARY = torch.library.Library("tests", "FRAGMENT")
 for _name, _error in {"by_flag": 0, "by_config": 1, "by_entry_point": 0, "unknown": 0}.items():
     LIBRARY.define(f"{_name}(Tensor x, float factor=2.0) -> Tensor")
-    LIBRARY.impl(_name, lambda x, factor=2.0, error=_error: x * factor + error, "CPU")
+    # They compute with NumPy, so that only a reference can give them a verdict.
+    LIBRARY.impl(_name, lambda x, factor=2.0, error=_error: torch.from_numpy(x.numpy() * factor + error), "CPU")
 
 
 def test_a_server_loads_references_by_name_and_by_entry_point(tmp_path, monkeypatch):

@@ -142,7 +142,7 @@ class ShadowMode(CaptureMode):
         if composites.should_decompose(op, args, kwargs):
             return composites.run_inside(self, op, args, kwargs)
         result = ShadowMode.run_operator(self, op, args, kwargs, arguments)
-        given = () if op is torch.ops.aten.lift_fresh.default else map(storage_id, tensors_in(arguments))
+        given = () if lookup(op).has(OpFlag.ADOPTS_HOST_DATA) else map(storage_id, tensors_in(arguments))
         own |= {*map(storage_id, tensors_in(result))}.difference(given)
         return result
 

@@ -23,10 +23,9 @@ from msprobe_lite.capture.sources.work_detector import is_arithmetic
 from msprobe_lite.capture.torch_compat.capture_mode import is_wrapper_subclass, pop_for_node
 from msprobe_lite.capture.torch_compat.redispatching import redispatch
 from msprobe_lite.capture.torch_compat.state import next_sequence_nr
+from msprobe_lite.operators.higher_order import handles_random_state
 from msprobe_lite.records.gaps import UnseenWork
 from msprobe_lite.records.tree import tensors_in
-
-_RANDOM_STATE_OPERATORS = ("run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state")
 
 
 class DispatcherSource(Source):
@@ -214,8 +213,7 @@ class DispatcherSource(Source):
         if self.is_active and implementation and args and isinstance(args[0], OpOverload):
             return composites.run_under(self._threads.current, partial(implementation, *args, **kwargs))
         if self.is_active:
-            # One that only gives a random operator a generator state is part of a compiled graph, and checked with it.
-            if op.name() not in _RANDOM_STATE_OPERATORS:
+            if not handles_random_state(op):  # that is checked with its compiled graph
                 self.pipeline.report_blind_spot(UnseenWork.COMPILED_CODE, f"the inside of {op} is not checked")
             self.pipeline.unseen_writes.reset()
         return op(*args, **kwargs)

@@ -52,9 +52,10 @@ UNDER_AUTOCAST = {
 
 @pytest.mark.parametrize("name", UNDER_AUTOCAST)
 @pytest.mark.parametrize("block", [torch.enable_grad, torch.inference_mode])
-def test_autocast_still_reaches_the_calls_inside_an_operator(name, block, monkeypatch):
+def test_autocast_still_reaches_the_calls_inside_an_operator(name, block, request):
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # on such a CPU, torch's own oneDNN LSTM fails under autocast
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+        request.addfinalizer(functools.partial(torch._C._set_mkldnn_enabled, torch.backends.mkldnn.enabled))
+        torch._C._set_mkldnn_enabled(False)
 
     def compute():
         torch.manual_seed(0)

@@ -24,6 +24,7 @@ from msprobe_lite.capture.sources.compiled.sketches import Observer, match_toler
 from msprobe_lite.capture.sources.function_reference import ModuleCloner
 from msprobe_lite.capture.torch_compat.state import current_autograd_node, next_sequence_nr, no_modes, storage_id
 from msprobe_lite.errors import NotCapturable
+from msprobe_lite.operators.higher_order import registers_hook
 from msprobe_lite.operators.output_rules import Distribution
 from msprobe_lite.operators.registry import lookup
 from msprobe_lite.operators.spec import OpFlag, OpKind
@@ -193,8 +194,7 @@ class EagerRuns:
             bound = _converted(bound, lambda tensor: next(dtypes, widened(tensor.dtype, precision)))
             mode.conversions.update(range(first_number, next_sequence_nr()))
         args, kwargs, state = bound
-        is_hook = isinstance(target, HigherOrderOperator) and target.name() == "register_hook"
-        if is_hook and not args[0].requires_grad:  # a run for the outputs alone
+        if registers_hook(target) and not args[0].requires_grad:  # a run for the outputs alone
             return args[0]
         if node.kind == "call_method":
             target, args = getattr(args[0], target), args[1:]

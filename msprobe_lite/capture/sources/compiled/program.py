@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from msprobe_lite.capture.context.location import is_user_file
 from msprobe_lite.capture.sources.function_reference import state_of
+from msprobe_lite.operators.higher_order import is_checkpoint
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _WORDS_OF_PATH = re.compile(r"\w+")
@@ -65,7 +66,7 @@ class Program:
         targets = (node.target for node in self.nodes if node.kind in ("get_attr", "call_module"))
         self.attributes = {target: _attribute(module, target) for target in targets}
         self.state = state_of(module)
-        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        placeholders = [node for node in module.graph.nodes if _kind(node) == "placeholder"]
         self.input_names = [*map(_input_name, placeholders), *self.state]
         examples = [node.meta.get("example_value") for node in placeholders]
         # The positions of the inputs that are no tensors, such as the lengths of a graph with dynamic shapes.
@@ -81,9 +82,9 @@ class Program:
         refs: dict[torch.fx.Node, Any] = {}
         for node in module.graph.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), refs.get)
-            if inputs is not None and node.op == "placeholder":
+            if inputs is not None and _kind(node) == "placeholder":
                 refs[node] = next(inputs)
-            elif inputs is not None and node.op == "output":
+            elif inputs is not None and _kind(node) == "output":
                 return args[0]
             elif _is_checkpoint(node):
                 body = node.args[0].target
@@ -91,7 +92,7 @@ class Program:
             elif node.target is operator.getitem and _is_checkpoint(node.args[0]):
                 refs[node] = args[0][args[1]]
             elif not (
-                node.op == "get_attr" and any(_is_checkpoint(each) and each.args[0] is node for each in node.users)
+                _kind(node) == "get_attr" and any(_is_checkpoint(each) and each.args[0] is node for each in node.users)
             ):
                 refs[node] = Ref(len(self.nodes))
                 self.nodes.append(_copy_node(node, prefix, args, kwargs))
@@ -116,11 +117,16 @@ def module_of(node: Node, variables: dict[str, Any]) -> nn.Module | None:
 
 
 def _is_checkpoint(node: Any) -> bool:
-    return getattr(getattr(node, "target", None), "__name__", "") == "tag_activation_checkpoint"
+    return isinstance(node, torch.fx.Node) and is_checkpoint(node.target)
+
+
+def _kind(node: torch.fx.Node) -> str:
+    """Return the kind of a node, such as `placeholder`. It is no operator's name."""
+    return str(node.op)
 
 
 def _copy_node(node: torch.fx.Node, prefix: str, args: Any, kwargs: Any) -> Node:
-    target = f"{prefix}{node.target}" if node.op in ("get_attr", "call_module") else node.target
+    target = f"{prefix}{node.target}" if _kind(node) in ("get_attr", "call_module") else node.target
     paths = [path for path, *_ in node.meta.get("nn_module_stack", {}).values()]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     filename, line = next((frame for frame in reversed(frames) if is_user_file(frame[0])), ("", 0))
