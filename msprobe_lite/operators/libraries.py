@@ -40,11 +40,11 @@ def operator_with_cpu_kernel(name: str, device_type: str) -> Overload | None:
     return None if runs_cpu_kernel(op, device_type) and _is_python_kernel(op, "CPU") else op
 
 
-def python_kernel_key(op: Overload, device_type: str) -> str | None:
+def python_kernel_key(op: Overload, device_type: str) -> torch._C.DispatchKey | None:
     """Return the dispatch key of the operator's kernel for a device if that is Python code, and otherwise None."""
     key = _dispatch_key(device_type)
     registered = next((each for each in (key, *_KEYS_OF_ALL_DEVICES) if _has_kernel(op, each)), None)
-    return registered if registered and _is_python_kernel(op, registered) else None
+    return getattr(torch._C.DispatchKey, registered) if registered and _is_python_kernel(op, registered) else None
 
 
 def runs_cpu_kernel(op: Overload, device_type: str) -> bool:

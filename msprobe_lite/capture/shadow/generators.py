@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.kernel import Args, Kwargs
+from msprobe_lite.capture.snapshot.rng import default_generator_state
 from msprobe_lite.capture.torch_compat.redispatching import redispatch
 from msprobe_lite.capture.torch_compat.state import no_modes
 from msprobe_lite.capture.torch_compat.versions import device_module
@@ -86,7 +87,7 @@ def _with_generator(op: OpOverload, positional: int) -> OpOverload | None:
 
 def _get_state(device: torch.device) -> Tensor:
     with no_modes():
-        return torch.get_rng_state() if device.type == "cpu" else device_module(device.type).get_rng_state(device)
+        return default_generator_state(device)
 
 
 def _set_state(device: torch.device, state: Tensor) -> None:

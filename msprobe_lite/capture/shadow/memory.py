@@ -72,9 +72,8 @@ class Kept:
         self._device = devices.device_of(tensors, None)
         self._nbytes = sum(map(stored_bytes, tensors))
         info = devices.query_or_none(lambda: device_module(self._device.type).mem_get_info(self._device))
-        stays = self._nbytes + sum(each._nbytes for each in [*self._on_devices]) <= _KEPT_SHARE * (
-            info[1] if info else 0
-        )
+        limit = _KEPT_SHARE * info[1] if info else 0
+        stays = self._nbytes + sum(each._nbytes for each in [*self._on_devices]) <= limit
         MemoryGuard(self._device if stays else devices.CPU).reserve(self._nbytes)
         self._copies = copy_tensors(tensors, device=None if stays else devices.CPU)
         self._moved = [each.device != tensor.device for each, tensor in zip(self._copies, tensors, strict=True)]

@@ -189,8 +189,7 @@ class ShadowMode(CaptureMode):
 
 def _key_of_python_kernel(op: OpOverload, arguments: Kwargs) -> Any:
     tensors = tensors_in(arguments)
-    key = composites.are_plain(tensors) and python_kernel_key(op, devices.device_of(tensors, None).type)
-    return key and getattr(torch._C.DispatchKey, key)
+    return composites.are_plain(tensors) and python_kernel_key(op, devices.device_of(tensors, None).type)
 
 
 def _unused(*_call: Any) -> None:

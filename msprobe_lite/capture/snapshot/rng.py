@@ -19,6 +19,11 @@ class _Draw(NamedTuple):
     values: TensorSnapshot
 
 
+def default_generator_state(device: torch.device) -> torch.Tensor:
+    """Return the state of a device's default generator."""
+    return torch.get_rng_state() if device.type == "cpu" else device_module(device.type).get_rng_state(device)
+
+
 def generator_state(device: torch.device, arguments: Arguments) -> bytes | None:
     """Return a hash of the state of the generator that a call uses, or None if the device does not provide it.
 
@@ -26,12 +31,8 @@ def generator_state(device: torch.device, arguments: Arguments) -> bytes | None:
     """
 
     def read() -> bytes:
-        if (generator := arguments.get("generator")) is not None:
-            state = generator.get_state()
-        elif device.type == "cpu":
-            state = torch.get_rng_state()
-        else:
-            state = device_module(device.type).get_rng_state(device)
+        generator = arguments.get("generator")
+        state = default_generator_state(device) if generator is None else generator.get_state()
         return hashlib.blake2b(bytes(state.tolist())).digest()
 
     state: bytes | None = devices.query_or_none(read)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from msprobe_lite.capture import devices
@@ -31,8 +30,7 @@ def key_to_enter(kernel: Kernel, args: Args, kwargs: Kwargs) -> Any:
     device_type = devices.device_of(tensors, None).type
     if device_type == "meta" or operator_with_cpu_kernel(kernel.name, device_type) is not None:
         return None
-    key = python_kernel_key(kernel.op, device_type)
-    return key and getattr(torch._C.DispatchKey, key)
+    return python_kernel_key(kernel.op, device_type)
 
 
 def run_wrapper(

@@ -42,7 +42,6 @@ from msprobe_lite.records.tree import tensors_in
 
 # Dynamo keeps each graph in a global variable of the compiled function, with a name that starts like this.
 _GRAPH_VARIABLE = "__compiled_fn"
-_PHASES: tuple[Phase, Phase] = ("forward", "backward")
 # Under `mode="reduce-overhead"`, their method `run` makes the first run of a graph, in the pool of a device graph.
 _WARM_UP_CLASSES = {"torch._inductor.cudagraph_trees": "CUDAWarmupNode", "torch_npu.npu._graph_tree": "NPUWarmupNode"}
 _NOT_WRAPPED = "a graph that was compiled before attach ran, and its generated kernels are not checked"
@@ -126,9 +125,10 @@ class CompiledSource(Source):
 
         def begin_call(op: OpOverload, args: Args, kwargs: Kwargs, node: Node) -> OnResult | None:
             """Check one call of each signature in a replayed graph, because the eager run shares their faults."""
-            spec, phase = lookup(op), _PHASES[current_autograd_node() is not None]
+            spec = lookup(op)
             if not (graph.is_replayed and spec.computes and (spec.is_aten or spec.reference)) or spec.is_elementwise:
                 return None
+            phase: Phase = "forward" if current_autograd_node() is None else "backward"
             if (signature := signature_key(str(op), phase, (*args, *kwargs.values()))) in signatures:
                 return None
             signatures.add(signature)
