@@ -2,7 +2,9 @@
 
 import copy
 import io
+import itertools
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -14,7 +16,9 @@ from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import checkpoint
 
-from msprobe_lite.capture import controller
+from msprobe_lite.capture import controller, kernel_capture, window_driver
+from msprobe_lite.capture.sources import dispatcher
+from msprobe_lite.capture.windows import cost
 from msprobe_lite.capture.windows.rotation import Rotation
 from msprobe_lite.capture.windows.window import Window
 from msprobe_lite.compare.checking import check
@@ -133,7 +137,11 @@ def test_the_first_step_captures_every_call_site():
     assert captured == seen == sum(call.origin.module == "blocks.2.left" for call in calls)
 
 
-def test_the_allowance_checks_every_call_of_a_short_run():
+def test_the_allowance_checks_every_call_of_a_short_run(monkeypatch):
+    # With the real clock, one pause of this process would count as our cost, and make the next window smaller.
+    clock = itertools.count(time.perf_counter(), 20e-6).__next__
+    for module in (time, cost, dispatcher, kernel_capture, window_driver):
+        monkeypatch.setattr(module, "perf_counter", clock)
     model = nn.Sequential(nn.Linear(4, 3), nn.Tanh())
     with capturing(model, sample_all=False) as calls:
         train(model, 12)
