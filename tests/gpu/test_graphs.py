@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers.calls import capturing_everything
 from helpers.models import have_same_bits
-from helpers.wrong_compilers import Model
+from helpers.wrong_compilers import FAULTS, Model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -73,3 +73,12 @@ def test_a_replaced_weight_is_named():
     with capturing_everything() as calls:
         replays(FUNCTIONS["eager"], lambda model: setattr(model.head.weight, "data", model.head.weight * 2))
     assert [each.message.partition(",")[0] for each in calls.errors()] == ["the graph uses `head.weight`"]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_wrong_graph_is_narrowed_down_to_its_node(name):
+    fault, model = FAULTS[name], Model().cuda()
+    with fault.context(), capturing_everything(model) as calls:
+        torch.compile(model, backend=fault.backend)(torch.randn(8, 16, device="cuda")).square().mean().backward()
+    (error,) = calls.errors()
+    assert error.origin.phase == fault.phase and f"`{fault.node}`" in error.message.partition(";")[0], error.message
