@@ -4,13 +4,18 @@ python benchmarks/triton_kernels.py --device cuda
 TRITON_INTERPRET=1 python benchmarks/triton_kernels.py --device cpu --dtypes float32 float16
 
 Without a GPU the launches run in Triton's own interpreter. That shows which kernels can be checked, and says little
-about false alarms. It exits 1 if a kernel is called wrong.
+about false alarms. Then ten faults are put into the kernels' compiled form or, on a GPU, into their launch. It exits 1
+if a healthy kernel is called wrong, or if more than one fault is missed.
 """
 
 import argparse
+import importlib
+import runpy
 import sys
 import time
 from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from harness import Calls
@@ -22,6 +27,30 @@ from msprobe_lite.records.result import Status
 from msprobe_lite.session.sources import default_sources
 
 ROWS, WIDTH = 24, 200
+# The workload, the kernel, and a change of its source that only the compiler sees.
+WRONG_CODE = {
+    "a tail is masked off": ("swiglu", "swiglu._swiglu_forward_kernel", "< n_cols", "< n_cols - 1"),
+    "a tail is padded with 0": (
+        *("softmax", "softmax._softmax_single_block_forward_kernel", 'other=-float("inf")', "other=0.0"),
+    ),
+    "a tail is not masked in a sum": (
+        *("layer norm", "layer_norm._layer_norm_forward_kernel", "tl.where(mask, X_centered, 0.0)", "X_centered"),
+    ),
+    "a head is masked off": ("rope", "rope._triton_rope", "< n_kh", "< n_kh - 1"),
+    "a stride is off by one": ("rope", "rope._triton_rope", "pid * k_row_stride", "pid * (k_row_stride - 1)"),
+    "a stride is ignored": ("geglu", "geglu._geglu_tanh_backward_kernel", "dc += program_id * stride", "dc += 0"),
+    "a square is not cast up": (
+        *("rms norm", "rms_norm._rms_norm_forward_kernel", "X_row * X_row", "(X_row * X_row).to(tl.float16)"),
+    ),
+    "a mean is not cast up": (
+        *("layer norm", "layer_norm._layer_norm_forward_kernel", "tl.sum(X_f32,", "tl.sum(X_f32.to(tl.float16),"),
+    ),
+}
+# The workload, and what the launcher makes of a kernel's arguments and grid.
+WRONG_LAUNCHES = {
+    "the last program is not launched": ("swiglu", lambda args, grid: (args, (grid[0] - 1, *grid[1:]))),
+    "a stride is passed as 0": ("swiglu", lambda args, grid: ((*args[:3], 0, *args[4:]), grid)),
+}
 
 
 def complete_interpreter():
@@ -107,10 +136,42 @@ def verdicts_of(workload):
     return [call.verdict for call in calls if call.verdict], failure
 
 
+def faults(device):
+    """Yield each fault's name, its workload, and a context in which it is present."""
+    from triton.runtime.jit import JITFunction
+
+    miscompiled = runpy.run_path(Path(__file__).parents[1] / "tests/helpers/triton_kernels.py")["miscompiled"]
+    for name, (workload, path, old, new) in WRONG_CODE.items():
+        module, kernel = path.split(".")
+        yield (
+            name,
+            workload,
+            miscompiled(getattr(importlib.import_module(f"liger_kernel.ops.{module}"), kernel), old, new),
+        )
+    for name, (workload, change) in WRONG_LAUNCHES.items() if device != "cpu" else ():
+
+        def run(kernel, *args, grid, change=change, launch=JITFunction.run, **options):
+            args, grid = change(args, grid) if "forward" in kernel.fn.__name__ else (args, grid)
+            return launch(kernel, *args, grid=grid, **options)
+
+        yield name, workload, patch.object(JITFunction, "run", run)
+
+
+def count_missed_faults(device):
+    missed = 0
+    for name, workload, context in faults(device):
+        with context:
+            verdicts, failure = verdicts_of(workloads(device, torch.float32)[workload])
+        errors = [verdict for verdict in verdicts if verdict.status is Status.ERROR]
+        missed += not errors
+        print(f"{name}: {[f'{each.op}: {each.message[:100]}' for each in errors] or 'MISSED'} {failure}", flush=True)
+    return missed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "float16"])
+    parser.add_argument("--dtypes", nargs="*", default=["float32", "bfloat16", "float16"])
     options = parser.parse_args()
     if options.device == "cpu":
         complete_interpreter()
@@ -126,7 +187,8 @@ def main():
                 print(f"{verdict.op.split('.')[1]} in {dtype}: {verdict.status.label}; {verdict.message}", flush=True)
     totals = Counter("error" if Status.ERROR in each else min(each).label for each in statuses.values())
     print(f"\n{len(statuses)} kernels on {options.device}: {dict(totals)}; {time.perf_counter() - began:.0f} s")
-    sys.exit(totals["error"] > 0)
+    missed = count_missed_faults(options.device)
+    sys.exit(totals["error"] > 0 or missed > 1)
 
 
 if __name__ == "__main__":
