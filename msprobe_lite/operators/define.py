@@ -1,9 +1,11 @@
 """Collects the definitions of operators, and rejects a misspelled or repeated one at import."""
 
+from collections.abc import Set
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from msprobe_lite.operators.schema import DEFINED_WRITES
 from msprobe_lite.operators.spec import OpSpec
 
 # The `OpSpec` fields of each definition, by the name that it was given.
@@ -12,7 +14,7 @@ DEFINITIONS: dict[str, dict[str, Any]] = {}
 EXTRA_SCHEMAS: dict[str, str] = {}
 
 
-def define(name: str, *, schema: str = "", **fields: Any) -> None:
+def define(name: str, *, schema: str = "", like: str = "", writes: Set[str] = frozenset(), **fields: Any) -> None:
     """Declare what is known about an operator.
 
     The definition also covers the operator's in-place and foreach forms, which only need to add what differs. Those
@@ -21,10 +23,14 @@ def define(name: str, *, schema: str = "", **fields: Any) -> None:
     Args:
         name: `namespace::name`, or `namespace::name.overload` to add to the definition for one overload.
         schema: What follows the name in the operator's schema. Give it if known_names.txt lacks the operator.
+        like: An earlier definition of the same operator in another namespace. Its fields apply unless they are given
+            here, except `confirmed`.
+        writes: The arguments that it writes although its schema does not say so. Those in the `writes` of its
+            reference count already.
         **fields: Fields of `OpSpec`.
 
     Raises:
-        ValueError: There is no such operator, or it is already defined.
+        ValueError: There is no such operator, it is already defined, or `like` names no definition.
         TypeError: `OpSpec` has no such field.
 
     Example:
@@ -44,7 +50,16 @@ def define(name: str, *, schema: str = "", **fields: Any) -> None:
         raise ValueError(f"{name} is defined twice")
     if unknown := fields.keys() - OpSpec.__dataclass_fields__.keys():
         raise TypeError(f"the definition of {name} has unknown fields: {', '.join(sorted(unknown))}")
+    if like:
+        if like not in DEFINITIONS:
+            raise ValueError(f"{name} is defined like {like}, which must be defined first")
+        fields = DEFINITIONS[like] | {"confirmed": ""} | fields
     DEFINITIONS[name] = fields
+    # The reference of one overload says nothing about the others, and torch's own schemas are trusted.
+    if "reference" in fields and not overload and not name.startswith("aten::"):
+        writes = {*writes, *fields["reference"].writes}
+    if writes:
+        DEFINED_WRITES[operator] = frozenset(writes)
     if schema:
         EXTRA_SCHEMAS[name] = name + schema
 

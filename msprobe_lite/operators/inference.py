@@ -60,7 +60,8 @@ def with_inferred_fields(spec: OpSpec, op: str, overload: Overload | None) -> Op
         flags=spec.flags | _schema_flags(spec, overload),
         slicing=spec.slicing or _default_slicing(spec, overload),
     )
-    if spec.is_third_party and any(names <= _tensor_inputs(overload) for names in _ATTENTION_INPUTS):
+    is_unknown = spec.is_third_party and (spec.reference is None or not spec.reference.is_built_in)
+    if is_unknown and any(names <= _tensor_inputs(overload) for names in _ATTENTION_INPUTS):
         # Another library's attention also pads its statistics. This spares it false alarms, and widens no bound.
         screened_outputs = 3 if spec.is_backward else 1
         return replace(spec, screened_outputs=screened_outputs, amplifies=spec.amplifies | Amplifier.SOFTMAX)

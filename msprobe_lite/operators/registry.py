@@ -63,7 +63,7 @@ def spec_for(call: Call) -> OpSpec:
 def _inherited_spec(op: str) -> OpSpec:
     """Return what an in-place or foreach form shares with the plain operator."""
     family = family_name(op)
-    spec = replace(OpSpec(name=family, **DEFINITIONS.get(family, {})), reference=None, sample_inputs=None)
+    spec = replace(OpSpec(name=family, **DEFINITIONS.get(family, {})), reference=None, confirmed="", sample_inputs=None)
     return replace(spec, slicing=None, late_slicing=None, operands=None) if is_foreach(op) else spec
 
 

@@ -14,6 +14,8 @@ Arguments = dict[str, Any]
 
 # Workspaces that a backward call is given, and may overwrite.
 SCRATCH_ARGUMENTS = ("reserve", "reserveSpace", "workspace")
+# The arguments that each operator writes according to its definition, by `namespace::name`. `define` fills it.
+DEFINED_WRITES: dict[str, frozenset[str]] = {}
 
 
 def resolve_overload(op: str) -> Overload | None:
@@ -34,8 +36,13 @@ def find_overload(op: str) -> Overload | None:
 
 @cache
 def written_arguments(op: Overload) -> frozenset[str]:
-    """Return the names of the arguments that the schema declares as written."""
-    return frozenset(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
+    """Return the names of the arguments that the operator writes, according to its schema or its definition."""
+    defined = DEFINED_WRITES.get(op._schema.name, ())
+    return frozenset(
+        each.name
+        for each in op._schema.arguments
+        if each.name in defined or (each.alias_info and each.alias_info.is_write)
+    )
 
 
 def with_defaults(op: Overload, arguments: Arguments) -> Arguments:

@@ -181,6 +181,8 @@ class OpSpec:
     error: ErrorModel = field(default_factory=ErrorModel)
     # None: torch's own kernel is replayed in fp64.
     reference: Reference | None = None
+    # The vendor's test with whose expected values the reference was seen to agree. Empty if there is none.
+    confirmed: str = ""
     # None: a call is sent whole, or is skipped if it is too large.
     slicing: SliceRule | None = None
     # Comes before `slicing`, for the calls in which an output element depends on too many inputs for any slice.

@@ -1,4 +1,4 @@
-"""Tests every `npu::` reference against torch_npu's schemas, and our copy of those against the real wheel."""
+"""Tests the references against their operators' schemas, and our copy of torch_npu's against the real wheel."""
 
 import inspect
 import runpy
@@ -13,7 +13,7 @@ from helpers.files import ROOT
 
 from msprobe_lite.bench_functions.attention import KEPT_WEIGHTS, TOKEN_POSITIONS
 from msprobe_lite.bench_functions.fusion_attention import ARGUMENT_ALIASES, IGNORED_ARGUMENTS, Settings
-from msprobe_lite.operators.define import known_overloads
+from msprobe_lite.operators.define import EXTRA_SCHEMAS, known_overloads
 from msprobe_lite.operators.registry import built_in_references
 
 RELEASE = "2.13.0"
@@ -29,7 +29,7 @@ REFERENCES = built_in_references()
 def schemas():
     """The schemas by `npu::name`, which has every overload, and by `npu::name.overload`."""
     found = defaultdict(list)
-    for schema in map(torch._C.parse_schema, COPIED_SCHEMAS):
+    for schema in map(torch._C.parse_schema, (*COPIED_SCHEMAS, *EXTRA_SCHEMAS.values())):
         found[schema.name].append(schema)
         found[f"{schema.name}.{schema.overload_name or 'default'}"].append(schema)
     return dict(found)
@@ -47,19 +47,20 @@ def test_the_copied_schemas_are_those_of_the_real_wheel():
 def test_the_known_npu_operators_are_those_with_a_schema(schemas):
     assert {name for name in known_overloads() if name.startswith("npu::")} == {
         name for name in schemas if "." not in name
-    }
+    } - EXTRA_SCHEMAS.keys()
 
 
-def disagreements(function, overloads, other_names=()):
+def disagreements(function, overloads, other_names=(), renames=None):
     signature = inspect.signature(function).parameters.values()
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature)
     parameters = {parameter.name: parameter for parameter in signature if parameter.kind is not parameter.VAR_KEYWORD}
-    known = {argument.name for schema in overloads for argument in schema.arguments}
+    renames = renames or {}
+    known = {renames.get(argument.name, argument.name) for schema in overloads for argument in schema.arguments}
     for name, parameter in parameters.items():
         if name not in known and name not in other_names and parameter.kind is not parameter.KEYWORD_ONLY:
             yield f"`{name}` is no argument"
     for schema in overloads:
-        arguments = {argument.name: argument for argument in schema.arguments}
+        arguments = {renames.get(argument.name, argument.name): argument for argument in schema.arguments}
         for name, argument in arguments.items():
             if name not in parameters:
                 if not argument.has_default_value() and not takes_all:
@@ -78,7 +79,9 @@ def _normalized(default):
     return (list(default) or None) if isinstance(default, list | tuple) else default
 
 
-@pytest.mark.parametrize("name", sorted(name for name in REFERENCES if name.startswith("npu::")))
+@pytest.mark.parametrize(
+    "name", sorted(name for name in REFERENCES if name.startswith("npu::") or name in EXTRA_SCHEMAS)
+)
 def test_a_reference_fits_its_schemas(name, schemas):
     function = REFERENCES[name].function
     # An overload with a reference of its own never reaches this one.
@@ -86,7 +89,7 @@ def test_a_reference_fits_its_schemas(name, schemas):
     # A function that serves several operators takes the arguments of them all.
     served = [s for other, entry in REFERENCES.items() if entry.function is function for s in schemas.get(other, [])]
     shared = [argument.name for schema in served for argument in schema.arguments]
-    assert not set(disagreements(function, own, shared))
+    assert not set(disagreements(function, own, shared, REFERENCES[name].renames))
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ def test_the_page_is_current():
 
 def test_operators_with_one_reference_share_a_row():
     swiglu = built_in_references()["npu::npu_swiglu"]
-    *_, row = SCRIPT["tables"]({"npu::npu_swiglu": swiglu, "npu::npu_new": swiglu})
-    assert row == f"| `npu::npu_new`, `npu::npu_swiglu` | {swiglu.function.__doc__.splitlines()[0]} |\n"
+    *_, row = SCRIPT["tables"]({"npu::npu_swiglu": swiglu, "npu::npu_new": swiglu}, {"npu::npu_new": "a test"})
+    summary = swiglu.function.__doc__.splitlines()[0]
+    assert row == f"| `npu::npu_new`, `npu::npu_swiglu` | {summary} | `npu::npu_new`: a test |\n"
 
 
 def test_the_page_leaves_out_a_users_references(monkeypatch):
