@@ -11,6 +11,7 @@ from msprobe_lite.cli.check import check
 from msprobe_lite.cli.flags import Flags, load_attach_options, option_flags
 from msprobe_lite.cli.report import diff, report
 from msprobe_lite.cli.repro import repro
+from msprobe_lite.cli.selftest import selftest
 from msprobe_lite.cli.sweep import sweep
 from msprobe_lite.config.options import AttachOptions, flag_name
 from msprobe_lite.config.resolve import resolve_attach_options
@@ -44,6 +45,7 @@ def run(
     raise Exit(launch(command, load_attach_options(flags)))
 
 
+app.command()(selftest)
 app.command()(sweep)
 
 

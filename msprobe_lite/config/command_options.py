@@ -1,19 +1,21 @@
-"""Declares the options of `sweep` and `repro`. They are flags only, with no variable and no key in the config file."""
+"""Declares the options of `sweep`, `repro` and `selftest`. They are flags only, with no variable and no config key."""
 
 import keyword
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from msprobe_lite.config.options import DEFAULT_OUT
 from msprobe_lite.config.parsers import Bytes, DtypeGroups, Name, Rank, Shapes, UserPath
-from msprobe_lite.config.schema import Option, Syntax, convert_values, option_fields, option_types
+from msprobe_lite.config.schema import Option, Syntax, convert_values, option_fields, option_types, plain_word
 from msprobe_lite.errors import MsprobeError
 
 _Options = TypeVar("_Options", bound=Struct)
 # Unlike a `UserPath` it stays as it was typed, since it is printed in the command that runs the script.
 _RelativePath = Annotated[Path, Syntax("a path", Path)]
+_Seconds = Annotated[int, Meta(ge=1, le=86_400), Syntax("a whole number of seconds, from 1 to 86400", plain_word)]
 
 
 class KernelOptions(Struct, frozen=True, kw_only=True):
@@ -67,6 +69,16 @@ class ReproOptions(KernelOptions, frozen=True, kw_only=True):
             raise MsprobeError("a device is only used to shrink; add --shrink")
         if self.library is not None and not _is_function_name(self.library):
             raise MsprobeError(f"--library {self.library!r} names no function; write it as in flag_gems:use_gems")
+
+
+class SelftestOptions(KernelOptions, frozen=True, kw_only=True):
+    """The options of `msprobe-lite selftest`."""
+
+    device: Annotated[
+        Name | None, Option("The device under test: npu:3, cuda, cpu.", "NAME", default="the NPU, else the GPU")
+    ] = None
+    out: Annotated[_RelativePath, Option("Where selftest.json goes.", "DIR")] = Path(DEFAULT_OUT)
+    timeout: Annotated[_Seconds, Option("A call that takes longer counts as hung.", "SECONDS")] = 120
 
 
 def options_from_flags(struct: type[_Options], flags: Mapping[str, Any]) -> _Options:

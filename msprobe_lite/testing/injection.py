@@ -66,7 +66,12 @@ def inject(fault: str) -> TorchDispatchMode:
     faults = FAULTS | NPU_FAULTS
     if fault not in faults:
         raise ValueError(f"there is no fault {fault!r}; choose from {', '.join(faults)}")
-    return _FaultyDevice(new_kernels(faults[fault]))
+    return with_wrong_kernels(new_kernels(faults[fault]))
+
+
+def with_wrong_kernels(kernels: dict[str, WrongKernel]) -> TorchDispatchMode:
+    """Return a context in which these kernels replace those of the operators with these bare names."""
+    return _FaultyDevice(kernels)
 
 
 def simulated_device(simulate: bool, fault: str | None) -> contextlib.AbstractContextManager[Any]:

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from msprobe_lite.testing.npu import backend
 from msprobe_lite.testing.npu.graphs import capturable
+from msprobe_lite.testing.npu.kernels.primitives import to_fp32
 from msprobe_lite.testing.npu.memory import (
     is_on_device,
     run_metadata_kernel,
@@ -36,6 +38,9 @@ def register() -> None:
     implement(aten.isfinite.default, on_host(aten.isfinite.default, torch.isfinite))
     implement(aten.isfinite.default, _without_derivative(aten.isfinite.default), "AutogradPrivateUse1")
     implement(aten.histc.default, on_host(aten.histc.default, _histc))
+    implement(aten._fused_sgd_.default, on_host(aten._fused_sgd_.default, _fused_sgd))
+    # Its composite kernel calls the CPU's directly.
+    implement(aten._batch_norm_no_update.default, on_host(*[aten._batch_norm_no_update.default] * 2))
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         implement(aten._has_compatible_shallow_copy_type.default, _can_swap_data, key)
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
@@ -68,6 +73,14 @@ def _cpu_kernel(op: Overload) -> Kernel:
 def _histc(tensor: Tensor, *arguments: Any) -> Tensor:
     """Run `histc`, also for integers. Unlike the CPU, accelerators accept them, and MoE layers rely on that."""
     return torch.histc(tensor if tensor.is_floating_point() else tensor.double(), *arguments).to(tensor.dtype)
+
+
+def _fused_sgd(*lists: list[Tensor], **options: Any) -> None:
+    """Run the fused SGD in fp32. In 16 bits, torch's CPU kernel leaves most of a tensor unchanged."""
+    wide = [[to_fp32(tensor) for tensor in tensors] for tensors in lists]
+    aten._fused_sgd_.default(*wide, **options)
+    for tensor, values in zip(chain(*lists), chain(*wide), strict=True):
+        tensor.copy_(values)
 
 
 def _can_swap_data(*tensors: Tensor) -> bool:
