@@ -2,14 +2,16 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import compress
 from types import FrameType
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from msprobe_lite.capture.context import framework_models
 from msprobe_lite.capture.context.frames import FrameKey, frame_key, is_running
 from msprobe_lite.capture.torch_compat.state import NO_GRAPH_TASK, graph_task_id
 
@@ -63,10 +65,29 @@ class ModuleStack:
         self._names: dict[int, _ModuleName] = {}
         # By the parameter's id. A weak reference to a parameter would make `torch.utils.swap_tensors` refuse it.
         self._owners: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        # By id, the tensors that an optimizer has in place of the parameters.
+        self._master_weights: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
+        # The place of each path in its model, in the order of definition.
+        self._positions: dict[str, int] = {}
+        # For each model that has run in chunks, its prefix and the paths of its layers so far.
+        self._chunked_models: list[tuple[str, set[str]]] = []
         self.stack = _Stack()
-        self._models_given = self._has_main_model = bool(models)
-        for position, model in enumerate(models):
-            self._name_tree(model, str(position) if len(models) > 1 else "", is_model=True)
+        self._models_given, self._has_main_model = bool(models), False
+        self.add_models(models)
+
+    def add_models(self, models: Sequence[nn.Module]) -> None:
+        """Name the modules of these models. A name that a module has got by running outside any model is replaced."""
+        is_new = [(name := self._names.get(id(model))) is None or not name.is_model for model in models]
+        if not any(is_new):
+            return
+        is_one_model = len(models) == 1 or _are_chunks_of_one_model(models)
+        prefix = _class_name(models[0]) if self._has_main_model else ""
+        for model in compress(models, is_new):
+            for module in model.modules():
+                self._names.pop(id(module), None)
+        for position, model in compress(enumerate(models), is_new):
+            self._name_tree(model, prefix if is_one_model else str(position), is_model=True)
+        self._has_main_model = True
 
     @property
     def current(self) -> RunningModule | None:
@@ -143,27 +164,60 @@ class ModuleStack:
         return None if name is None else "" if name.is_main_model else name.path
 
     def owner_of(self, parameter: torch.Tensor) -> str:
-        """Return the path of the module that holds a parameter, or an empty string."""
+        """Return the path of the module that holds a parameter or has it as a master weight, or an empty string."""
+        if (master := self._master_weights.get(id(parameter))) and master[0]() is parameter:
+            return master[1]
         reference, path = self._owners.get(id(parameter), (None, ""))
         module = reference() if reference else None
         return path if module is not None and any(own is parameter for own in module._parameters.values()) else ""
 
+    def add_master_weights(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Give each master weight the owner of the parameter that it is paired with."""
+        for parameter, master in pairs:
+            self._master_weights[id(master)] = weakref.ref(master), self.owner_of(parameter)
+
+    def last_in_model(self, paths: Iterable[str]) -> str:
+        """Return the path that comes last in the model, or an empty string if there is none."""
+        return max(paths, key=lambda path: self._positions.get(path, -1), default="")
+
     def _name_new_root(self, root: nn.Module) -> _ModuleName | None:
         is_model = not self._models_given and next(root.parameters(), None) is not None
-        prefix = "" if is_model and not self._has_main_model else type(root).__name__
+        prefix = "" if is_model and not self._has_main_model else _class_name(root)
         self._has_main_model |= is_model
+        if framework_models.is_chunk(root):
+            prefix = self._prefix_of_chunk(root, prefix)
         self._name_tree(root, prefix, is_model)
         return self._names.get(id(root))
 
+    def _prefix_of_chunk(self, chunk: nn.Module, new_prefix: str) -> str:
+        """Return the prefix of the first model that lacks the chunk's layers, or else begin a new model."""
+        layers = framework_models.layer_paths(chunk)
+        for prefix, known in self._chunked_models:
+            if known.isdisjoint(layers):
+                known.update(layers)
+                return prefix
+        self._chunked_models.append((new_prefix, layers))
+        return new_prefix
+
     def _name_tree(self, root: nn.Module, prefix: str, is_model: bool) -> None:
-        for path, module in root.named_modules(prefix=prefix):
-            path = path or type(root).__name__
+        for path_in_model, module in framework_models.named_modules(root, prefix):
+            path = path_in_model or _class_name(root)
+            self._positions.setdefault(path, len(self._positions))
             can_begin_step = is_model and (module is root or next(module.parameters(), None) is not None)
             # `pop` is given the dead reference as its default.
             reference = weakref.ref(module, partial(self._names.pop, id(module)))
-            self._names.setdefault(
-                id(module), _ModuleName(path, can_begin_step, module is root and not prefix, reference)
-            )
+            self._names.setdefault(id(module), _ModuleName(path, can_begin_step, not path_in_model, reference))
             for parameter in module._parameters.values():
                 if parameter is not None and not self.owner_of(parameter):
                     self._owners[id(parameter)] = (weakref.ref(module), path)
+
+
+def _class_name(model: nn.Module) -> str:
+    return type(framework_models.without_wrappers(model)).__name__
+
+
+def _are_chunks_of_one_model(models: Sequence[nn.Module]) -> bool:
+    if not all(map(framework_models.is_chunk, models)):
+        return False
+    layers = [path for model in models for path in framework_models.layer_paths(model)]
+    return len(layers) == len(set(layers))

@@ -5,12 +5,15 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.context.framework_models import gradient_of
+from msprobe_lite.capture.context.framework_updates import Update
 from msprobe_lite.capture.context.modules import ModuleStack
 from msprobe_lite.capture.monitors.screen_support import DeviceDtype, ScreenSupport, as_real_dense, magnitudes
 from msprobe_lite.capture.monitors.step_warnings import ClearedBy, NonFiniteStep, StepInfo, StepWarnings
@@ -78,6 +81,8 @@ class GradientMonitor:
         self._turns = Counter[tuple[Any, ...]]()
         self._unread = 0
         self._has_scaler = False
+        # The frameworks' optimizers whose master weights have their modules' names, by id.
+        self._known_owners: set[int] = set()
         # The step of the scaler's first call since its last update. The optimizer may end that step before the update.
         self._scaler_step: StepInfo | None = None
 
@@ -92,7 +97,7 @@ class GradientMonitor:
         A NaN that spreads through the backward pass reaches the short gradients of biases and norms too. One that stays
         in a single large gradient reaches that weight, and so the next step's loss.
         """
-        self._passes, self._usual_passes = 0, self._passes or self._usual_passes or 1
+        self._count_update()
         # A fused optimizer is called even for a step that the loss scaler skips, and is told so in `found_inf`.
         groups = optimizer.param_groups if getattr(optimizer, "found_inf", None) is None else ()
         norms = self._gradient_norms([each for group in groups for each in group["params"]], max_bytes)
@@ -100,7 +105,7 @@ class GradientMonitor:
 
         def read() -> None:
             self._warnings.clear(ClearedBy.OPTIMIZER_STEP)
-            if found := _non_finite_gradients(norms, step):
+            if found := self._non_finite_gradients(norms, step):
                 self._warnings.hold(found, ClearedBy.SCALER_SKIP)
             if not has_scaler:
                 self._warnings.send_held(ClearedBy.SCALER_SKIP)
@@ -125,7 +130,7 @@ class GradientMonitor:
             norms = self._norms_of(_gradients_of(leaves), [*map(self._modules.owner_of, leaves)])
 
         def read() -> None:
-            if found := _non_finite_gradients(norms, step):
+            if found := self._non_finite_gradients(norms, step):
                 self._warnings.hold(found, ClearedBy.OPTIMIZER_STEP)
 
         if norms:
@@ -171,9 +176,45 @@ class GradientMonitor:
 
         self._read_later((tensor.device for tensor in (scale, *flags)), read)
 
+    def on_update_start(self, update: Update) -> None:
+        """Learn of a framework's loss scaler and master weights, before it steps torch's optimizer."""
+        self._has_scaler |= update.has_dynamic_scale
+        if id(update.owner) not in self._known_owners:
+            self._known_owners.add(id(update.owner))
+            self._modules.add_master_weights(update.master_weights())
+
+    def on_update_end(self, step: StepInfo, update: Update) -> None:
+        """Check whether a framework has skipped its update. Torch's optimizer never gets those gradients."""
+        self._count_update()
+        device, skipped = self._model_device(), update.was_skipped
+        if update.has_dynamic_scale:
+            with no_modes():
+                scale = update.loss_scale() if skipped else math.inf
+            self._read_later([device], partial(self._warnings.on_scaler_update, step, device, scale, skipped=skipped))
+        elif skipped and not self._has_scaler:
+            found = NonFiniteStep(step, device, "its gradients are not finite, so its update was skipped")
+            self._read_later([device], partial(self._warnings.report, found))
+
     def finish(self) -> None:
         """Have the Warnings that are still held sent, after all earlier copies have been read."""
         self._copy_queue.on_complete((), self._warnings.send_held)
+
+    def _count_update(self) -> None:
+        self._passes, self._usual_passes = 0, self._passes or self._usual_passes or 1
+
+    def _model_device(self) -> torch.device:
+        parameters = (each for model in [*self._models.values()] for each in model.parameters())
+        return next((each.device for each in parameters), torch.device("cpu"))
+
+    def _non_finite_gradients(self, norms: list[_Norms], step: StepInfo) -> NonFiniteStep | None:
+        groups = [(copy.tolist(), device, modules) for copy, device, modules in norms]
+        device = next((device for values, device, _ in groups if not all(map(math.isfinite, values))), None)
+        if device is None:
+            return None
+        pairs = (pair for values, _, modules in groups for pair in zip(values, modules, strict=False))
+        # Backward runs from the last module to the first, so the last affected one is nearest to the source.
+        module = self._modules.last_in_model(module for norm, module in pairs if not math.isfinite(norm))
+        return NonFiniteStep(step, device, "its gradients are not finite", module=module)
 
     def _check_loss(self, step: StepInfo, root: Tensor) -> None:
         """Check a scalar loss. It is only copied, so this works even where the screens are off."""
@@ -271,12 +312,8 @@ def _local_shard(tensor: Any) -> Any:
 
 
 def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """Return each parameter's gradient. Megatron keeps it in `main_grad`, with None or a placeholder in `grad`."""
     with no_modes():
-        return [
-            _local_shard(each.grad if (main := getattr(each, "main_grad", None)) is None else main)
-            for each in parameters
-        ]
+        return [_local_shard(gradient_of(each)) for each in parameters]
 
 
 def _group(values: list[Tensor | None], modules: list[str]) -> list[_Group]:
@@ -293,14 +330,3 @@ def _group(values: list[Tensor | None], modules: list[str]) -> list[_Group]:
             group.modules.append(modules[position])
     sizes = [0 if tensor is None else tensor.numel() * tensor.element_size() for tensor in values]
     return [group._replace(large_bytes=sum(sizes[position] for position in group.large)) for group in groups.values()]
-
-
-def _non_finite_gradients(norms: list[_Norms], step: StepInfo) -> NonFiniteStep | None:
-    groups = [(copy.tolist(), device, modules) for copy, device, modules in norms]
-    device = next((device for values, device, _ in groups if not all(map(math.isfinite, values))), None)
-    if device is None:
-        return None
-    pairs = (pair for values, _, modules in groups for pair in zip(values, modules, strict=False))
-    affected = [module for norm, module in pairs if not math.isfinite(norm)]
-    # Backward runs from the last parameter to the first, so the last affected one is nearest to the source.
-    return NonFiniteStep(step, device, "its gradients are not finite", module=affected[-1] if affected else "")

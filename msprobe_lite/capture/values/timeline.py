@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from msprobe_lite.capture.context.frames import FrameKey, frame_key, is_running
+from msprobe_lite.capture.context.framework_models import gradient_of, is_chunk, named_modules
 from msprobe_lite.capture.kernel import Args, Kwargs
 from msprobe_lite.capture.torch_compat.state import graph_task_id, in_backward, next_sequence_nr
 from msprobe_lite.capture.values import naming
@@ -91,7 +92,7 @@ class Timeline:
         self._stack: list[_RunningCall] = []
         self._traits: dict[tuple[int, torch.dtype | None], OpErrorTraits] = {}
         # By path, the calls of each outermost module.
-        self._passes: Counter[str] = Counter()
+        self._passes: Counter[tuple[str, int]] = Counter()
         # These three are by id: the sampled weights, the modules that own them, and each module's calls without
         # autograd, whose graph a reentrant checkpoint builds later.
         self._weights: dict[int, _Weight] = {}
@@ -128,8 +129,9 @@ class Timeline:
         running.call, self._forward_samples = len(self.calls) - 1, self._forward_samples + len(inputs) + 1
         self._sample_all(running.call, "input", inputs)
         if outer is None:
-            self._passes[path] += 1
-            running.records_children &= self._passes[path] <= (1 if self._saw_backward else _MAX_FULL_PASSES)
+            model = (path, id(module) if is_chunk(module) else 0)  # the chunks of a model share its path
+            self._passes[model] += 1
+            running.records_children &= self._passes[model] <= (1 if self._saw_backward else _MAX_FULL_PASSES)
             self._sample_weights(module, path, running.call)
         if running.records_children:
             _track_gradients(running, inputs)
@@ -174,8 +176,8 @@ class Timeline:
             weight = self._weights.get(key)
             if weight is None or (weight.call, "weight gradient", weight.label) in self.tensors:
                 continue
-            if (tensor := weight.tensor()) is not None and tensor.is_leaf and tensor.grad is not None:
-                self._sample_all(weight.call, "weight gradient", [(weight.label, tensor.grad)])
+            if (tensor := weight.tensor()) is not None and tensor.is_leaf and (grad := gradient_of(tensor)) is not None:
+                self._sample_all(weight.call, "weight gradient", [(weight.label, grad)])
 
     def sampled_devices(self) -> set[torch.device]:
         """Return the devices that hold samples."""
@@ -198,11 +200,11 @@ class Timeline:
         """Sample all weights under a module at once, since a module may use another's weights without calling it."""
         if id(root) in self._weight_owners:
             return
-        for path, module in root.named_modules(prefix=prefix):
+        for path, module in named_modules(root, prefix):
             self._weight_owners.add(id(module))
             for name, tensor in chain(module._parameters.items(), module._buffers.items()):
                 label = f"{naming.unwrapped_path(path)}.{name}".removeprefix(".")
-                if nn.parameter.is_lazy(tensor):  # it has no shape until its module has run
+                if isinstance(tensor, nn.parameter.UninitializedTensorMixin):  # it has no shape until it is used
                     self.left_out += 1
                 elif (known := self._weights.get(id(tensor))) and known.tensor() is tensor:
                     if known.label != label and len(self.tied_weights) < MAX_WEIGHTS:
