@@ -25,6 +25,9 @@ from msprobe_lite.capture.windows.cost import CostMeter
 from msprobe_lite.capture.windows.rotation import Rotation
 from msprobe_lite.capture.windows.window import SECTION_END, Window
 
+# A pipeline runs several forward passes before the first backward pass. So many windows of a section wait for theirs.
+_MAX_AWAITING = 2
+
 
 class SectionKind(Enum):
     """What starts a section. Each section lasts until the next one starts, or until a backward pass."""
@@ -51,6 +54,8 @@ class _Visit:
     thread: threading.Thread
     # The stack of running modules of that thread.
     running: list[RunningModule]
+    # How many steps had ended when its section started.
+    step: int
     # The sequence numbers of the autograd nodes that were made while it was open.
     nodes: range = range(0)
     node_hooks: list[Any] = field(default_factory=list)
@@ -112,19 +117,23 @@ class WindowDriver:
             return
         self._end_section()
         key, self._thread = (kind, owner), threading.get_ident()
-        for visit in [each for each in self._awaiting_backward if ends_backward_windows or each.key == key]:
-            self._finish(visit)
+        step = self._steps.completed
+        for visit in [*self._awaiting_backward]:
+            if ends_backward_windows or (visit.key == key and (visit.step != step or kind is not SectionKind.FORWARD)):
+                self._finish(visit)
         if self._policy.checks_collectives():
             self._pipeline.select_collectives()
             self._set_active(True)
             return
         self._set_active(False)
+        if sum(visit.key == key for visit in self._awaiting_backward) >= _MAX_AWAITING:
+            return
         is_model = kind is SectionKind.FORWARD
         if window := self._policy.plan_window(
             key, expects_backward=is_model and torch.is_grad_enabled(), is_model=is_model
         ):
             meter = CostMeter(window, self._copy_queue, self._rotation.device_charger(window))
-            visit = _Visit(key, window, meter, threading.current_thread(), self._modules.stack.entries)
+            visit = _Visit(key, window, meter, threading.current_thread(), self._modules.stack.entries, step)
             self._current = visit
             self._at_boundary(visit, None)
 
