@@ -19,6 +19,13 @@ def test_long_reductions_and_selections_are_sliced_and_pass():
     assert calls.not_passing() == []
 
 
+def test_a_slice_keeps_the_argument_that_its_rule_gives_in_place_of_a_default():
+    log_prob, target = torch.randn(2000, 500).log_softmax(-1).to(DEVICE), torch.randint(500, (2000,)).to(DEVICE)
+    with capturing(sample_all=False) as calls:
+        torch.ops.npu.npu_cross_entropy_loss_backward(torch.ones(1).to(DEVICE), log_prob, target)  # a mean, by default
+    assert calls[-1].slices and calls.not_passing() == []
+
+
 @pytest.mark.parametrize(("gain", "outcome"), [(1, "clean"), (1.1, "wrong")])
 def test_a_librarys_kernel_needs_no_reference(gain, outcome, tmp_path):
     library = torch.library.Library(f"{outcome}_vision", "DEF")

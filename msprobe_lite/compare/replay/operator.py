@@ -97,7 +97,7 @@ class Replay:
         self.spec, self.upstream_standard = spec_for(call), standard_for(call.op)
         self._reference = reference or self.spec.reference
         if self._reference and call.defaults:
-            call = replace(call, arguments=call.arguments | self._reference.accepted_arguments(call.defaults))
+            call = replace(call, arguments=self._reference.accepted_arguments(call.defaults) | call.arguments)
         self.call, self.device, self._variant = call, device, variant
         self._uploaded: dict[TensorSnapshot, Tensor] = {}
         # Where the fp64 runs and the native run take place.
