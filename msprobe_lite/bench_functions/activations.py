@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from msprobe_lite.bench_functions.results import NotModelled, PartialOutput, leading_rows
+
 _GELU_SLOPE = 1.702
 
 
@@ -59,3 +61,37 @@ def swiglu_backward(grad_output: Tensor, input: Tensor, dim: int = -1) -> Tensor
     gate, value = input.chunk(2, dim)
     sigmoid = gate.sigmoid()
     return torch.cat([grad_output * value * sigmoid * (1 + gate * (1 - sigmoid)), grad_output * gate * sigmoid], dim)
+
+
+def clipped_swiglu(
+    x: Tensor,
+    group_index: Tensor | None = None,
+    dim: int = -1,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = True,
+) -> Tensor | PartialOutput:
+    """Compute gpt-oss's SwiGLU of alternate elements or of the halves, for all rows or for those in groups."""
+    output = clipped_gate(*gate_and_value(x, dim, interleaved=interleaved), limit, alpha, bias)
+    if group_index is None:
+        return output
+    if x.dim() != 2 or dim % 2 != 1:
+        raise NotModelled("the reference models `group_index` only for the rows of a matrix")
+    return leading_rows(output[: int(group_index.sum())], len(x))
+
+
+def gate_and_value(x: Tensor, dim: int = -1, *, interleaved: bool = False, left: bool = True) -> tuple[Tensor, Tensor]:
+    """Split a GLU's input. The gate is the even elements, or else the left or the right half."""
+    if interleaved:
+        gate, value = torch.unflatten(x, dim, (x.shape[dim] // 2, 2)).unbind(dim % x.dim() + 1)
+    else:
+        gate, value = x.chunk(2, dim)[:: 1 if left else -1]
+    return gate, value
+
+
+def clipped_gate(gate: Tensor, value: Tensor, limit: float = 0, alpha: float = 1, bias: float = 0) -> Tensor:
+    """Compute `gate * sigmoid(alpha * gate) * (value + bias)`. A positive `limit` first clips both operands."""
+    if limit > 0:
+        gate, value = gate.clamp(max=limit), value.clamp(-limit, limit)
+    return gate * (alpha * gate).sigmoid() * (value + bias)

@@ -1,11 +1,9 @@
 """Computes matmuls and their gradients."""
 
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.results import NotModelled, PartialOutput, require_defaults
+from msprobe_lite.bench_functions.results import NotModelled, PartialOutput
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -87,50 +85,3 @@ def grouped_mm(
             columns = torch.cat([matrix @ mat2[:, group] for group, matrix in zip(groups, input, strict=True)], 1)
             return PartialOutput(columns, select=lambda got: got[:, : ends[-1]], shape=(len(columns), mat2.shape[1]))
     raise NotModelled("the reference does not model `offs` with two batched operands")
-
-
-def _groups(group_list: Tensor | list[int], group_list_type: int) -> list[tuple[int, slice]]:
-    """Return each group's number and range, from cumulative ends (type 0), sizes (1), or [number, size] rows (2)."""
-    listed = group_list.tolist() if isinstance(group_list, Tensor) else group_list
-    numbers, sizes = zip(*listed, strict=True) if group_list_type == 2 else (range(len(listed)), listed)
-    ends = list(accumulate(sizes) if group_list_type else sizes)
-    return [(number, slice(start, end)) for number, start, end in zip(numbers, [0, *ends], ends, strict=False)]
-
-
-def grouped_matmul(
-    x: list[Tensor],
-    weight: list[Tensor],
-    bias: list[Tensor] | None = None,
-    group_list: Tensor | list[int] | None = None,
-    split_item: int | None = 0,
-    group_type: int | None = None,
-    group_list_type: int | None = 0,
-    act_type: int | None = 0,
-    tuning_config: list[int] | None = None,
-    output_dtype: int | torch.dtype | None = None,
-) -> list[Tensor] | list[PartialOutput]:
-    """Multiply paired lists, or groups of rows or of the inner dimension, without quantisation or an activation."""
-    require_defaults(act_type=(act_type, 0))
-    if not (x[0].is_floating_point() and weight[0].is_floating_point()):
-        raise NotModelled("the reference does not model an integer `x` or `weight`")
-    matrices = list(weight[0]) if len(weight) == 1 and weight[0].dim() == 3 else weight
-    biases = list(bias[0]) if bias and len(bias) == 1 and bias[0].dim() == 2 else bias
-    if group_list is None or len(x) > 1:
-        operands = list(zip(range(len(x)), x, matrices, strict=True))
-    elif group_type == 2:
-        groups = _groups(group_list, group_list_type or 0)
-        operands = [(n, x[0][:, part], weight[n] if len(weight) > 1 else weight[0][part]) for n, part in groups]
-    else:
-        if group_type != -1:  # with a `group_list`, type -1 also groups the rows
-            require_defaults(group_type=(group_type, 0))
-        operands = [(n, x[0][part], matrices[n]) for n, part in _groups(group_list, group_list_type or 0)]
-    outputs = [left @ right + (biases[number] if biases else 0) for number, left, right in operands]
-    if split_item not in (2, 3):
-        return outputs
-    if group_type == 2:
-        return [torch.stack(outputs)]
-    rows = torch.cat(outputs)
-    shape = (sum(map(len, x)), *rows.shape[1:])
-    return [
-        PartialOutput(rows, select=lambda got: got[: len(rows)], shape=shape)
-    ]  # rows after the last group are not written

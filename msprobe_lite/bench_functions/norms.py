@@ -91,6 +91,19 @@ def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -
     return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
 
 
+def add_rms_norm_bias(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None = None, epsilon: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the RMS norm of `x1 + x2` with a bias added, its `rstd`, and the sum."""
+    normalized, rstd, total = add_rms_norm(x1, x2, gamma, epsilon)
+    return normalized if beta is None else normalized + beta, rstd, total
+
+
+def gemma_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """Compute an RMS norm whose weight is `1 + gamma`, and its `rstd`."""
+    return npu_rms_norm(input, 1 + gamma, epsilon)
+
+
 def group_norm_silu(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor, Tensor]:

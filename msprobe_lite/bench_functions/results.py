@@ -1,7 +1,7 @@
 """Defines what a reference can return or raise besides plain tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -53,3 +53,10 @@ def require_defaults(**arguments: tuple[Any, Any]) -> None:
     for name, (value, default) in arguments.items():
         if value is not None and value != default:
             raise NotModelled(f"the reference does not model `{name}` = {value!r}")
+
+
+def leading_rows(rows: Tensor | PartialOutput, total: int | None = None) -> PartialOutput:
+    """Return an output of which the device writes only these first rows. Give `total` if its length is fixed."""
+    written = rows if isinstance(rows, PartialOutput) else PartialOutput(rows)
+    shape = None if total is None else (total, *written.value.shape[1:])
+    return replace(written, select=lambda got: written.select(got[: len(written.value)]), shape=shape)

@@ -44,6 +44,8 @@ class ErrorModel:
     accumulates_in_output: bool = False
     optimizer: bool = False
     underflows_in_fp16: bool = False
+    # How many times a value may be rounded to the call's 16-bit dtype before it is quantised to an integer.
+    roundings_before_quantizing: int = 0
     reason: str = ""
 
 
@@ -99,3 +101,7 @@ ATTENTION = ErrorModel(
     reason="The attention weights and their gradients are intermediates, which are often subnormal in fp16.",
 )
 ATTENTION_GRADIENT = combined(ATTENTION, GRADIENT_SUM)
+QUANTIZED_NORM = ErrorModel(
+    roundings_before_quantizing=3,
+    reason="The sum, its normalised value and the product with the weight may each be rounded to 16 bits.",
+)

@@ -1,5 +1,7 @@
 """Compares the references for matmuls with torch's own, with autograd, and with loops over rows."""
 
+from itertools import islice
+
 import pytest
 import torch
 from helpers.calls import tampered
@@ -45,7 +47,13 @@ def matmul_backward(grad, left, right, mask):
     ]
 
 
-GROUPED = Formula("npu::npu_grouped_matmul", grouped_matmul)
+class FloatingFormula(Formula):
+    def calls(self, dtype):
+        """Leave out the quantised samples, which come last. test_grouped_matmul.py has those."""
+        return islice(super().calls(dtype), 8)
+
+
+GROUPED = FloatingFormula("npu::npu_grouped_matmul", grouped_matmul)
 
 
 @for_each(

@@ -14,9 +14,12 @@ from helpers.references import (
     skips,
 )
 from helpers.samples import sample_calls, samples_of
+from helpers.stand_ins import assert_samples_agree, expect_both_ways
+
+from msprobe_lite.records.result import Status
 
 
-def gate(x, k, bias, k_group, group_count, group_select_mode, norm_type, routed_scaling_factor):
+def gate(x, k, bias, k_group, group_count, group_select_mode, norm_type, routed_scaling_factor, renorm=0):
     """Choose experts in a loop. Of tied experts it takes the last, where the reference takes the first."""
     weights, experts, size = [], [], x.shape[1] // group_count
     for scores in x.float().sigmoid() if norm_type else x.float().softmax(-1):
@@ -27,7 +30,7 @@ def gate(x, k, bias, k_group, group_count, group_select_mode, norm_type, routed_
         groups = sorted(range(group_count), key=group_scores.__getitem__)[-k_group:]
         best = sorted((e for e in range(len(biased)) if e // size in groups), key=biased.__getitem__)[::-1][:k]
         experts.append(best)
-        weights.append(routed_scaling_factor * scores[best] / (scores[best].sum() if norm_type else 1))
+        weights.append(routed_scaling_factor * scores[best] / (scores[best].sum() if norm_type or renorm else 1))
     return torch.stack(weights).to(x.dtype), ints(experts), torch.empty(x.shape)
 
 
@@ -39,6 +42,14 @@ def test_gating_with_many_ties(dtype):
         passes(call)
         fails(tampered(call, lambda weights: weights / 2.5))
         fails(tampered(call, lambda experts: (experts + 1) % 32, 1))
+
+
+def test_gating_with_renorm():
+    def kernel(x, k, bias_opt, out_flag, eps, **settings):
+        scores = x.float().sigmoid() if settings["norm_type"] else x.float().softmax(-1)
+        return *gate(x, k, bias_opt, **settings)[:2], scores if out_flag else None
+
+    assert_samples_agree("_C_ascend::moe_gating_top_k", kernel, [torch.float32, torch.bfloat16])
 
 
 def test_a_tied_expert_may_not_be_chosen_twice():
@@ -121,3 +132,31 @@ def test_permuting_and_unpermuting():
         call_with_result("npu.npu_moe_token_unpermute", merged, **arguments, sorted_indices=rows_of_choices - 1),
         "sorted_indices",
     )
+
+
+@pytest.mark.parametrize("of_other_ranks", [-1, 1], ids=["as routed", "after abs"])
+def test_unpermuting_under_expert_parallelism(of_other_ranks):
+    rows, probs = torch.full((6, 8), torch.nan), torch.tensor([[0, 0], [0, 0.75], [0, 0]])
+    rows[0] = torch.randn(8)  # the only row that is written
+    indices = ints([of_other_ranks] * 3 + [0] + [of_other_ranks] * 2)
+    arguments = {"permuted_tokens": rows, "sorted_indices": indices, "probs": probs}
+    merged = probs.sum(1, keepdim=True) * rows[0]
+    expect_both_ways(Status.PASS, "npu.npu_moe_token_unpermute", merged, **arguments)
+    expect_both_ways(Status.ERROR, "npu.npu_moe_token_unpermute", merged.roll(1, 0), **arguments)
+
+
+def test_the_gradients_of_permuting_and_unpermuting_are_those_of_autograd():
+    def permute_grad(grad_permuted_tokens, sorted_indices, tokens_size_0, tokens_dtype, num_topK):
+        tokens = torch.zeros(tokens_size_0, 32, requires_grad=True)
+        tokens[sorted_indices.argsort()[: len(grad_permuted_tokens)] // num_topK].backward(grad_permuted_tokens.float())
+        return tokens.grad.to(tokens_dtype)
+
+    def unpermute_grad(grad_unpermuted_tokens, sorted_indices, probs=None, **others):
+        rows = others.get("permuted_tokens", torch.zeros(18, 32)).float().requires_grad_()
+        weights = (torch.ones(18, 1) if probs is None else probs.float()).requires_grad_()
+        choices = torch.zeros(18, 32).index_copy(0, sorted_indices.argsort()[: len(rows)], rows)
+        (choices.view(*weights.shape, 32) * weights[..., None]).sum(1).backward(grad_unpermuted_tokens.float())
+        return rows.grad.to(grad_unpermuted_tokens.dtype), None if probs is None else weights.grad.to(probs.dtype)
+
+    assert_samples_agree("npu::npu_moe_token_permute_grad_v2", permute_grad)
+    assert_samples_agree("npu::npu_moe_token_unpermute_grad_v2", unpermute_grad)

@@ -71,6 +71,9 @@ def test_quant_matmul_by_token(integer_bias, code, dtype):
     passes(call_with_result("npu.npu_quant_matmul", result, **arguments, bias=bias))
     fails(call_with_result("npu.npu_quant_matmul", result, **arguments))
     skips(call_with_result("npu.npu_quant_matmul", total.int(), **arguments | {"output_dtype": 3}), "output_dtype")
+    passes(
+        call_with_result("npu.npu_quant_matmul", total.int(), **arguments | {"output_dtype": 3, "pertoken_scale": None})
+    )
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -10,6 +10,7 @@ from helpers.samples import run_reference
 from msprobe_lite.capture.snapshot.host_copy import stored_bytes
 from msprobe_lite.operators.registry import lookup
 from msprobe_lite.operators.slicing.slicer import SLICE_OF, position_count, slicers_for
+from msprobe_lite.operators.spec import OpFlag
 from msprobe_lite.records.tree import leaves
 
 
@@ -86,7 +87,9 @@ def assert_slice_matches(op, arguments, position, number):
                 wholes[label] = wholes[label].view(operand.shape)
                 expected[label] = expected[label].view(outputs[label].shape)
     for label, got in (tensors | outputs).items():
-        _assert_close(got, expected[label], label)
+        # A slice of groups may have rows that belong to none, which the reference leaves out.
+        has_spare_rows = label in outputs and got.dim() and lookup(op).has(OpFlag.UNWRITTEN_GAPS)
+        _assert_close(got[: len(expected[label])] if has_spare_rows else got, expected[label], label)
     for label, got in (written | outputs).items():
         if label != "found_inf":  # the slice's flag covers only the slice
             _assert_maps_back(slicer, label, got, wholes, indices)

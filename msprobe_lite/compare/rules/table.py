@@ -13,6 +13,7 @@ from msprobe_lite.compare.rules.factorization import FactorizationRule
 from msprobe_lite.compare.rules.floating import BoundRule
 from msprobe_lite.compare.rules.indices import TiedIndicesRule
 from msprobe_lite.compare.rules.layout import EmptyTensorRule, LayoutRule
+from msprobe_lite.compare.rules.quantized import QuantizedRule
 
 RULES: tuple[Rule, ...] = (
     LayoutRule(),
@@ -22,6 +23,7 @@ RULES: tuple[Rule, ...] = (
     FactorizationRule(),
     TiedIndicesRule(),
     UnsortedValuesRule(),
+    QuantizedRule(),
     BoundRule(),
     ExactRule(),
 )

@@ -24,6 +24,7 @@ from msprobe_lite.operators.samples import (
     with_settings,
 )
 from msprobe_lite.operators.slicing.rules import along_dim, pointwise
+from msprobe_lite.operators.slicing.rules.moe import groups
 from msprobe_lite.operators.spec import Amplifier, OpFlag, OpKind
 
 # Beyond this, `softplus` returns its input.
@@ -55,6 +56,12 @@ def _gelu_samples(make: SampleMaker, *, tensors: int = 1) -> Samples:
 def _glu_samples(make: SampleMaker) -> Samples:
     for dim in (-1, 0):
         yield Sample(3 * make.tensor(6, *make.sizes(1), 16), dim)
+
+
+def _clipped_swiglu_samples(make: SampleMaker) -> Samples:
+    yield Sample(5 * make.contiguous(6, 32))
+    yield Sample(5 * make.contiguous(6, 3, 16), dim=0, alpha=1.0, limit=3.0, bias=0.5, interleaved=False)
+    yield Sample(5 * make.contiguous(6, 32), group_index=torch.tensor([2, 0, 4]))
 
 
 def _glu_backward_samples(make: SampleMaker) -> Samples:
@@ -295,6 +302,14 @@ define(
     reference=Reference(activations.swiglu_backward),
     slicing=along_dim.keep_other_dims,
     sample_inputs=_glu_backward_samples,
+)
+define(
+    "npu::npu_clipped_swiglu",
+    confirmed="op-plugin's `test_npu_clipped_swiglu.py`",
+    flags=OpFlag.ELEMENTWISE | OpFlag.UNWRITTEN_GAPS,
+    reference=Reference(activations.clipped_swiglu),
+    slicing=groups.clipped_swiglu,
+    sample_inputs=_clipped_swiglu_samples,
 )
 
 # Softmax.

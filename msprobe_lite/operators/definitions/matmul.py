@@ -1,15 +1,15 @@
-"""Defines matrix multiplications, and the quantization that feeds them."""
+"""Defines matrix multiplications."""
 
 from functools import partial
 
 import torch
 
-from msprobe_lite.bench_functions import linear, quantized
+from msprobe_lite.bench_functions import linear
 from msprobe_lite.operators import error_model, matmul_operands
 from msprobe_lite.operators.define import define, define_each
 from msprobe_lite.operators.reference import Reference
 from msprobe_lite.operators.samples import Sample, SampleMaker, Samples
-from msprobe_lite.operators.slicing.rules import along_dim, matmul
+from msprobe_lite.operators.slicing.rules import matmul
 from msprobe_lite.operators.spec import OpFlag
 
 _BY_ROW_AND_COLUMN = matmul.by_row_and_column
@@ -102,20 +102,6 @@ def _grouped_mm_samples(make: SampleMaker) -> Samples:
     yield Sample(make.tensor(3, rows, inner), make.tensor(inner, 6), ends)
 
 
-def _npu_grouped_matmul_samples(make: SampleMaker) -> Samples:
-    x, weight, bias = make.tensor(7, 8), make.tensor(3, 8, 5), make.tensor(3, 5)
-    # The same three groups as ends, as sizes, and as rows of number and size.
-    for kind, groups in enumerate([[2, 2, 7], [2, 0, 5], [[0, 2], [2, 5], [1, 0]]]):
-        grouping = {"group_list": torch.tensor(groups), "group_list_type": kind}
-        yield Sample([x], [weight], bias=[bias], **grouping, split_item=3, group_type=0)
-    yield Sample([x.T], [make.tensor(7, 5)], group_list=torch.tensor([2, 2, 7]), split_item=3, group_type=2)
-    listed = {"bias": list(bias), "group_list": [2, 2, 7]}
-    yield Sample([x], list(weight), **listed, split_item=2, group_type=-1).unsliceable()
-    yield Sample([x], list(weight), **listed, split_item=1).unsliceable()
-    yield Sample([x, make.tensor(3, 5, 16)], [make.tensor(8, 3), make.tensor(16, 2)], group_type=-1).unsliceable()
-    yield Sample([x, x[:2]], list(weight[:2]), split_item=2).unsliceable()
-
-
 def _int_mm_samples(make: SampleMaker) -> Samples:
     yield Sample(*(make.integers(128, shape, torch.int8, start=-128) for shape in ((24, 16), (16, 8))))
 
@@ -125,27 +111,6 @@ def _scaled_mm_samples(make: SampleMaker) -> Samples:
     for shapes in (((), ()), ((16, 1), (1, 32))):
         scales = (make.positive(*shape).contiguous().to(make.statistic_dtype) for shape in shapes)
         yield Sample(left, right, *scales, make.maybe(make.tensor(32)), out_dtype=make.dtype)
-
-
-def _quant_matmul_samples(make: SampleMaker) -> Samples:
-    batch, rows, columns = make.sizes(3)
-    left, right = (make.integers(128, shape, torch.int8, start=-128) for shape in ((batch, rows, 32), (32, columns)))
-    shapes = ((make.choice(1, columns),), (rows,), (batch, 1, columns))
-    scale, token_scale, bias = (make.positive(*shape).to(make.statistic_dtype) / 64 for shape in shapes)
-    optional = {"pertoken_scale": make.maybe(token_scale), "bias": make.maybe(bias)}
-    yield Sample(left, right, scale, **optional, output_dtype=15)  # the code of bf16
-
-
-def _quantize_samples(make: SampleMaker) -> Samples:
-    scales = make.probabilities(3).to(make.statistic_dtype) / 4
-    for code in (12, 13, 14):  # qint8, quint8 and qint32
-        yield Sample(9 * make.tensor(4, 3, 50), scales, make.integers(20, (3,), torch.int32), code)
-
-
-def _dynamic_quant_samples(make: SampleMaker) -> Samples:
-    x = make.tensor(*make.shape(1, 2), 32)
-    yield Sample(x)
-    yield Sample(x, smooth_scales=make.positive(32))
 
 
 define(
@@ -254,34 +219,11 @@ define(
     slicing=matmul.grouped_mm,
     sample_inputs=_grouped_mm_samples,
 )
-define(
-    "npu::npu_grouped_matmul",
-    flags=OpFlag.UNWRITTEN_GAPS | OpFlag.RETURNS_LIST,
-    error=error_model.MATMUL,
-    reference=Reference(linear.grouped_matmul),
-    slicing=matmul.npu_grouped_matmul,
-    sample_inputs=_npu_grouped_matmul_samples,
-)
 
 # Quantized.
 define("aten::_int_mm", slicing=_BY_ROW_AND_COLUMN, sample_inputs=_int_mm_samples)
 define("aten::_scaled_mm", error=error_model.MATMUL, slicing=matmul.scaled_mm)
 define("aten::_scaled_mm.default", reference=Reference(linear.scaled_mm), sample_inputs=_scaled_mm_samples)
-define(
-    "npu::npu_quant_matmul",
-    reference=Reference(quantized.quant_matmul, variants=quantized.scale_variants),
-    slicing=matmul.quant_matmul,
-    sample_inputs=_quant_matmul_samples,
-)
-define("npu::npu_quantize", reference=Reference(quantized.quantize), sample_inputs=_quantize_samples)
-define(
-    "npu::npu_dynamic_quant",
-    flags=OpFlag.ELEMENTWISE,
-    error=error_model.NO_CANCELLATION,
-    reference=Reference(quantized.dynamic_quant),
-    slicing=along_dim.dynamic_quant,
-    sample_inputs=_dynamic_quant_samples,
-)
 define_each(
     "aten::_fake_quantize_learnable_per_tensor_affine_backward",
     "aten::_fake_quantize_learnable_per_channel_affine_backward",

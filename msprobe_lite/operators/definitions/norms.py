@@ -81,6 +81,12 @@ def _add_rms_norm_samples(make: SampleMaker) -> Samples:
     yield Sample(x, make.tensor(*x.shape), weight)
 
 
+def _add_rms_norm_bias_samples(make: SampleMaker) -> Samples:
+    operands = make.contiguous(5, 32), make.contiguous(5, 32), make.contiguous(32)
+    yield Sample(*operands)
+    yield Sample(*operands, make.contiguous(32), 0.1)
+
+
 def _batch_norm(make: SampleMaker) -> list[Tensor]:
     """Return an input, a weight, a bias, a running mean and a running variance."""
     images, channels = make.sizes(2)
@@ -206,6 +212,30 @@ define(
     reference=Reference(norms.add_rms_norm),
     slicing=norms_slicing.layer_norm,
     sample_inputs=_add_rms_norm_samples,
+)
+define(
+    "_C_ascend::npu_add_rms_norm_bias",
+    confirmed="vllm-ascend's `test_add_rms_norm_bias.py`",
+    schema=(
+        "(Tensor x1, Tensor x2, Tensor gamma, Tensor? beta=None, float epsilon=1e-6) "
+        "-> (Tensor y, Tensor rstd, Tensor x)"
+    ),
+    reference=Reference(norms.add_rms_norm_bias),
+    slicing=norms_slicing.layer_norm,
+    sample_inputs=_add_rms_norm_bias_samples,
+)
+define(
+    "npu::npu_gemma_rms_norm",
+    confirmed="op-plugin's `test_npu_gemma_rms_norm.py`",
+    reference=Reference(norms.gemma_rms_norm),
+    slicing=norms_slicing.layer_norm,
+    sample_inputs=_npu_rms_norm_samples,
+)
+define(
+    "_C_ascend::npu_gemma_rms_norm",
+    schema="(Tensor x, Tensor gamma, float epsilon=1e-6) -> (Tensor y, Tensor rstd)",
+    like="npu::npu_gemma_rms_norm",
+    reference=Reference(norms.gemma_rms_norm, renames={"x": "input"}),
 )
 
 # Batch norm.

@@ -38,13 +38,6 @@ def choices(args: BoundArguments) -> Iterator[SlicePlan]:
     yield SlicePlan({"self": ("row",)}, [("row", args["num_samples"])])
 
 
-def gating(args: BoundArguments) -> Iterator[SlicePlan]:
-    """Slice the choice of experts by token."""
-    layout = ("token", args["x"].shape[1])
-    chosen = ("token", args["k"])
-    yield SlicePlan({"x": layout, "bias": WHOLE}, [chosen, chosen, layout if args["out_flag"] else None])
-
-
 def distances(args: BoundArguments) -> Iterator[SlicePlan]:
     """Slice the distances between two sets of points by batch, and by the points of each set."""
     require(args["x1"].shape[:-2] == args["x2"].shape[:-2])
@@ -61,11 +54,3 @@ def rotary_backward(args: BoundArguments) -> Iterator[SlicePlan]:
         summed = [dim for dim, size in enumerate(cosine.shape) if size == 1]
         layout = axis_per_dim(cosine.shape, [*summed, -1])
         yield SlicePlan(dict.fromkeys(args.operands(), layout), [None, layout, layout])
-
-
-def dynamic_quant(args: BoundArguments) -> Iterator[SlicePlan]:
-    """Slice per-token quantisation by token."""
-    require(args["quant_mode"] in (None, "pertoken") and args["group_index"] is None)
-    name = args.name_of("input", "self")
-    layout = axis_per_dim(args[name].shape, [-1])
-    yield SlicePlan({name: layout, "smooth_scales": (..., *layout)}, [layout, layout[:-1]])

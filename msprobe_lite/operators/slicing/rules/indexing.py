@@ -22,8 +22,6 @@ from msprobe_lite.operators.slicing.plan import (
 )
 
 _NO_PADDING = -1
-# The arguments of routing that have the model's width.
-_ROUTED = ("x", "tokens", "permuted_tokens", "expanded_permuted_rows", "skip1", "skip2", "bias")
 # The `mode` in which an embedding bag takes the maximum.
 _MAX_MODE = 2
 # Most rows of a table's gradient are zero, and a row costs little beside the tokens, so a slice takes this many.
@@ -145,19 +143,6 @@ def embedding_bag_backward(args: BoundArguments) -> Iterator[SlicePlan]:
     by_column = ("grad", "maximum_indices") if args["mode"] == _MAX_MODE else ("grad",)
     inputs = dict.fromkeys(args.operands(), WHOLE) | dict.fromkeys(by_column, (None, "column"))
     yield SlicePlan(inputs, [(args["num_weights"], "column")])
-
-
-def routing(args: BoundArguments) -> Iterator[SlicePlan]:
-    """Slice the routing of tokens to experts, or back, by column. Every token is kept, for the sake of their order."""
-    require(args["quant_mode"] in (None, -1))
-    operands = args.operands()
-    rows = args.first("x", "tokens", "permuted_tokens", "expanded_permuted_rows")
-    inputs = {name: (..., "column") if name in _ROUTED else WHOLE for name in operands}
-    # An estimate of the output's rows is enough, because it only serves the budget.
-    choices = args.first("expert_idx", "indices")
-    output = (rows.shape[:-1].numel() if choices is None else choices.numel(), "column")
-    others = [] if choices is None else [(choices.numel(),)] * (args.schema.returns - 1)
-    yield SlicePlan(inputs, [output, *others])
 
 
 def _shared_axes(args: BoundArguments, shape: torch.Size) -> Layout:

@@ -4,8 +4,18 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from msprobe_lite.bench_functions.quantization.rounding import INT4_PER_WORD
 from msprobe_lite.operators.slicing.arguments import BoundArguments
-from msprobe_lite.operators.slicing.plan import WHOLE, Computed, Layout, SliceContext, SlicePlan, axis_per_dim, require
+from msprobe_lite.operators.slicing.plan import (
+    WHOLE,
+    Blocks,
+    Computed,
+    Layout,
+    SliceContext,
+    SlicePlan,
+    axis_per_dim,
+    require,
+)
 
 
 def _matmul_layouts(left: Tensor, right: Tensor) -> tuple[Layout, Layout, Layout]:
@@ -106,6 +116,16 @@ def quant_matmul(args: BoundArguments) -> Iterator[SlicePlan]:
     yield SlicePlan({"x1": left_layout, "x2": right_layout, "pertoken_scale": ("row",)} | by_column, [output])
 
 
+def weight_quant_matmul(args: BoundArguments) -> Iterator[SlicePlan]:
+    """Slice by row and column. Where each word of the weight holds eight columns, those stay together."""
+    x, weight = args["x"], args["weight"]
+    require(x.dim() == weight.dim() == 2 and args["weight_dtype"] is None and args["quant_scale"] is None)
+    packs_columns = weight.element_size() == 4 and len(weight) == x.shape[1]
+    column = Blocks("column", INT4_PER_WORD if packs_columns else 1)
+    by_column = dict.fromkeys(("antiquant_scale", "antiquant_offset", "bias"), (..., column))
+    yield SlicePlan({"x": ("row",), "weight": (None, "column")} | by_column, [("row", column)])
+
+
 def grouped_mm(args: BoundArguments) -> Iterator[SlicePlan]:
     """Slice torch's grouped matmul by the dimensions that `offs` does not divide into groups."""
     left, right = args["self"], args["mat2"]
@@ -119,16 +139,3 @@ def grouped_mm(args: BoundArguments) -> Iterator[SlicePlan]:
     require((left.dim(), right.dim()) in layouts and (args["offs"] is None) == (left.dim() == right.dim() == 3))
     left_layout, right_layout, output = layouts[left.dim(), right.dim()]
     yield SlicePlan({"self": left_layout, "mat2": right_layout, "offs": WHOLE}, [output])
-
-
-def npu_grouped_matmul(args: BoundArguments) -> Iterator[SlicePlan]:
-    """Slice torch_npu's grouped matmul by column, and by row too if the groups divide the inner dimension."""
-    sources, weights, groups = args["x"], args["weight"], args["group_list"]
-    require(len(sources) == 1 and sources[0].dim() == 2 and groups is not None and args["split_item"] in (2, 3))
-    require(all(each.is_floating_point() for each in (*sources, *weights)) and not args["act_type"])
-    require(len({weight.shape[-1] for weight in weights}) == 1 and args["group_type"] in (None, 0, 2))
-    inputs = {"x": WHOLE, "weight": (..., "column"), "bias": (..., "column"), "group_list": WHOLE}
-    if args["group_type"] == 2:
-        yield SlicePlan(inputs | {"x": ("row",)}, [(len(groups), "row", "column")])
-    else:
-        yield SlicePlan(inputs, [(sources[0].shape[0], "column")])

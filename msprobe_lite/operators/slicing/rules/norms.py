@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from msprobe_lite.bench_functions.quantization.quantized_norms import unused_quantized_outputs
 from msprobe_lite.operators.slicing.arguments import BoundArguments
 from msprobe_lite.operators.slicing.plan import (
     EMPTY,
@@ -17,8 +18,8 @@ from msprobe_lite.operators.slicing.plan import (
 )
 
 # The names that these operators give their arguments.
-_ACTIVATIONS = ("input", "self", "x1", "x2", "grad_out", "grad_output", "dy")
-_PARAMETERS = ("weight", "bias", "gamma")
+_ACTIVATIONS = ("input", "self", "x", "x1", "x2", "grad_out", "grad_output", "dy")
+_PARAMETERS = ("weight", "bias", "gamma", "beta")
 _STATISTICS = ("mean", "rstd")
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd", "save_var")
 
@@ -49,6 +50,15 @@ def layer_norm(args: BoundArguments) -> Iterator[SlicePlan]:
     rows, width = _rows_and_width(args)
     third = rows + width if args["x2"] is not None else rows  # the sum of a fused add, or else a statistic
     yield SlicePlan(_by_row(rows), [rows + width, rows, third][: args.schema.returns])
+
+
+def quantized_norm(args: BoundArguments) -> Iterator[SlicePlan]:
+    """Slice a norm with two quantised outputs by row. It also returns the sum, and may return the scales of both."""
+    rows, width = _rows_and_width(args)
+    unspecified = unused_quantized_outputs(args)
+    outputs = [rows + width] * 3 + [rows] * (args.schema.returns - 3)
+    outputs_in_use = [None if position in unspecified else layout for position, layout in enumerate(outputs)]
+    yield SlicePlan(dict.fromkeys(args.operands(), WHOLE) | _by_row(rows), outputs_in_use)
 
 
 def layer_norm_backward(args: BoundArguments) -> Iterator[SlicePlan]:

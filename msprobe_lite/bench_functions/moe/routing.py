@@ -1,71 +1,16 @@
-"""Routes tokens in a mixture of experts: chooses experts, sorts tokens by expert, and merges the experts' outputs.
+"""Routes tokens in a mixture of experts: sorts tokens by expert, and merges the experts' outputs.
 
 A *choice* is one token's selection of one expert. Choices of the same expert keep their order.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from msprobe_lite.bench_functions.quantized import quantize_rows
-from msprobe_lite.bench_functions.results import NotModelled, PartialOutput, Unspecified, require_defaults
-
-# Scores this close, relative to their size, may come in either order in fp32.
-_TIE_TOLERANCE = 16 * torch.finfo(torch.float32).eps
-
-
-def gating_top_k(
-    x: Tensor,
-    k: int,
-    bias: Tensor | None = None,
-    k_group: int = 1,
-    group_count: int = 1,
-    group_select_mode: int = 0,
-    renorm: int = 0,
-    norm_type: int = 0,
-    out_flag: bool = False,
-    routed_scaling_factor: float = 1.0,
-    eps: float = 1e-20,
-) -> tuple[PartialOutput, PartialOutput, Tensor | Unspecified]:
-    """Choose experts by softmax or sigmoid scores, with a bias and expert groups. Ties may come in any order."""
-    require_defaults(renorm=(renorm, 0))
-    if norm_type not in (0, 1):
-        raise NotModelled(f"the reference does not model `norm_type` = {norm_type}")
-    scores = x.sigmoid() if norm_type else x.softmax(-1)
-    biased = scores if bias is None else scores + bias
-    tolerance = _TIE_TOLERANCE * (scores if bias is None else scores + bias.abs()) + torch.finfo(torch.float32).tiny
-    groups_tie = torch.zeros_like(x[:, :1], dtype=torch.bool)
-    if k_group < group_count:
-        groups = torch.unflatten(biased, 1, (group_count, -1))
-        ranked = groups.topk(2 if group_select_mode else 1).values.sum(-1).sort(descending=True, stable=True)
-        left_out = (ranked.indices.argsort() >= k_group)[..., None]
-        biased = groups.masked_fill(left_out, -math.inf).flatten(1)
-        groups_tie = -ranked.values.diff()[:, k_group - 1, None] <= 2 * tolerance.amax(-1, keepdim=True)
-    experts = biased.argsort(dim=-1, descending=True, stable=True)[:, :k]
-    chosen = scores.gather(1, experts)
-    weights = chosen / (chosen.sum(-1, keepdim=True) + eps) if norm_type else chosen
-
-    # [tokens, k, experts]: the experts that tie with each chosen one.
-    margin = tolerance.gather(1, experts)[..., None]
-    tied = (biased[:, None] - biased.gather(1, experts)[..., None]).abs() <= margin
-    # A bias can tie experts whose weights differ, and this output does not show which of them was chosen.
-    weights_ambiguous = (tied & ((scores[:, None] - chosen[..., None]).abs() > margin)).flatten(1).any(1, keepdim=True)
-
-    def resolve_ties(got: Tensor) -> Tensor:
-        if got.shape != experts.shape:
-            return got
-        one_hot = got.to(tied.device)[..., None] == torch.arange(x.shape[1], device=tied.device)
-        valid = (one_hot & tied).any(2).all(1) & (one_hot.sum(1) <= 1).all(1)
-        return torch.where(valid[:, None].to(got.device), experts.to(got), got)
-
-    return (
-        PartialOutput(routed_scaling_factor * weights, ignored=groups_tie | weights_ambiguous),
-        PartialOutput(experts.int(), resolve_ties, ignored=groups_tie),
-        scores if out_flag else Unspecified(),
-    )
+from msprobe_lite.bench_functions.quantization.rounding import quantize_rows
+from msprobe_lite.bench_functions.results import NotModelled, PartialOutput, Unspecified, leading_rows, require_defaults
 
 
 def init_routing(x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,26 +49,22 @@ def init_routing_v2(
     active = order[:active_num] if active_num > 0 else order
     tokens = active // expert_idx.shape[1]
 
-    scales: Tensor | None
+    rows: Tensor | PartialOutput
+    scales: Tensor | PartialOutput | None
     if quant_mode == 1:
         smoothing = 1 if scale is None else scale if len(scale) == 1 else scale[experts[active]]
         rows, scales = quantize_rows(x[tokens] * smoothing)
     elif scale is None or scale.dim() == 1:
-        rows, scales = PartialOutput(x[tokens]), None if scale is None else scale[tokens]
+        rows, scales = x[tokens], None if scale is None else scale[tokens]
     else:
         raise NotModelled("the reference does not model a `scale` by blocks")
     counts = torch.bincount(experts[order], minlength=end - first)
     return [
-        _leading_rows(rows),
-        _leading_rows(PartialOutput(order.int())) if row_idx_type else choice_rows.int(),
+        leading_rows(rows),
+        leading_rows(order.int()) if row_idx_type else choice_rows.int(),
         _expert_token_counts(counts, first, expert_tokens_num_type) if expert_tokens_num_flag else Unspecified(),
-        Unspecified() if scales is None else _leading_rows(PartialOutput(scales)),
+        Unspecified() if scales is None else leading_rows(scales),
     ]
-
-
-def _leading_rows(rows: PartialOutput) -> PartialOutput:
-    """Compare only the first rows. The device allocates a row for every choice, and fills those of its own experts."""
-    return replace(rows, select=lambda got: rows.select(got[: len(rows.value)]))
 
 
 def _expert_token_counts(counts: Tensor, first: int, kind: int) -> Tensor | PartialOutput:
@@ -138,7 +79,7 @@ def _expert_token_counts(counts: Tensor, first: int, kind: int) -> Tensor | Part
             )
         case 2:
             used = counts.nonzero()[:, 0]
-            return _leading_rows(PartialOutput(torch.stack([first + used, counts[used]], 1)))
+            return leading_rows(torch.stack([first + used, counts[used]], 1))
     raise NotModelled(f"the reference does not model `expert_tokens_num_type` = {kind}")
 
 
@@ -188,9 +129,58 @@ def token_unpermute(
     padded_mode: bool = False,
     restore_shape: Sequence[int] | None = None,
 ) -> Tensor:
-    """Sum each token's expert outputs with their weights, without `padded_mode` or dropped tokens."""
+    """Sum each token's expert outputs with their weights, without `padded_mode`. Dropped choices add nothing."""
     require_defaults(padded_mode=(padded_mode, False))
-    if ((sorted_indices < 0) | (sorted_indices >= len(permuted_tokens))).any():
-        raise NotModelled("the reference does not model `sorted_indices` out of range")
-    rows = permuted_tokens[sorted_indices.long()]
-    return rows if probs is None else (probs[..., None] * rows.view(*probs.shape, rows.shape[-1])).sum(1)
+    if probs is None:
+        return _rows_of_choices(permuted_tokens, sorted_indices)
+    # A row whose weight is 0 is not read. It may be unwritten, or be the -1 of an expert on another rank.
+    read = sorted_indices.masked_fill(probs.flatten() == 0, len(permuted_tokens))
+    return (probs[..., None] * torch.unflatten(_rows_of_choices(permuted_tokens, read), 0, probs.shape)).sum(1)
+
+
+def _rows_of_choices(rows: Tensor, indices: Tensor) -> Tensor:
+    """Return the row of each choice. A choice past the last row was dropped, and gets zeros."""
+    _require_rows(indices)
+    return functional.pad(rows, (0, 0, 0, 1))[indices.long().clamp(max=len(rows))]
+
+
+def _require_rows(indices: Tensor) -> None:
+    if not indices.is_meta and (indices < 0).any():
+        raise NotModelled("the reference models a negative entry of `sorted_indices` only where its weight is 0")
+
+
+def token_permute_grad(
+    grad_permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    tokens_size_0: int,
+    tokens_dtype: torch.dtype,
+    num_topK: int,
+    padded_mode: bool = False,
+) -> Tensor:
+    """Sum the gradients of each token's copies, without `padded_mode`."""
+    require_defaults(padded_mode=(padded_mode, False))
+    copies = _rows_of_choices(grad_permuted_tokens, sorted_indices)
+    return torch.unflatten(copies, 0, (tokens_size_0, num_topK)).sum(1)
+
+
+def token_unpermute_grad(
+    grad_unpermuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    permuted_tokens_size_0: int,
+    permuted_tokens_dtype: torch.dtype,
+    probs: Tensor | None = None,
+    padded_mode: bool = False,
+    restore_shape: Sequence[int] | None = None,
+    permuted_tokens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | Unspecified]:
+    """Compute the gradients of the experts' outputs and of their weights, without `padded_mode`."""
+    require_defaults(padded_mode=(padded_mode, False))
+    _require_rows(sorted_indices)
+    grad, count = grad_unpermuted_tokens, permuted_tokens_size_0
+    of_choices = grad if probs is None else (probs[..., None] * grad[:, None]).flatten(0, 1)
+    of_rows = grad.new_zeros(count + 1, grad.shape[1])  # the last row takes the dropped choices
+    of_rows[sorted_indices.long().clamp(max=count)] = of_choices
+    if probs is None or permuted_tokens is None:
+        return of_rows[:count], Unspecified()
+    rows = torch.unflatten(_rows_of_choices(permuted_tokens, sorted_indices), 0, probs.shape)
+    return of_rows[:count], (rows * grad[:, None]).sum(-1)

@@ -1,9 +1,9 @@
-"""Defines the gating and routing of a mixture of experts."""
+"""Defines the routing of tokens to experts and back."""
 
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions import moe_routing, softmax
+from msprobe_lite.bench_functions.moe import routing
 from msprobe_lite.operators.define import define, define_each
 from msprobe_lite.operators.reference import Reference
 from msprobe_lite.operators.samples import (
@@ -12,24 +12,8 @@ from msprobe_lite.operators.samples import (
     Samples,
 )
 from msprobe_lite.operators.schema import Arguments
-from msprobe_lite.operators.slicing.rules import along_dim, indexing
-from msprobe_lite.operators.spec import Amplifier, OpFlag, OpKind
-
-
-def _scores_unless_needed(arguments: Arguments) -> tuple[int, ...]:
-    return () if arguments.get("out_flag") else (2,)
-
-
-def _gating_samples(make: SampleMaker) -> Samples:
-    for norm_type, groups, biased in ((0, 1, False), (1, 4, False), (0, 4, True), (1, 4, True)):
-        x, bias = (3 * make.tensor(64, 32)).round() / 2, make.tensor(32) / 8  # with many ties
-        grouping = {"k_group": min(groups, 2), "group_count": groups, "group_select_mode": norm_type}
-        yield Sample(x, 4, bias=bias if biased else None, **grouping, norm_type=norm_type, routed_scaling_factor=2.5)
-
-
-def _gating_softmax_samples(make: SampleMaker) -> Samples:
-    yield Sample(make.tensor(5, 16), None, 3)
-    yield Sample(make.tensor(3, 5, 16).round(), make.mask(3, 5), 4)  # with many ties
+from msprobe_lite.operators.slicing.rules.moe import routing as routing_slicing
+from msprobe_lite.operators.spec import OpFlag, OpKind
 
 
 def _choices(make: SampleMaker) -> Tensor:
@@ -67,65 +51,83 @@ def _finalize_routing_samples(make: SampleMaker) -> Samples:
 
 def _token_unpermute_samples(make: SampleMaker) -> Samples:
     yield Sample(make.tensor(18, 32), make.permutation(18, torch.int32), make.probabilities(9, 2))
+    yield Sample(make.tensor(18, 32), make.permutation(18, torch.int32))
 
 
-# Gating.
-define(
-    "npu::npu_moe_gating_top_k",
-    reference=Reference(moe_routing.gating_top_k),
-    slicing=along_dim.gating,
-    unspecified=_scores_unless_needed,
-    amplifies=Amplifier.CHOICE,
-    sample_inputs=_gating_samples,
-)
-define(
-    "npu::npu_moe_gating_top_k_softmax",
-    reference=Reference(softmax.gating_top_k_softmax, variants=softmax.gating_variants),
-    amplifies=Amplifier.CHOICE | Amplifier.SOFTMAX,
-    sample_inputs=_gating_softmax_samples,
-)
-define("npu::npu_moe_gating_top_k_softmax_v2", amplifies=Amplifier.SOFTMAX)
+def _permute_grad_samples(make: SampleMaker) -> Samples:
+    for rows in (18, 15):  # the last choices may have been dropped
+        yield Sample(make.tensor(rows, 32), make.permutation(18, torch.int32), 9, make.dtype, 2)
+
+
+def _unpermute_grad_samples(make: SampleMaker) -> Samples:
+    yield Sample(make.tensor(18, 32), make.permutation(18, torch.int32), 18, make.dtype)
+    for rows in (18, 15):
+        saved = {"probs": make.probabilities(9, 2), "permuted_tokens": make.tensor(rows, 32)}
+        yield Sample(make.tensor(9, 32), make.permutation(18, torch.int32), rows, make.dtype, **saved)
+
+
+def _weights_gradient_unless_weighted(arguments: Arguments) -> tuple[int, ...]:
+    return (1,) if arguments.get("probs") is None else ()
+
 
 # From tokens to experts.
 define(
     "npu::npu_moe_init_routing",
     kind=OpKind.EXACT,
-    reference=Reference(moe_routing.init_routing),
-    slicing=indexing.routing,
+    reference=Reference(routing.init_routing),
+    slicing=routing_slicing.by_column,
     sample_inputs=_init_routing_samples,
 )
 define(
     "npu::npu_moe_init_routing_v2",
     flags=OpFlag.UNWRITTEN_GAPS,
-    reference=Reference(moe_routing.init_routing_v2),
-    slicing=indexing.routing,
+    reference=Reference(routing.init_routing_v2),
+    slicing=routing_slicing.by_column,
     sample_inputs=_init_routing_v2_samples,
 )
 define(
     "npu::npu_moe_compute_expert_tokens",
-    reference=Reference(moe_routing.compute_expert_tokens),
+    reference=Reference(routing.compute_expert_tokens),
     sample_inputs=_expert_tokens_samples,
 )
 define(
     "npu::npu_moe_token_permute",
+    confirmed="op-plugin's `test_npu_moe_token_permute_and_unpermute_backward.py`",
     kind=OpKind.EXACT,
-    reference=Reference(moe_routing.token_permute),
-    slicing=indexing.routing,
+    reference=Reference(routing.token_permute),
+    slicing=routing_slicing.by_column,
     sample_inputs=_token_permute_samples,
 )
 
 # From experts back to tokens.
 define(
     "npu::npu_moe_finalize_routing",
-    reference=Reference(moe_routing.finalize_routing),
-    slicing=indexing.routing,
+    reference=Reference(routing.finalize_routing),
+    slicing=routing_slicing.by_column,
     sample_inputs=_finalize_routing_samples,
 )
 # Outside inference mode, a dispatch mode sees the second name.
 define_each(
     "npu::npu_moe_token_unpermute",
     "npu::_npu_moe_token_unpermute",
-    reference=Reference(moe_routing.token_unpermute),
-    slicing=indexing.routing,
+    reference=Reference(routing.token_unpermute),
+    slicing=routing_slicing.by_column,
     sample_inputs=_token_unpermute_samples,
+)
+
+# Their gradients.
+define(
+    "npu::npu_moe_token_permute_grad_v2",
+    confirmed="op-plugin's `test_npu_moe_token_permute_and_unpermute_backward.py`",
+    reference=Reference(routing.token_permute_grad),
+    slicing=routing_slicing.permute_grad,
+    sample_inputs=_permute_grad_samples,
+)
+define(
+    "npu::npu_moe_token_unpermute_grad_v2",
+    confirmed="op-plugin's `test_npu_moe_token_permute_and_unpermute_backward.py`",
+    reference=Reference(routing.token_unpermute_grad),
+    slicing=routing_slicing.unpermute_grad,
+    unspecified=_weights_gradient_unless_weighted,
+    sample_inputs=_unpermute_grad_samples,
 )

@@ -1,0 +1,1 @@
+"""Computes the operators of a mixture of experts."""

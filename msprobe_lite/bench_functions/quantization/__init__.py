@@ -1,0 +1,1 @@
+"""Computes the operators that quantise tensors, or that take quantised ones."""

@@ -1,0 +1,1 @@
+"""Defines the operators of a mixture of experts."""

@@ -1,0 +1,1 @@
+"""Defines the operators that quantise tensors, or that take quantised ones."""

@@ -1,0 +1,34 @@
+"""Makes the quantised operands of sample inputs."""
+
+import torch
+from torch import Tensor
+
+from msprobe_lite.operators.samples import SampleMaker
+
+# The codes by which torch_npu's schemas name dtypes.
+INT32, FLOAT16, BFLOAT16 = 3, 5, 15
+
+
+def int8(make: SampleMaker, *shape: int) -> Tensor:
+    """Return values from the whole range of int8."""
+    return make.integers(128, shape, torch.int8, start=-128)
+
+
+def int4_words(make: SampleMaker, *shape: int) -> Tensor:
+    """Return int32 values, each of which holds eight int4 values."""
+    return make.integers(2**31 - 1, shape, torch.int32, start=-(2**31))
+
+
+def scales(make: SampleMaker, *shape: int) -> Tensor:
+    """Return scales that bring int8 values near 1, in at least fp32."""
+    return make.positive(*shape).contiguous().to(make.statistic_dtype) / 128
+
+
+def packed_scales(make: SampleMaker, *shape: int) -> Tensor:
+    """Return scales that bring the sums of an int8 matmul back to int8, as `npu_trans_quant_param` packs them."""
+    return (scales(make, *shape) / 16).float().view(torch.int32).long() >> 13 << 13 | 1 << 46
+
+
+def output_code(make: SampleMaker) -> int:
+    """Return the code of the 16-bit dtype that goes with the samples' dtype."""
+    return FLOAT16 if make.dtype == torch.float16 else BFLOAT16

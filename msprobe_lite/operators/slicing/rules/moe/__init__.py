@@ -1,0 +1,1 @@
+"""Slices the operators of a mixture of experts."""
