@@ -16,15 +16,18 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from msprobe_lite.capture import devices, ranks
+from msprobe_lite.capture.context.framework_updates import Update, UpdateHooks
 from msprobe_lite.capture.context.module_hooks import ModuleHooks
 from msprobe_lite.capture.context.modules import ModuleStack, is_capture_disabled
-from msprobe_lite.capture.context.passes import RunningPasses, describe_pass
+from msprobe_lite.capture.context.passes import RunningPasses, describe_pass, inputs_of
 from msprobe_lite.capture.context.steps import StepTracker
 from msprobe_lite.capture.monitors.gradients import GradientMonitor
 from msprobe_lite.capture.monitors.screen_support import ScreenSupport
 from msprobe_lite.capture.monitors.step_warnings import StepInfo
 from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.capture.padding import Padding, rows_of
 from msprobe_lite.capture.pipeline import CapturePipeline
+from msprobe_lite.capture.sampling.kinds import Batch
 from msprobe_lite.capture.sampling.sampler import Sampler
 from msprobe_lite.capture.sampling.scheduler import StepScheduler
 from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
@@ -87,6 +90,7 @@ class CaptureController:
         self._stats = stats = CaptureStats(sink)
         self._copy_queue = copy_queue = CopyQueue(partial(stats.internal_error, "reading a copy"))
         sampler, screen_support = Sampler(options), ScreenSupport(stats, copy_queue)
+        self._sampler, self._flushed_step = sampler, sampler.step
         self._rotation = rotation = Rotation(options)
         scheduler, environment = StepScheduler(options.overhead), _Environment(sink, stats)
         self._policy = StepPolicy(options, steps, sampler, scheduler, rotation, environment)
@@ -124,6 +128,9 @@ class CaptureController:
         self._checks_gradients = not options.excludes(GRADIENT_CHECK_OP)
         self._hooks: list[Any] = []
         self._module_hooks = ModuleHooks(self._before_module, self._after_module)
+        self._update_hooks = UpdateHooks(
+            partial(self._run_guarded, self._on_update_start), partial(self._run_guarded, self._on_update_end)
+        )
         self._last_model: weakref.ref[nn.Module] | None = None
         # Whether the step is checked in full, and whether the sources are on for that or for a window.
         self._is_checking = self._follows_modules = False
@@ -133,6 +140,8 @@ class CaptureController:
         self._values_thread: int | None = None
         # The id of the optimizer that stepped last.
         self._last_optimizer: int | None = None
+        # What the current step does, if a server has said so.
+        self.batch: Batch | None = None
 
     def start(self, *, on_main_thread: bool = False) -> None:
         """Start checking the calling thread now, and every other one from its start or its next boundary on.
@@ -166,6 +175,7 @@ class CaptureController:
             RuntimeError: The device has failed, and would not tell the user again.
         """
         flushes = (self._pipeline.flush, self._gradients.finish, self._values.flush)
+        self._flushed_step = self._sampler.step
         try:
             for source in self._sources:
                 source.finish()
@@ -203,6 +213,46 @@ class CaptureController:
         self._steps.mark(number, started=self._policy.has_checked_a_call)
         self._run_guarded(self._on_mark)
 
+    def add_models(self, models: Sequence[nn.Module]) -> None:
+        """Name the modules of models that were not known at the start."""
+        self._run_guarded(self._on_models, models)
+
+    def suspend(self) -> None:
+        """Check nothing and count no step until the matching `resume`. Graphs are still noted for their later runs."""
+        with self._pipeline.lock:
+            self._policy.suspend()
+        # This ends the open window, so that its section moves on. None is planned now.
+        self._run_guarded(self._windows.begin_section, SectionKind.BETWEEN_STEPS)
+        self._run_guarded(self._update_sources)
+
+    def resume(self) -> None:
+        """Undo one `suspend`."""
+        with self._pipeline.lock:
+            self._policy.resume()
+        self._run_guarded(self._update_sources)
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether a `suspend` is in force."""
+        return self._policy.state is StepState.SUSPENDED
+
+    def begin_batch(self, batch: Batch) -> None:
+        """Begin a step of an inference server on the calling thread, and check it in full if it is of a new kind."""
+        self._run_guarded(self._on_batch_start, batch)
+
+    def end_batch(self) -> None:
+        """End the step that `begin_batch` has begun, if any."""
+        self._run_guarded(self._on_batch_end)
+
+    def forget_kinds(self) -> None:
+        """Treat every kind of work as new again, because what has been checked was a dummy run."""
+        self._policy.forget_kinds()
+
+    @property
+    def has_unsent_calls(self) -> bool:
+        """Whether `finish` has captured calls to wait for, or the screens of a full step."""
+        return self._copy_queue.backlog > 0 or self._flushed_step < self._sampler.step
+
     def request_step(self) -> None:
         """Check one of the next steps in full."""
         self._policy.request_step()
@@ -210,6 +260,10 @@ class CaptureController:
     def report_unchecked_process(self, description: str) -> None:
         """Report another process that has computed without being checked."""
         self._pipeline.report_blind_spot(UnseenWork.PROCESS, description)
+
+    def report_internal_error(self, where: str, error: Exception) -> None:
+        """Count an exception in our own code, or raise it again if it is the user's."""
+        self._stats.internal_error(where, error)
 
     def training_threads(self) -> set[threading.Thread]:
         """Return the other living threads that have run a model or an optimizer."""
@@ -235,6 +289,7 @@ class CaptureController:
             ),
             *training_hooks.around_inference_mode(self._dispatcher.around_inference_mode),
             training_hooks.on_loss_scaler(partial(self._run_guarded, self._on_loss_scaler)),
+            self._update_hooks,
         ]
         self._module_hooks.add()
 
@@ -265,7 +320,7 @@ class CaptureController:
             self._run_guarded(self._on_optimizer_end, optimizer, sys._getframe(1))
 
     @never_compiled
-    def _run_guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _run_guarded(self, action: Callable[..., object], *arguments: Any) -> None:
         """Run an action so that an exception in it is counted, and does not reach the user's code."""
         try:
             # `torch.jit.trace` would warn about each tensor that we read.
@@ -284,7 +339,10 @@ class CaptureController:
             pause_before_freeing(module)
         if is_window_boundary:
             self._windows.on_boundary(frame)
-        if self._modules.enter(module, frame):
+        if is_outermost and self.batch is not None and self._modules.path_in_model(module) == "":
+            rows = rows_of(inputs_of(args, frame)) or self.batch.graph_size
+            self._pipeline.padding = Padding.of(self.batch.tokens, rows)
+        if self._modules.enter(module, frame) and self._policy.is_on:
             self._on_model_start(module, args, frame)
         elif is_outermost:
             self._on_boundary()
@@ -296,7 +354,8 @@ class CaptureController:
         self._modules.leave(module)
         is_outermost = not self._modules.stack.entries
         if is_outermost and not (torch.is_grad_enabled() or in_backward()) and self._monitors_gradients_here():
-            self._gradients.on_forward_end(self._step_info(), module, output)
+            padding = self._pipeline.padding
+            self._gradients.on_forward_end(self._step_info(), module, padding.cut(output) if padding else output)
         if self._records_values_here():
             self._values.on_module_end(module, output)
         if is_window_boundary:
@@ -305,6 +364,7 @@ class CaptureController:
 
     def _on_model_start(self, model: nn.Module, args: Any, frame: FrameType) -> None:
         self._gradients.track(model)
+        self._update_hooks.add()
         self._dispatcher.bind_thread()
         grad_enabled = torch.is_grad_enabled()
         self._policy.on_forward(is_repeat=self._steps.on_model_start(model), grad_enabled=grad_enabled)
@@ -312,7 +372,7 @@ class CaptureController:
         # Without an optimizer, the second forward pass is often another kind of work: the first step of decoding.
         is_second = self._steps.completed == 1 and not self._has_seen_optimizer and not grad_enabled
         mode, shapes = describe_pass(model, args, frame)
-        if self._policy.select_if_new_kind(mode, shapes, is_new=is_second):
+        if self.batch is None and self._policy.select_if_new_kind(mode, shapes, is_new=is_second):
             self._on_boundary()
             self._new_passes.add(self._modules.stack.entries)
         self._last_model = weakref.ref(model)
@@ -320,14 +380,14 @@ class CaptureController:
 
     def _on_replay(self, graph_id: int) -> None:
         """Treat a replay outside any module like a model's forward pass. It runs no hook of the modules in it."""
-        if self._modules.current is None and not in_backward():
+        if self._modules.current is None and not in_backward() and self._policy.is_on:
             self._dispatcher.bind_thread()
             self._steps.on_replay(graph_id)
             self._on_boundary(may_start_step=True)
             self._windows.begin_section(SectionKind.AFTER_REPLAY)
 
     def _on_optimizer_start(self, optimizer: Any, frame: FrameType, has_closure: bool) -> None:
-        is_outermost = not self._steps.in_optimizer
+        is_outermost = not self._steps.in_torch_optimizer
         self._steps.on_optimizer_start(optimizer, frame, has_closure)
         if not in_backward():
             self._dispatcher.bind_thread()
@@ -337,7 +397,7 @@ class CaptureController:
         self._optimizer_has_closure = has_closure
         if is_outermost and not has_closure:
             self._on_gradients_ready(optimizer)
-        if is_outermost:
+        if is_outermost and not self._steps.update_name:
             self._windows.begin_section(SectionKind.OPTIMIZER, id(optimizer), ends_backward_windows=not has_closure)
 
     def _on_optimizer_end(self, optimizer: Any, frame: FrameType) -> None:
@@ -349,6 +409,26 @@ class CaptureController:
         if not self._steps.optimizer_name:
             self._windows.begin_section(SectionKind.BETWEEN_STEPS, ends_backward_windows=True)
 
+    def _on_update_start(self, update: Update) -> None:
+        self._steps.on_update_start(update.name, id(update.owner))
+        self._dispatcher.bind_thread()
+        self._has_seen_optimizer = True
+        self._policy.on_optimizer_start()
+        self._on_boundary()
+        self._gradients.on_update_start(update)
+        if update.has_dynamic_scale:
+            self._pipeline.note_loss_scaler()
+        self._windows.begin_section(SectionKind.OPTIMIZER, id(update.owner), ends_backward_windows=True)
+
+    def _on_update_end(self, update: Update, has_returned: bool) -> None:
+        step = self._step_info()
+        self._steps.on_update_end(id(update.owner), has_returned)
+        if has_returned and self._monitors_gradients_here():
+            self._gradients.on_update_end(step, update)
+        self._last_optimizer = id(update.owner)
+        self._on_boundary()
+        self._windows.begin_section(SectionKind.BETWEEN_STEPS, ends_backward_windows=True)
+
     def _on_gradients_ready(self, optimizer: Any) -> None:
         self._values.on_optimizer_step(optimizer)
         if self._monitors_gradients_here():
@@ -358,7 +438,29 @@ class CaptureController:
         self._on_boundary()
         self._windows.begin_section(SectionKind.AFTER_MARK, ends_backward_windows=True)
 
+    def _on_models(self, models: Sequence[nn.Module]) -> None:
+        self._modules.add_models(models)
+        for model in models:
+            self._pipeline.note_model(model)
+
+    def _on_batch_start(self, batch: Batch) -> None:
+        self._on_batch_end()
+        self._dispatcher.bind_thread()
+        self._steps.on_batch_start()
+        self.batch, self._pipeline.padding = batch, Padding.of(batch.tokens, batch.graph_size)
+        self._on_boundary(may_start_step=True)
+        self._policy.on_batch(batch)
+        self._on_mark()
+
+    def _on_batch_end(self) -> None:
+        if self.batch is not None:
+            self.batch = self._pipeline.padding = None
+            self._steps.on_batch_end()
+            self._on_boundary()
+            self._windows.begin_section(SectionKind.BETWEEN_STEPS, ends_backward_windows=True)
+
     def _on_backward_start(self, roots: Any) -> None:
+        self._steps.on_backward_start(roots)
         self._dispatcher.avoid_nodes(roots)
         self._windows.on_backward_start(roots)
 
@@ -416,7 +518,7 @@ class CaptureController:
         saw_calls, was_checking = self._dispatcher.sees_calls, self._is_checking
         state = self._policy.update()
         self._is_checking = state is StepState.CHECKING
-        if self._is_checking or state is StepState.STOPPED:
+        if self._is_checking or not self._policy.is_on:
             self._windows.cancel()
             self._pipeline.select_all()
         is_active = self._is_checking or self._windows.is_active
@@ -444,14 +546,14 @@ class CaptureController:
                 self._module_hooks.pause_during(model)
 
     def _records_values_here(self) -> bool:
-        if not (self._is_checking or self._values.is_recording) or not self._dispatcher.is_installed:
+        if not (self._is_checking or self._values.is_recording) or not self._policy.is_on:
             return False
         if not in_backward():
             self._values_thread = self._values_thread or threading.get_ident()
         return (self._values_thread == threading.get_ident() or in_backward()) and not ranks.is_worker_process()
 
     def _monitors_gradients_here(self) -> bool:
-        if not self._checks_gradients or self._policy.state is StepState.STOPPED or in_func_transform():
+        if not self._checks_gradients or not self._policy.is_on or in_func_transform():
             return False
         return ranks.is_process_checked(self._options.ranks)
 

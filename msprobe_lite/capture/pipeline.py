@@ -25,6 +25,7 @@ from msprobe_lite.capture.monitors.nonfinite import NonFiniteMonitor, ScreenedIn
 from msprobe_lite.capture.monitors.screen_support import ScreenSupport
 from msprobe_lite.capture.monitors.unseen_writes import Place, UnseenWrites
 from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.capture.padding import Padding
 from msprobe_lite.capture.ranks import current_rank, is_child_process, is_process_checked, is_rank_selected
 from msprobe_lite.capture.sampled_call import Capture, OnResult, SampledCall
 from msprobe_lite.capture.sampling.coverage import ModuleCoverage
@@ -50,14 +51,18 @@ from msprobe_lite.records.tree import tensors_in
 
 _MAX_CACHED_SIGNATURES = 50_000
 
-# The monitor; what its `before` was given and has returned; the call's site, step, phase and location; and the lock.
-# A plain tuple, since one is made for every call.
-_Screen = tuple[NonFiniteMonitor, ScreenPlan, ScreenedInputs, Args, Kwargs, int, int, Phase, Location, Any]
+# The monitor; what its `before` was given and has returned; the call's site, step, phase and location; the lock; and
+# the batch's padding. A plain tuple, since one is made for every call.
+_Screen = tuple[
+    NonFiniteMonitor, ScreenPlan, ScreenedInputs, Args, Kwargs, int, int, Phase, Location, Any, Padding | None
+]
 
 
 class _Enclosing(threading.local):
     # The `op` of the wrapper or the graph replay whose calls the thread is making, or empty.
     op = ""
+    # The layer that the wrapper's arguments name, and how many modules were running when it was called.
+    layer, depth = "", 0
 
 
 class PendingCall:
@@ -89,10 +94,10 @@ class PendingCall:
             except Exception as error:
                 sampled.internal_error(error)
         if self._screen is not None:
-            monitor, plan, inputs, args, kwargs, site, step, phase, location, lock = self._screen
+            monitor, plan, inputs, args, kwargs, site, step, phase, location, lock, padding = self._screen
             context = (site, step, phase, location, sampled is not None, sampled is not None and sampled.shows_any_nan)
             with lock:
-                monitor.after(plan, inputs, args, kwargs, result, context)
+                monitor.after(plan, inputs, args, kwargs, padding.cut(result) if padding else result, context)
 
     def mark_checked_inside(self) -> None:
         """Record that the calls inside this one were all seen, so that it needs no verdict and no screen of its own."""
@@ -147,6 +152,8 @@ class CapturePipeline:
         self.must_leave_alone: Callable[[], bool] | None = None
         # Takes the id of a graph that has been replayed. The controller sets it, since a replay can start a step.
         self.on_replay: Callable[[int], None] = lambda _graph: None
+        # Set while a server's batch runs with more rows than it has tokens.
+        self.padding: Padding | None = None
         # Most processes need not ask for every call whether they are checked.
         self._may_be_left_out = options.ranks is not None or is_child_process()
         self._signatures: dict[int, SignatureInfo] = {}
@@ -215,8 +222,11 @@ class CapturePipeline:
                     sampled = self._sampled_call(kernel, info, site, origin)
                 if self._is_full_step and self._sampler.full_steps == 1:
                     self._coverage.count(location[0], sampled is not None)
-                if is_screened and (inputs := self._nonfinite.before(plan := info.screen_plan, args, kwargs)):
-                    screen = (self._nonfinite, plan, inputs, args, kwargs, site, step, phase, location, self.lock)
+                if is_screened:
+                    monitor, plan, padding = self._nonfinite, info.screen_plan, self.padding
+                    real, named = padding.cut((args, kwargs)) if padding else (args, kwargs)
+                    if inputs := monitor.before(plan, real, named):
+                        screen = (monitor, plan, inputs, real, named, site, step, phase, location, self.lock, padding)
                 meter = None if is_chosen else self._meter
         except Exception as error:
             self.drop_call(kernel.name, error)
@@ -255,6 +265,11 @@ class CapturePipeline:
         caller, phase = sys._getframe(1), self._locations.phase(self._steps.in_optimizer)
         location, frame = self._locations.locate(phase, (), self._steps.optimizer_name, caller), user_frame(caller)
         return Place(location, phase, frame.f_code, frame.f_lasti) if frame else Place(location, phase)
+
+    @property
+    def module_depth(self) -> int:
+        """How many modules are running on the calling thread."""
+        return len(self._modules.stack.entries)
 
     def path_of(self, module: nn.Module) -> str:
         """Return the name that reports give a module, or an empty string if it has none."""
@@ -445,6 +460,8 @@ class CapturePipeline:
         else:
             self._sampler.count_window_step(self._steps.completed)
         location = location or self._locations.locate(phase, args, self._steps.optimizer_name, caller)
+        if self.enclosing.layer and self.enclosing.depth == self.module_depth:
+            location = (self.enclosing.layer, *location[1:])
         if kernel.is_loss_scaler_op:
             self.note_loss_scaler()
         if self._call_filter.is_active:
@@ -492,7 +509,8 @@ class CapturePipeline:
         return self._meter.window.should_capture(signature.key)
 
     def _sampled_call(self, kernel: Kernel, info: SignatureInfo, site: int, origin: Origin) -> SampledCall:
-        header = Call(kernel.name, origin, devices.describe(info.device), signature=info.stats.key)
+        padding = (self.padding.real, self.padding.padded) if self.padding else None
+        header = Call(kernel.name, origin, devices.describe(info.device), signature=info.stats.key, padding=padding)
         # We never wait for a collective, because that could hang the job.
         waits = (self.options.sample_all or info.is_transfer) and not (kernel.communicates or kernel.never_waits)
         return SampledCall(header, kernel, info, site, waits, self._sampler, self._stats)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable
 from typing import Protocol
 
 from msprobe_lite.capture.options import CaptureOptions
-from msprobe_lite.capture.sampling.kinds import Novelty, PassKinds, Shapes
+from msprobe_lite.capture.sampling.kinds import Batch, Novelty, PassKinds, Shapes
 from msprobe_lite.capture.sampling.sampler import Sampler, SignatureStats
 from msprobe_lite.capture.sampling.scheduler import StepScheduler
 from msprobe_lite.capture.sampling.turns import Turns
@@ -18,6 +18,8 @@ from msprobe_lite.capture.windows.window import Window
 
 # In a step without a backward pass, this many forward passes are checked whatever they cost.
 _MIN_CHECKED_FORWARDS = 4
+# A server captures a graph for each of some dozens of batch sizes.
+_MAX_BATCH_MODES = 512
 # What a call of a full step costs that is screened and not captured.
 _UNSAMPLED_CALL_SECONDS = 100e-6
 # The first step may spend this long on further call sites of its signatures.
@@ -91,6 +93,7 @@ class StepPolicy:
         self._options, self._steps, self._environment = options, steps, environment
         self._sampler, self._scheduler, self._rotation = sampler, scheduler, rotation
         self._kinds, self._turns = PassKinds(), Turns(rotation)
+        self._batch_kinds = PassKinds(_MAX_BATCH_MODES)
         self._machine = StepStateMachine()
         self._steps_ended = self._repeated_forwards = self._known_suspects = 0
         self._wants_extra_step = False
@@ -131,6 +134,29 @@ class StepPolicy:
     def stop(self) -> None:
         """Check nothing from now on. Any thread may call this."""
         self._machine.fire(StepEvent.STOP)
+
+    @property
+    def is_on(self) -> bool:
+        """Whether work may be checked now, in full or in windows."""
+        return self.state not in (StepState.SUSPENDED, StepState.STOPPED)
+
+    def suspend(self) -> None:
+        """Check nothing until the matching `resume`."""
+        self._machine.suspensions += 1
+
+    def resume(self) -> None:
+        """Undo one `suspend`."""
+        self._machine.suspensions -= 1
+
+    def on_batch(self, batch: Batch) -> None:
+        """Check a server's batch in full if it is unlike those checked before."""
+        self._scheduler.restart_clock()
+        for mode, shapes in batch.kinds():
+            self._select_if_new(self._batch_kinds, mode, shapes, self._batch_kinds.novelty(mode, shapes))
+
+    def forget_kinds(self) -> None:
+        """Treat every kind of work as new again, because what has been checked was a dummy run."""
+        self._kinds, self._batch_kinds = PassKinds(), PassKinds(_MAX_BATCH_MODES)
 
     def on_forward(self, *, is_repeat: bool, grad_enabled: bool) -> None:
         """Pause a step that has used up its budget, but not before its first backward pass has been seen.
@@ -199,19 +225,22 @@ class StepPolicy:
             is_new: It counts as new whatever its mode and shapes are.
         """
         novelty = Novelty.KIND if is_new else self._kinds.novelty(mode, shapes)
-        if novelty is Novelty.NONE or self.state is StepState.STOPPED:
+        return self._select_if_new(self._kinds, mode, shapes, novelty)
+
+    def _select_if_new(self, kinds: PassKinds, mode: Hashable, shapes: Shapes, novelty: Novelty) -> bool:
+        if novelty is Novelty.NONE or not self.is_on:
             return False
         if self.state is not StepState.CHECKING:
             if not self._chooses_steps() or (novelty is Novelty.LENGTH and self._rotation.debt > MAX_DEBT_SECONDS):
                 return False
             if not self._select_step(is_new_kind=True):
-                if self._kinds.is_new_mode(mode):
+                if kinds.is_new_mode(mode):
                     self._throttled_modes.add(mode)
                 return True
             self._machine.fire(StepEvent.RESUME)
             self.update()
         self._sampler.capture_all_new()
-        self._kinds.mark_checked(mode, shapes)
+        kinds.mark_checked(mode, shapes)
         self._throttled_modes.discard(mode)
         return True
 
@@ -257,7 +286,7 @@ class StepPolicy:
             has_time = self._options.sample_all or sampler.step < step or sampler.has_time_left
             is_turn = turns.is_due(family, variant, step) or is_first or has_time
         else:
-            is_turn = state is not StepState.STOPPED and turns.is_due(family, variant, step) and self._chooses_steps()
+            is_turn = self.is_on and turns.is_due(family, variant, step) and self._chooses_steps()
         if is_turn:
             turns.take(family, variant, step)
         return is_turn

@@ -16,6 +16,8 @@ class StepState(Enum):
     CHECKING = auto()
     # The step has used up its budget without ending, as it can under gradient accumulation. It has windows.
     PAUSED = auto()
+    # The program does work that is not to be checked, such as a server's warm-up. Graphs are still noted.
+    SUSPENDED = auto()
     # The session is closed.
     STOPPED = auto()
 
@@ -53,11 +55,13 @@ class StepStateMachine:
         self._state = StepState.IDLE
         # A signal handler or another thread can stop in the middle of a transition, which would then undo the stop.
         self._has_stopped = False
+        # While this is above 0, it hides the step's own state, which events still change.
+        self.suspensions = 0
 
     @property
     def state(self) -> StepState:
         """The current state."""
-        return StepState.STOPPED if self._has_stopped else self._state
+        return StepState.STOPPED if self._has_stopped else StepState.SUSPENDED if self.suspensions else self._state
 
     def fire(self, event: StepEvent) -> None:
         """Apply an event."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions.results import PartialOutput, Unspecified
@@ -12,7 +13,7 @@ from msprobe_lite.compare.floats import equal_nan
 from msprobe_lite.compare.replay.operator import Replay, ReplayOutputs, output_label
 from msprobe_lite.compare.slices import SliceIndexMap, index_map_of
 from msprobe_lite.compare.undefined import undefined_elements
-from msprobe_lite.records.call import TensorSnapshot, torch_name
+from msprobe_lite.records.call import Call, TensorSnapshot, padded_dim, torch_name
 from msprobe_lite.records.result import OutputResult, PlotData, Status
 from msprobe_lite.records.tree import leaves
 
@@ -104,4 +105,18 @@ def _make_output(
     else:
         ignored = undefined_elements(replay, values.shape)
     index_map = index_map_of(replay.call, label, values.shape)
+    if (padding := _padded_rows(replay.call, values, index_map)) is not None:
+        ignored = padding if ignored is None else ignored | padding
     return Output(label, values, overwritten, ignored, index_map, returned_shape)
+
+
+def _padded_rows(call: Call, values: Tensor, index_map: SliceIndexMap | None) -> Tensor | None:
+    """Mark the rows of an output that only pad a server's batch. They are computed from stale memory."""
+    if call.padding is None:
+        return None
+    real, padded = call.padding
+    if (dim := padded_dim(index_map.full.shape if index_map else values.shape, padded)) is None:
+        return None
+    rows = torch.arange(values.shape[dim], device=values.device)
+    rows = index_map.along(dim, rows) if index_map else rows
+    return (rows >= real).view(-1, *[1] * (values.dim() - dim - 1)).expand(values.shape)

@@ -110,10 +110,10 @@ def _load_upstream_json(text: str, path: Path, side: Side) -> ConfigFile:
     except ValueError as error:
         raise MsprobeError(f"{path}: {error}") from None
     # The server's half has `ranks`, `include` and `exclude` too. Upstream's paths start from the working directory.
-    types = _SECTIONS["attach"].types | _SECTIONS[side].types
+    types = _SECTIONS["attach"].types | _SECTIONS["server" if side == "server" else "attach"].types
     values = convert_values(upstream.settings, types, lambda key: f"{path}: `{upstream.keys[key]}`", Path.cwd())
     notes = tuple(f"{path}: {note}" for note in upstream.notes)
-    if side == "attach":
+    if side != "server":
         return ConfigFile(attach=values, notes=notes)
     ranks = tuple((each[0], each[-1]) for each in values.pop("ranks").ranges) if "ranks" in values else ()
     scope = Scope(ranks, values.pop("include", ()), values.pop("exclude", ()))

@@ -8,17 +8,21 @@ from msprobe_lite.config.file import ConfigFile, load_config
 from msprobe_lite.config.options import CSV_OPTIONS, AttachOptions, ServerOptions, env_var_name, flag_name
 from msprobe_lite.config.schema import convert_values, option_types
 from msprobe_lite.errors import MsprobeError
+from msprobe_lite.upstream.config.config_json import Side
 
 # Calls go to one of these. So setting one also overrides the other in a source of lower priority.
 _DESTINATIONS = {"server", "record"}
 
 
-def resolve_attach_options(arguments: Mapping[str, Any], name_of: Callable[[str], str] = "{}=".format) -> AttachOptions:
+def resolve_attach_options(
+    arguments: Mapping[str, Any], name_of: Callable[[str], str] = "{}=".format, side: Side = "attach"
+) -> AttachOptions:
     """Return the options of `attach`, from its arguments, the `MSPROBE_*` variables and the config file.
 
     Args:
         arguments: Values by the name of the option. None stands for an option that was not given.
         name_of: Returns what messages call an argument. A command passes `flag_name`.
+        side: Who reads the file, if it is mindstudio-probe's.
 
     Raises:
         MsprobeError: A value is wrong, or the config file cannot be read.
@@ -31,7 +35,7 @@ def resolve_attach_options(arguments: Mapping[str, Any], name_of: Callable[[str]
     given = convert_values(arguments, types, name_of)
     variables = _read_environment({key: types[key] for key in types if key not in given})
     path = (variables | given).get("config")
-    file = load_config(path) if path else ConfigFile()
+    file = load_config(path, side) if path else ConfigFile()
     values: dict[str, Any] = {}
     for source in (file.attach, variables, given):
         if source.keys() >= _DESTINATIONS:

@@ -1,5 +1,6 @@
 """Defines `Call`, the record of one captured call with host copies of its tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
@@ -165,6 +166,8 @@ class Call:
     collective: CollectivePart | None = None
     # For an operator outside aten: the defaults of the arguments that were left out, from the client's schema.
     defaults: dict[str, Any] = field(default_factory=dict)
+    # In a server's padded batch: the number of its real rows, and that of all its rows.
+    padding: tuple[int, int] | None = None
 
     @property
     def form(self) -> CallForm:
@@ -183,6 +186,12 @@ class Call:
 def stored_shape(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape of a snapshot's `values`, in which each expanded axis has length 1."""
     return tuple(min(size, 1) if stride == 0 else size for size, stride in zip(shape, strides, strict=True))
+
+
+def padded_dim(shape: Sequence[int], padded: int) -> int | None:
+    """Return the dimension that holds the rows of a batch which is padded to this size, if the shape has one."""
+    dim = next((dim for dim, size in enumerate(shape) if size != 1), None)
+    return dim if dim is not None and shape[dim] == padded else None
 
 
 def storage_span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

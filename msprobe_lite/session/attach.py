@@ -1,11 +1,13 @@
 """Defines `attach`, and keeps the one attachment that a process has at a time, also across a fork."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
+from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.config.resolve import resolve_attach_options
 from msprobe_lite.errors import MsprobeError
 from msprobe_lite.session.attachment import Attachment
@@ -73,17 +75,34 @@ def attach(
     """
     arguments = {name: value for name, value in locals().items() if name != "model"}
     global _current
-    configure_logging()
-    try:
-        models, options = _as_modules(model), resolve_attach_options(arguments)
+    with reporting_errors():
+        models, options = as_modules(model), resolve_attach_options(arguments)
         log_notes(options.notes)
         if _current is not None:
             _current.close()
         _current = Attachment(models, options)
+    return Session(_current)
+
+
+def attach_suspended(options: AttachOptions) -> Attachment:
+    """Replace the attachment with one that checks nothing until its controller resumes, and has not connected yet."""
+    global _current
+    launched = _current is not None and _current.launched
+    if _current is not None:
+        _current.close()
+    _current = Attachment([], options, launched=launched, suspended=True)
+    return _current
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Make our warnings visible, and have an `MsprobeError` from the block print only its message if it is uncaught."""
+    configure_logging()
+    try:
+        yield
     except MsprobeError:
         hide_traceback()
         raise
-    return Session(_current)
 
 
 def attach_launched() -> None:
@@ -100,7 +119,8 @@ def current_attachment() -> Attachment | None:
     return _current
 
 
-def _as_modules(model: Any) -> list[nn.Module]:
+def as_modules(model: Any) -> list[nn.Module]:
+    """Return what the user has given as a model as a list, or raise `MsprobeError`."""
     if model is None:
         return []
     models = list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]

@@ -30,9 +30,12 @@ class Attachment:
         options: The resolved options of `attach`.
         launched: Whether `msprobe-lite run` or the Ray hook attached. The process then connects only once it computes,
             and prints no table of its own.
+        suspended: It checks nothing until the controller's `resume`, and leaves connecting to the caller.
     """
 
-    def __init__(self, models: Sequence[nn.Module], options: AttachOptions, *, launched: bool = False) -> None:
+    def __init__(
+        self, models: Sequence[nn.Module], options: AttachOptions, *, launched: bool = False, suspended: bool = False
+    ) -> None:
         self.options, self.launched = options, launched
         self.is_closing = False
         self._final_summary: Summary | None = None
@@ -43,10 +46,12 @@ class Attachment:
         self.controller = CaptureController(
             models, capture_options, self.sink, self._on_step, self.sink.send_values, default_sources(options.policy)
         )
-        if not launched:
+        if not (launched or suspended):
             self.sink.connect()
-        self._children = None if launched else monitor_children()
+        self._children = None if launched or suspended else monitor_children()
         self.controller.start(on_main_thread=launched)
+        if suspended:
+            self.controller.suspend()
 
     @property
     def summary(self) -> Summary:
@@ -60,6 +65,15 @@ class Attachment:
     def step(self, number: int | None = None) -> None:
         """End the current step, and begin the one with that number, or else the next one."""
         self.controller.mark_step(number)
+
+    def rest(self) -> None:
+        """Send all that has been captured, with counts that are final if the process is killed before it goes on."""
+        if self.is_closing:
+            return
+        if self.controller.has_unsent_calls:
+            self.controller.finish()
+        if destination := self.sink.destination:
+            destination.flush_idle(self.controller.tally)
 
     def close(self, timeout: float | None = None) -> None:
         """Stop capturing, send the calls that are still being copied, wait for the verdicts, and print the table."""

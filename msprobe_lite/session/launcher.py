@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 _BOOTSTRAP = Path(__file__).parent / "bootstrap"
 _MAX_LISTED_PROCESSES = 3
+# If one of these is set, the server loads only the plug-ins that it names.
+_PLUGIN_LISTS = ("VLLM_PLUGINS", "SGLANG_PLUGINS")
 
 
 def launch(command: Sequence[str], options: AttachOptions) -> int:
@@ -111,4 +113,7 @@ def _environment(options: AttachOptions) -> dict[str, str]:
         if name != "config" and (value := getattr(options, name)):
             environment[env_var_name(name)] = ",".join(value) if isinstance(value, tuple) else str(value)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_BOOTSTRAP), environment.get("PYTHONPATH")]))
+    for name in _PLUGIN_LISTS:
+        if name in environment and (environment[name] or name == "VLLM_PLUGINS"):  # to sglang, an empty list is none
+            environment[name] = ",".join(filter(None, [environment[name], "msprobe_lite"]))
     return environment

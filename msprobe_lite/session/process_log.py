@@ -1,6 +1,6 @@
 """Lets child processes tell their parent whether they are checked, through a temporary file. It needs no torch.
 
-Each line is `started PID`, `attached PID` or `unchecked PID DESCRIPTION`. `log_process` writes them.
+Each line is `started PID`, `attached PID`, `serves PID` or `unchecked PID DESCRIPTION`. `log_process` writes them.
 """
 
 import contextlib
@@ -25,6 +25,10 @@ class ProcessLog:
     def started(self) -> set[int]:
         """Return the ids of the processes that have loaded our `sitecustomize`."""
         return {int(pid) for event, pid, _ in self._entries() if event == "started"}
+
+    def has_server(self) -> bool:
+        """Return whether one of the processes is the worker of an inference server."""
+        return any(event == "serves" for event, _, _ in self._entries())
 
     def finish(self) -> list[str]:
         """Delete the file, and return a description of each process that was not checked."""

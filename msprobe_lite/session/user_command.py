@@ -16,6 +16,8 @@ from msprobe_lite.session.process_log import ProcessLog
 from msprobe_lite.session.startup_hooks import LOG_VARIABLE
 
 _FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# A server has no other way to end than by one of these signals. A shell reports them from 128 on.
+_STATUSES_OF_STOPPED_SERVER = (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGTERM)
 _POLL_SECONDS = 0.25
 # Listing the processes is costly. It is done in each of the first polls, and after that in one poll of every period.
 _EARLY_POLLS, _LATER_PERIOD = 240, 20
@@ -24,7 +26,7 @@ _EARLY_POLLS, _LATER_PERIOD = 240, 20
 class CommandResult(NamedTuple):
     """How the user's command ended."""
 
-    # As `Popen.returncode`.
+    # As `Popen.returncode`, but 0 for a server that was told to stop.
     status: int
     was_interrupted: bool
     # A description of each process that used torch without being checked.
@@ -56,6 +58,8 @@ def run_command(command: Sequence[str], environment: dict[str, str]) -> CommandR
     for number, handler in previous_handlers.items():
         signal.signal(number, handler)
     started = log.started()
+    if log.has_server() and status in _STATUSES_OF_STOPPED_SERVER:
+        status = 0
     unchecked = [*log.finish(), *(line for pid, line in without_hook.items() if pid not in started)]
     return CommandResult(status, signal.SIGINT in received, unchecked)
 

@@ -41,17 +41,21 @@ class RunningPasses:
         return bool(self._passes.keys() - {threading.current_thread()})
 
 
-def describe_pass(model: nn.Module, args: Any, frame: FrameType) -> tuple[Hashable, Shapes]:
-    """Return the mode of a forward pass that starts now, and the shapes of its first inputs.
+def inputs_of(args: Any, frame: FrameType) -> list[torch.Tensor]:
+    """Return the first tensors among the arguments of a forward pass that starts now.
 
     Args:
-        model: The outermost module.
         args: Its positional arguments.
         frame: The frame that calls its hooks. It has the keyword arguments, which torch passes to no global hook.
     """
     with torch._C.DisableTorchFunction():
-        tensors = tensors_in([args, frame.f_locals.get("kwargs")])[:_MAX_INPUTS]
-        inputs = [tensor for tensor in tensors if not tensor.is_nested]
+        return [each for each in tensors_in([args, frame.f_locals.get("kwargs")])[:_MAX_INPUTS] if not each.is_nested]
+
+
+def describe_pass(model: nn.Module, args: Any, frame: FrameType) -> tuple[Hashable, Shapes]:
+    """Return the mode of a forward pass that starts now, and the shapes of its first inputs."""
+    inputs = inputs_of(args, frame)
+    with torch._C.DisableTorchFunction():
         dtypes = tuple(tensor.dtype for tensor in inputs)
         # Under a tracer, a length may be symbolic.
         shapes = tuple(tuple(length for length in tensor.shape if type(length) is int) for tensor in inputs)

@@ -1,7 +1,9 @@
 """Tells whether a forward pass is unlike those that have been checked in full. It does not import torch."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -23,13 +25,46 @@ class Novelty(Enum):
     KIND = auto()
 
 
+@dataclass(frozen=True)
+class Batch:
+    """The work of one step of an inference server.
+
+    Attributes:
+        phase: What it does, such as `prefill`, `decode` or `mixed`.
+        tokens: The number of its real tokens.
+        graph_size: The number of tokens to which it is padded for a graph, or 0.
+        features: Whatever else selects kernels, such as a way of sampling. The first batch with each one is checked.
+    """
+
+    phase: str
+    tokens: int
+    graph_size: int = 0
+    features: frozenset[Hashable] = frozenset()
+
+    @classmethod
+    def of_requests(cls, tokens: Collection[int], drafts: Collection[int] = (), **fields: Any) -> "Batch":
+        """Return the batch with these numbers of tokens for its requests. `drafts` has those of speculated tokens."""
+        decoding = sum(count == 1 for count in tokens) + sum(count > 0 for count in drafts)
+        phase = "decode" if decoding >= len(tokens) else "mixed" if decoding else "prefill"
+        return cls(phase, sum(tokens), **fields)
+
+    def kinds(self) -> Iterator[tuple[Hashable, Shapes]]:
+        """Yield each mode that it has, with the shapes that are told apart in that mode."""
+        yield self.phase, ((self.graph_size or self.tokens,),)
+        if self.graph_size:
+            yield (self.phase == "decode", self.graph_size), ()
+        for feature in self.features:
+            yield feature, ()
+
+
 class PassKinds:
     """Remembers the modes and the input shapes of the forward passes that have been checked in full.
 
     A mode is any hashable value that tells what else selects kernels, such as the model, the grad mode and the dtypes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_modes: int = _MAX_MODES) -> None:
+        self._max_modes = max_modes
         self._shapes: dict[Hashable, set[Shapes]] = {}
         self._lengths: dict[Hashable, set[Hashable]] = {}
 
@@ -37,7 +72,7 @@ class PassKinds:
         """Return how new a forward pass with these input shapes is."""
         known = self._shapes.get(mode)
         if known is None:
-            return Novelty.KIND if len(self._shapes) < _MAX_MODES else Novelty.NONE
+            return Novelty.KIND if len(self._shapes) < self._max_modes else Novelty.NONE
         if shapes in known:
             return Novelty.NONE
         if len(known) < _ALWAYS_CHECKED_SHAPES:
@@ -50,7 +85,7 @@ class PassKinds:
 
     def mark_checked(self, mode: Hashable, shapes: Shapes) -> None:
         """Record that such a forward pass is being checked."""
-        if mode in self._shapes or len(self._shapes) < _MAX_MODES:
+        if mode in self._shapes or len(self._shapes) < self._max_modes:
             known = self._shapes.setdefault(mode, set())
             if len(known) < _MAX_REMEMBERED_SHAPES:
                 known.add(shapes)

@@ -42,6 +42,10 @@ class StepScheduler:
         """Return the seconds that a later full step may spend on signatures which have been captured before."""
         return max(_REPEAT_STEPS * self._overhead * self.step_seconds, _MIN_REPEAT_SECONDS)
 
+    def restart_clock(self) -> None:
+        """Leave the time since the last step out of the current one, because the program was idle."""
+        self._step_began = self._clock()
+
     def end_step(self, was_checked: bool) -> None:
         """Time the step that has just ended, unless it was checked in full."""
         now = self._clock()

@@ -43,12 +43,14 @@ def run_wrapper(
     """
     pending = pipeline.begin(kernel, args, kwargs, partial(_capture, pipeline), is_chosen=is_chosen)
     writes, enclosing = pipeline.unseen_writes, pipeline.enclosing
-    mark, outer = writes.mark(), enclosing.op
+    mark, outer = writes.mark(), (enclosing.op, enclosing.layer, enclosing.depth)
     try:
         enclosing.op = kernel.name
+        if layer := _layer_name(kernel, args, kwargs):
+            enclosing.layer, enclosing.depth = layer, pipeline.module_depth
         result = run()
     finally:
-        enclosing.op = outer
+        enclosing.op, enclosing.layer, enclosing.depth = outer
     try:
         if _was_seen(pipeline, mark, kernel, kernel.named_arguments(args, kwargs), result):
             pending.mark_checked_inside()
@@ -57,6 +59,13 @@ def run_wrapper(
         pipeline.internal_error(kernel.name, error)
     pending.finish(result)
     return result
+
+
+def _layer_name(kernel: Kernel, args: Args, kwargs: Kwargs) -> str:
+    """Return the path of the layer that a wrapper is given, since no module runs inside compiled code."""
+    name = kernel.named_arguments(args, kwargs).get("layer_name")
+    name = getattr(name, "value", name)  # vLLM hides the string from the compiler in an object
+    return name if isinstance(name, str) and "." in name else ""
 
 
 def _was_seen(pipeline: CapturePipeline, mark: int, kernel: Kernel, arguments: Kwargs, result: Any) -> bool:

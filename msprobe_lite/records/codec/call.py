@@ -104,6 +104,7 @@ class _CallHeader(RoutingHeader, frozen=True, kw_only=True):
     slices: tuple[_SliceHeader, ...] = msgspec.field(default=(), name="pieces")
     full_arguments: dict[str, Any] = msgspec.field(default_factory=dict, name="outline")
     defaults: dict[str, Any] = msgspec.field(default_factory=dict)
+    padding: tuple[_Size, _Size] | None = None
 
 
 # The fields that may hold tensors. Their order decides the order of the tensors in a body.

@@ -7,18 +7,21 @@ from typing import Any, Literal
 from msprobe_lite.upstream.config.api_lists import translate
 from msprobe_lite.util.text import split_list, to_halfwidth
 
-Side = Literal["attach", "server"]
+# The debugger reads what `attach` reads, and also `dump_path`.
+Side = Literal["attach", "debugger", "server"]
 
 _SWITCHES = {"tensor": "online_run_ut", "run_ut": "is_online"}
 _CONNECTION_KEYS = ("host", "port", "tls_path", "nfs_path")
 _LISTS = ("rank", "step", "list", "rank_list", "white_list", "black_list")
 _KEYS = (*_CONNECTION_KEYS, *_LISTS, *_SWITCHES, *_SWITCHES.values())
+_DUMP_KEYS = ("task", "level", "extra_info", "async_dump", "summary_mode", "file_format", "error_data_path")
 # A key with one of these values asks for what we do anyway, so it needs no note.
 _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "task": ("tensor", "run_ut"),
     "level": ("L1",),
     "data_mode": (["all"],),
     "port": (-1,),
+    "dump_enable": (True,),
     **dict.fromkeys(("enable_dataloader", "async_dump", "is_deterministic", "online_run_ut_recompute"), (False,)),
     **dict.fromkeys(("scope", "backward_input", "acl_config", "host", "tls_path", "nfs_path", *_LISTS), ([], "")),
     **dict.fromkeys(_SWITCHES.values(), (True, False)),
@@ -40,10 +43,12 @@ class UpstreamConfig:
         if not self._unread.keys() & {"task", "rank", "step"} and not content.keys() & _SWITCHES.keys():
             raise ValueError("it has none of the keys of mindstudio-probe's config.json, such as `task` or `run_ut`")
         task = self._unread["task"] = to_halfwidth(str(content.get("task", "tensor"))).strip().lower()
-        if side == "attach":
-            self._read_attach_options("statistics" if task == "statistics" else "tensor")
-        else:
+        if side == "server":
             self._read_server_options()
+        else:
+            self._read_attach_options("statistics" if task == "statistics" else "tensor")
+        if side == "debugger":
+            self._read_debugger_options(task)
         self._note_unused_keys(task)
 
     def _read_attach_options(self, task: str) -> None:
@@ -61,6 +66,15 @@ class UpstreamConfig:
         if listed := self._names(f"{task}.list"):
             self._set_patterns("include", f"{task}.list", listed, as_substrings=True)
         self._set_lists(has_include=bool(listed))
+
+    def _read_debugger_options(self, task: str) -> None:
+        """Take `dump_path`, and drop what only says how to dump, since the stacks' own files have all of that."""
+        self._set("out", "dump_path")
+        self._unread = {
+            key: value
+            for key, value in self._unread.items()
+            if key.rpartition(".")[0] in ("", task) and key.rpartition(".")[2] not in _DUMP_KEYS
+        }
 
     def _read_server_options(self) -> None:
         # One file often serves both hosts, with the address in one section only.

@@ -1,0 +1,1 @@
+"""Connects the check to the programs that users start: vLLM, sglang, and whatever calls `PrecisionDebugger`."""

@@ -1,0 +1,136 @@
+"""Follows a vLLM worker on any platform: its model, its real batches, and the work around them.
+
+An executor reaches a worker through `WorkerWrapperBase`. Every request but those of a batch is passed over: loading,
+profiling, warm-up, graph capture, dummy batches, sleep and weight updates. Batches are followed on the model runner,
+which Ray's compiled graphs call directly.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from msprobe_lite.capture.sampling.kinds import Batch
+from msprobe_lite.capture.torch_compat.imports import ImportHook
+from msprobe_lite.capture.torch_compat.patching import Patch
+from msprobe_lite.stacks.worker import graph_size, name_replica, worker
+
+_BATCH_METHODS = ("execute_model", "sample_tokens")
+# The fields of a request's sampling parameters that select kernels, each with the values for which it does not.
+_SAMPLING_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "temperature": (0,),
+    "top_p": (1,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logprobs": (),
+    "prompt_logprobs": (),
+    "logit_bias": (),
+    "structured_outputs": (),
+}
+
+
+@functools.cache
+def install() -> None:
+    """Patch the workers' wrapper once it has been imported. A forked worker inherits the patches."""
+    ImportHook("vllm.v1.worker.worker_base", _patch_wrapper, worker.report_error)
+
+
+def _patch_wrapper(module: Any) -> None:
+    wrapper = module.WorkerWrapperBase
+    Patch(wrapper, "init_worker", _init_worker)
+    Patch(wrapper, "init_device", _pass_over)
+    Patch(wrapper, "initialize_from_config", _pass_over)
+    Patch(wrapper, "shutdown", _shutdown)
+    Patch(wrapper, "__getattr__", _get_method)
+
+
+def _pass_over(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with worker.passing_over():
+        return method(*args, **kwargs)
+
+
+def _init_worker(method: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    worker.start()
+    result = _pass_over(method, wrapper, *args, **kwargs)
+    with worker.guard("reading vLLM's configuration"):
+        parallel = wrapper.vllm_config.parallel_config
+        # The replicas of a mixture of experts share one process group, and keep their `data_parallel_size`.
+        name_replica(getattr(parallel, "data_parallel_index", 0) * (parallel.data_parallel_size == 1))
+    return result
+
+
+def _shutdown(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    worker.end_batch()
+    worker.rest()
+    return _pass_over(method, *args, **kwargs)
+
+
+def _get_method(get: Callable[..., Any], wrapper: Any, name: str) -> Any:
+    """Return an attribute of the worker. Its methods, but those of a batch, are made to run unchecked."""
+    attribute = get(wrapper, name)
+    if name in _BATCH_METHODS or not inspect.ismethod(attribute):
+        return attribute
+
+    @functools.wraps(attribute)
+    def run_unchecked(*args: Any, **kwargs: Any) -> Any:
+        result = _pass_over(attribute, *args, **kwargs)
+        if name == "load_model":
+            _follow_runner(wrapper)
+        return result
+
+    return attribute if inspect.iscoroutinefunction(attribute) else run_unchecked
+
+
+def _follow_runner(wrapper: Any) -> None:
+    worker.add_model(lambda: wrapper.worker.get_model())
+    with worker.guard("following vLLM's model runner"):
+        runner = wrapper.worker.model_runner
+        if "execute_model" not in vars(runner):
+            Patch(runner, "execute_model", functools.partial(_execute_model, wrapper.vllm_config))
+            Patch(runner, "sample_tokens", _sample_tokens)
+
+
+def _execute_model(config: Any, execute: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    if worker.is_passing_over:
+        return execute(scheduler_output, *args, **kwargs)
+    # The scheduler sends an empty batch when the last request has finished.
+    if not getattr(scheduler_output, "total_num_scheduled_tokens", 1):
+        worker.end_batch()
+        result = _pass_over(execute, scheduler_output, *args, **kwargs)
+        worker.rest()
+        return result
+    worker.begin_batch(lambda: _describe(scheduler_output, config.compilation_config))
+    result = execute(scheduler_output, *args, **kwargs)
+    if result is not None:  # otherwise `sample_tokens` follows
+        worker.end_batch()
+    return result
+
+
+def _sample_tokens(sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return sample(*args, **kwargs)
+    finally:
+        worker.end_batch()
+
+
+def _describe(output: Any, compilation: Any) -> Batch:
+    has_graphs = getattr(compilation.cudagraph_mode, "name", "NONE") != "NONE"
+    sizes = (has_graphs and compilation.cudagraph_capture_sizes) or []
+    features = {
+        name
+        for request in output.scheduled_new_reqs
+        for name, defaults in _SAMPLING_DEFAULTS.items()
+        if getattr(request.sampling_params, name, None) not in (None, *defaults)
+    }
+    features |= {"encoder"} if output.scheduled_encoder_inputs else set()
+    features |= {"lora"} if any(request.lora_request for request in output.scheduled_new_reqs) else set()
+    drafts = [*map(len, output.scheduled_spec_decode_tokens.values())]
+    return Batch.of_requests(
+        output.num_scheduled_tokens.values(),
+        drafts,
+        graph_size=graph_size(output.total_num_scheduled_tokens, sizes),
+        features=frozenset(features | ({"drafts"} if drafts else set())),
+    )

@@ -1,0 +1,113 @@
+"""Tells the check what a worker of an inference server is doing, whichever server that is."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from msprobe_lite.capture.controller import CaptureController
+from msprobe_lite.capture.sampling.kinds import Batch
+from msprobe_lite.config.options import env_var_name
+from msprobe_lite.session.attach import current_attachment
+from msprobe_lite.session.startup_hooks import log_process
+
+
+class Worker:
+    """Passes the events of a server's worker on to the attachment that the process has at that time, if any.
+
+    Work outside `passing_over` and outside a batch is checked as in any program, so a trainer may share the process.
+    """
+
+    def __init__(self) -> None:
+        # Whether a plug-in has seen a worker start in this process.
+        self.has_started = False
+        # The controller that `suspend` has suspended.
+        self._suspended: CaptureController | None = None
+
+    def start(self) -> None:
+        """Note that this process serves, so that `msprobe-lite run` takes a signal for the command's usual end."""
+        self.has_started = True
+        log_process("serves")
+
+    @contextlib.contextmanager
+    def passing_over(self) -> Iterator[None]:
+        """Check nothing in the block. Graphs that are compiled or captured in it are noted for their later runs."""
+        if controller := _controller():
+            controller.suspend()
+        try:
+            yield
+        finally:
+            if controller:
+                controller.resume()
+
+    def suspend(self) -> None:
+        """Check nothing until `resume`. A second call changes nothing."""
+        if self._suspended is None and (controller := _controller()):
+            self._suspended = controller
+            controller.suspend()
+
+    def resume(self) -> None:
+        """Undo `suspend`, if it is in force."""
+        controller, self._suspended = self._suspended, None
+        if controller:
+            controller.resume()
+
+    @property
+    def is_passing_over(self) -> bool:
+        """Whether a batch that runs now is part of some other work, such as a warm-up."""
+        return (controller := _controller()) is None or controller.is_suspended
+
+    def add_model(self, get_model: Callable[[], nn.Module]) -> None:
+        """Name the modules of the model that has been loaded."""
+        with self.guard("finding the server's model"):
+            if controller := _controller():
+                controller.add_models([get_model()])
+
+    def begin_batch(self, describe: Callable[[], Batch]) -> None:
+        """Begin the step of a real batch."""
+        with self.guard("reading the server's batch"):
+            if controller := _controller():
+                controller.begin_batch(describe())
+
+    def end_batch(self) -> None:
+        """End the step of the running batch, if there is one."""
+        if controller := _controller():
+            controller.end_batch()
+
+    def rest(self) -> None:
+        """Send all that has been captured, because the worker is idle or about to end, and may be killed."""
+        if attachment := current_attachment():
+            attachment.rest()
+
+    @contextlib.contextmanager
+    def guard(self, where: str) -> Iterator[None]:
+        """Count an exception as a gap, and keep it from the server. A release may lack what a hook reads."""
+        try:
+            yield
+        except Exception as error:
+            self.report_error(where, error)
+
+    def report_error(self, where: str, error: Exception) -> None:
+        """Count an exception of a hook as a gap."""
+        if controller := _controller():
+            controller.report_internal_error(where, error)
+
+
+def name_replica(number: int) -> None:
+    """Give this process a role, unless it has one, because each data-parallel replica counts its ranks from 0."""
+    if number > 0:
+        os.environ.setdefault(env_var_name("role"), f"replica{number}")
+
+
+def graph_size(tokens: int, sizes: list[int]) -> int:
+    """Return the size of the smallest graph that holds this many tokens, or 0 if none does."""
+    return min((size for size in sizes if size >= tokens), default=0)
+
+
+def _controller() -> CaptureController | None:
+    attachment = current_attachment()
+    return None if attachment is None or attachment.is_closing else attachment.controller
+
+
+worker = Worker()
