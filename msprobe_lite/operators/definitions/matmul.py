@@ -96,10 +96,12 @@ def _npu_linear_backward_samples(make: SampleMaker) -> Samples:
 
 
 def _grouped_mm_samples(make: SampleMaker) -> Samples:
-    (rows, inner, columns), ends = make.sizes(3), torch.tensor([1, 4, 6], dtype=torch.int32)
-    yield Sample(make.tensor(6, inner), make.tensor(3, inner, columns), ends)
-    yield Sample(make.tensor(rows, 6), make.tensor(6, columns), ends)
-    yield Sample(make.tensor(3, rows, inner), make.tensor(inner, 6), ends)
+    # The kernels need strides, and the sizes of groups along a row, that are multiples of 16 bytes.
+    rows, inner, columns = (16 * size for size in make.sizes(3, 1, 2))
+    ends = torch.tensor([16, 48, 64], dtype=torch.int32)
+    yield Sample(make.contiguous(64, inner), make.contiguous(3, inner, columns), ends)
+    yield Sample(make.contiguous(rows, 64), make.contiguous(64, columns), ends)
+    yield Sample(make.contiguous(3, rows, inner), make.contiguous(inner, 64), ends)
 
 
 def _int_mm_samples(make: SampleMaker) -> Samples:
