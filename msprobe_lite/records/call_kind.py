@@ -27,6 +27,8 @@ class CallKind(Enum):
     GRAPH_REPLAY = "graph"
     TRITON_LAUNCH = "triton"
     EXTENSION = "extension"
+    INVARIANT = "invariant"
+    DIAGNOSIS = "diagnosis"
 
     @staticmethod
     @lru_cache(maxsize=4096)
