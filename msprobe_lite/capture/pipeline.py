@@ -15,6 +15,7 @@ from torch import is_grad_enabled, nn
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.call_filter import CallFilter
+from msprobe_lite.capture.context.framework_models import is_placeholder
 from msprobe_lite.capture.context.location import Location, LocationTracker, origin_at, user_frame
 from msprobe_lite.capture.context.modules import ModuleStack
 from msprobe_lite.capture.context.steps import StepTracker
@@ -36,7 +37,7 @@ from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
 from msprobe_lite.capture.snapshot.host_copy import stored_bytes
 from msprobe_lite.capture.snapshot.swapped_memory import SwappedMemory
 from msprobe_lite.capture.snapshot.whole import MAX_CALL_BYTES
-from msprobe_lite.capture.stats import CaptureStats, Sink
+from msprobe_lite.capture.stats import CaptureStats, PassedOver, Sink
 from msprobe_lite.capture.step_policy import StepPolicy
 from msprobe_lite.capture.step_state import StepState
 from msprobe_lite.capture.torch_compat.state import in_fake_mode
@@ -452,6 +453,9 @@ class CapturePipeline:
             location = self._locations.record_node(phase, kernel.name, caller)
         if reason := self._device_filter.reason_to_pass_over(info, phase):
             self._stats.passed_over[reason] += 1
+            return None
+        if not self._modules.stack.entries and any(map(is_placeholder, args)):
+            self._stats.passed_over[PassedOver.NO_ARITHMETIC] += 1
             return None
         if self._is_full_step:
             if self._steps.completed > self._sampler.step:

@@ -16,6 +16,8 @@ class Collective(NamedTuple):
     is_coalesced: bool = False
     # Of a gather or a scatter, the list that only the root has. It is checked as an all-to-all with empty segments.
     root_only_list: str = ""
+    # Whether it sends or receives messages. Each is checked as an all-to-all of its two ends, with one segment.
+    is_point_to_point: bool = False
 
     @property
     def has_equal_lengths(self) -> bool:

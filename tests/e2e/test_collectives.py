@@ -114,8 +114,42 @@ def test_a_backends_refusal_reaches_the_caller_and_is_no_internal_error(ranks):
 
 
 def test_we_do_not_wait_for_a_collective_that_the_user_overlaps(ranks):
-    assert column(ranks, "overlapped", "checked") == [int(ASYNCHRONOUS_IS_CHECKED)] * 3
-    assert {status for findings in column(ranks, "overlapped", "findings") for _, status, _ in findings} == {"SKIP"}
+    assert column(ranks, "overlapped", "checked") == [ASYNCHRONOUS_IS_CHECKED + messages for messages in (1, 1, 0)]
+    assert column(ranks, "overlapped", "errors") == [0] * 3
+
+
+@needs_flat_forms
+def test_an_output_that_gloo_writes_during_the_users_wait_is_checked(ranks):
+    assert column(ranks, "asynchronous reduce-scatter", "checked") == [1] * 3
+    assert column(ranks, "asynchronous reduce-scatter", "findings") == [[]] * 3
+
+
+def test_sends_and_receives_pass(ranks):
+    assert (column(ranks, "messages", "findings"), column(ranks, "messages", "checked")) == ([[]] * 3, [6, 6, 4])
+
+
+def test_a_changed_message_is_an_error_of_its_receive(ranks):
+    assert column(ranks, "messages, swapped", "errors") == [0, 4, 0]
+    ((name, _, message),) = ranks[1]["messages, swapped"]["findings"]
+    assert name == "C10d.recv_" and "of what rank 0 sent" in message
+
+
+def test_the_ends_of_a_message_need_not_agree_on_its_step(ranks):
+    assert column(ranks, "messages across steps", "checked") == [3, 3, 0]
+    assert column(ranks, "messages across steps", "findings") == [[]] * 3
+
+
+def test_we_do_not_wait_for_a_receive(ranks):
+    assert ranks[1]["receive left running"]["findings"] == [
+        ["C10d.recv_", "SKIP", "its output was not known to be ready while we could read it"]
+    ]
+
+
+def test_messages_that_cannot_be_compared_are_gaps(ranks):
+    assert column(ranks, "unpaired messages", "errors") == column(ranks, "unpaired messages", "checked") == [0] * 3
+    _, other_dtype, from_any = ({each[2] for each in rank} for rank in column(ranks, "unpaired messages", "findings"))
+    assert other_dtype == {"its members disagree on its dtype"}
+    assert "it follows a receive from any rank, so its other end is unknown" in from_any
 
 
 def test_ddp_is_clean_and_unchanged(ranks):

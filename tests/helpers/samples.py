@@ -9,6 +9,7 @@ import torch
 from helpers.files import DATA
 from msprobe_lite.bench_functions.results import PartialOutput, Unspecified
 from msprobe_lite.operators.define import EXTRA_SCHEMAS
+from msprobe_lite.operators.definitions.extensions.calls import SchemaOnlyOperator
 from msprobe_lite.operators.registry import defined_specs, lookup
 from msprobe_lite.operators.samples import SampleMaker
 from msprobe_lite.operators.schema import bind_arguments, call_by_name
@@ -22,22 +23,6 @@ NO_CPU_KERNEL = ("aten::cudnn_convolution", "aten::cudnn_convolution_transpose",
 NO_CPU_KERNEL += tuple(name for name in SAMPLED if name.startswith("torchvision::"))
 SAMPLED_ON_CPU = [name for name in SAMPLED if name not in NO_CPU_KERNEL]
 SLICED_ON_CPU = [name for name in SLICED if name not in NO_CPU_KERNEL]
-
-
-class SchemaOnlyOperator:
-    """Stands for an operator of a library that is not installed. Slicing and checking need only its schema."""
-
-    tags, is_view = (), False
-
-    def __init__(self, text):
-        self._schema = torch._C.parse_schema(text)
-        self.namespace = self._schema.name.partition("::")[0]
-
-    def name(self):
-        return self._schema.name
-
-    def __str__(self):
-        return f"{self._schema.name.replace('::', '.')}.{self._schema.overload_name or 'default'}"
 
 
 @cache

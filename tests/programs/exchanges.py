@@ -111,11 +111,79 @@ def overlapped():
     x, token = torch.randn(9), torch.ones(1)
     if RANK == 1:
         dist.recv(token, 0)
+        token.zero_()
     work = dist.all_reduce(x, async_op=True)
     if RANK == 0:
         dist.send(token, 1)
     work.wait()
     x.zero_()
+
+
+def messages():
+    """Pass messages around a ring: blocking, in a batch, and with tags that arrive in the other order."""
+    following, previous = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+    for length in (40_000, 5):
+        x, received = torch.randn(length), torch.empty(length)
+        batch = [dist.P2POp(dist.isend, x, following), dist.P2POp(dist.irecv, received, previous)]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+        received.zero_()
+    if RANK == 0:
+        for work in [dist.isend(torch.randn(3), 1, tag=tag) for tag in (1, 2)]:
+            work.wait()
+    elif RANK == 1:
+        for tag in (2, 1):
+            dist.recv(received := torch.empty(3), 0, tag=tag)
+            received.sum()
+
+
+class SwappingElements(TorchDispatchMode):
+    """A backend whose sends on rank 0 swap the first two elements."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.c10d.send.default and RANK == 0:
+            (x,) = args[0]
+            args = ([torch.cat([x[:2].flip(0), x[2:]])], *args[1:])
+        return op(*args, **kwargs or {})
+
+
+def messages_across_steps():
+    """Rank 1 receives each message before the step in which rank 0 sends it, as a stage of a server does."""
+    for _ in range(3):
+        if RANK == 1:
+            current_attachment().controller.mark_step(None)
+            dist.recv(x := torch.empty(4), 0)
+            x.sum()
+        elif RANK == 0:
+            dist.send(torch.randn(4), 1)
+            current_attachment().controller.mark_step(None)
+
+
+def receive_left_running():
+    """Rank 1 ends a step while its receive waits for a message that comes only after the barrier."""
+    work = dist.irecv(torch.empty(4), 0) if RANK == 1 else None
+    current_attachment().controller.mark_step(None)
+    dist.barrier()
+    if RANK < 2:
+        work.wait() if RANK else dist.send(torch.randn(4), 1)
+
+
+def unpaired_messages():
+    if RANK == 0:
+        dist.send(torch.randn(4), 1)
+        for _ in range(2):
+            dist.send(torch.randn(5), 2)
+    elif RANK == 1:
+        dist.recv(x := torch.empty(4, dtype=torch.int32), 0)
+        x.sum()
+    else:
+        dist.recv(torch.empty(5))
+        dist.recv(torch.empty(5), 0)
+
+
+def asynchronous_reduce_scatter():
+    dist.reduce_scatter_tensor(output := torch.empty(2), torch.randn(2 * SIZE), async_op=True).wait()
+    output.sum()
 
 
 def data_parallel():
@@ -153,6 +221,11 @@ found = {
     "lost element": session_of(gather_and_scatter, LosingAnElement(), sample="all"),
     "refused": session_of(refused),
     "overlapped": session_of(overlapped),
+    "messages": session_of(messages),
+    "messages, swapped": session_of(messages, SwappingElements()),
+    "messages across steps": session_of(messages_across_steps, sample="all"),
+    "receive left running": session_of(receive_left_running, sample="all"),
+    "unpaired messages": session_of(unpaired_messages),
     "ddp": session_of(data_parallel, sample="all"),
     "ddp, plain": data_parallel(),
     "ddp, faulty": session_of(data_parallel, inject("F21")),
@@ -161,6 +234,7 @@ found = {
 }
 if GLOO_HAS_FLAT_FORMS:
     found["scattered maximum"] = session_of(scattered_maximum)
+    found["asynchronous reduce-scatter"] = session_of(asynchronous_reduce_scatter)
     found["F21"] = session_of(lambda: FAULTS["F21"].workload("cpu"), inject("F21"))
 with_subgroup = partial(every_kind, dist.new_group([SIZE - 2, SIZE - 1]))
 found |= {

@@ -63,6 +63,17 @@ def gradient_of(parameter: Tensor) -> Tensor | None:
     return parameter.grad if gradient is None else gradient
 
 
+def is_placeholder(value: object) -> bool:
+    """Return whether this is an output whose data Megatron has replaced with one uninitialised element.
+
+    It still multiplies such a loss by the loss scale, for the sake of the autograd graph.
+    """
+    if type(value) is not Tensor or not value.requires_grad or value.shape != (1,) or value._is_view():
+        return False
+    metadata = getattr(value.grad_fn, "_input_metadata", None)
+    return bool(metadata) and tuple(metadata[value.output_nr].shape) != (1,)  # type: ignore[index]
+
+
 def class_names(of: type) -> frozenset[tuple[str, str]]:
     """Return the top-level package and the name of a class and of each of its bases."""
     return frozenset((str(base.__module__).partition(".")[0], base.__name__) for base in of.__mro__)

@@ -33,6 +33,8 @@ _LIBRARY_FOLDERS = (torch.__path__[0] + os.sep, _PACKAGE_FOLDER)
 _NOT_USERS = (
     f"{os.sep}torch_npu{os.sep}",
     f"{os.sep}triton{os.sep}runtime{os.sep}",
+    f"{os.sep}deepspeed{os.sep}comm{os.sep}",
+    f"{os.sep}typing_extensions.py",  # it wraps torch's deprecated functions
     "<eval_with_key",
     "torchinductor_",
 )

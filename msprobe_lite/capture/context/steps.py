@@ -1,6 +1,7 @@
 """Tells where one training step ends and the next begins."""
 
 import gc
+import sys
 import threading
 from types import FrameType
 from typing import Any
@@ -14,8 +15,8 @@ from msprobe_lite.capture.context.framework_models import class_names, is_chunk
 from msprobe_lite.capture.torch_compat.state import in_backward, next_sequence_nr
 from msprobe_lite.records.tree import tensors_in
 
-# A rank whose stage is frozen has one of these, and no optimizer of torch's.
-_MEGATRON_OPTIMIZER = ("megatron", "MegatronOptimizer")
+# These give torch's optimizer master weights or shards, and none of the model's parameters.
+_FRAMEWORK_OPTIMIZERS = frozenset({("megatron", "MegatronOptimizer"), ("deepspeed", "DeepSpeedOptimizer")})
 
 
 class StepTracker:
@@ -187,18 +188,8 @@ class StepTracker:
             own = {id(parameter) for parameter in model.parameters()}
             objects = gc.get_objects()
             optimizers = (found for found in objects if issubclass(type(found), Optimizer))
-            self._has_optimizer = any(_may_train(optimizer, own) for optimizer in optimizers) or any(
-                _MEGATRON_OPTIMIZER in class_names(each) for each in {*map(type, objects)}
-            )
+            groups = (group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()))
+            self._has_optimizer = any(id(parameter) in own for group in groups for parameter in group["params"])
+            if "megatron" in sys.modules or "deepspeed" in sys.modules:
+                self._has_optimizer |= any(_FRAMEWORK_OPTIMIZERS & class_names(each) for each in {*map(type, objects)})
         return self._has_optimizer
-
-
-def _may_train(optimizer: Optimizer, own: set[int]) -> bool:
-    """Return whether an optimizer has some of these parameters, or else has those of no model.
-
-    Master weights and shards are plain tensors. ZeRO 3 leaves the groups empty between updates.
-    """
-    groups = vars(optimizer).get("param_groups", ())
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    has_copies = bool(groups) and not any(isinstance(parameter, nn.Parameter) for parameter in parameters)
-    return has_copies or any(id(parameter) in own for parameter in parameters)

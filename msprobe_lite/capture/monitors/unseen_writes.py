@@ -1,7 +1,7 @@
 """Notices tensors that were computed outside the dispatcher, as by a pybind or ctypes kernel.
 
 Such a kernel fills a tensor that `empty` has made, or returns memory of its own. So a call reads a tensor that no call
-has written. A kernel that only updates a written tensor in place cannot be noticed.
+has written. A kernel that only updates a written tensor in place is noticed only if it adds to Megatron's `main_grad`.
 """
 
 import itertools
@@ -16,10 +16,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from msprobe_lite.capture.context.callee import is_inside_torch_function
+from msprobe_lite.capture.context.framework_models import is_placeholder
 from msprobe_lite.capture.context.location import Location
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
 from msprobe_lite.capture.torch_compat.state import current_autograd_node, next_sequence_nr, owns_memory, storage_id
 from msprobe_lite.operators.spec import OpFlag, OpKind
+from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.metadata import Phase
 from msprobe_lite.records.tree import tensors_in
 
@@ -27,6 +29,14 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MAX_STORAGES, _KEPT_WRITES, _MAX_FOUND = 50_000, 1000, 10_000
 # Compiled graphs have a source of their own.
 _COMPILED_NODE = "CompiledFunctionBackward"
+_FUSED_ACCUMULATION = CallKind.EXTENSION.op("gradient_accumulation")
+_FUSED_ACCUMULATION_REASON = (
+    "a kernel outside the dispatcher adds this weight's gradient to `main_grad`. To check it, pass "
+    '--no-gradient-accumulation-fusion, or give it a reference with @msprobe.bench("extension::NAME", writes=...)'
+)
+
+# A tensor's storage, its offset there, and its number of elements.
+_View = tuple[int, int, int]
 
 
 class Place(NamedTuple):
@@ -77,11 +87,18 @@ class UnseenWrites:
         self._covered_nodes: list[range] = []
         # The known kernels that have run inside something which is checked as a whole, or reported as a whole.
         self._covered_ops: set[str] = set()
+        # The views that were written, and those that stand behind an uninitialised gradient, with its allocation.
+        self._written_views: set[_View] = set()
+        self._promised_views: dict[_View, UnseenWrite] = {}
 
     def reset(self) -> None:
         """Forget what is unwritten, because calls have run that were not shown."""
         # The latest writes stay, since another thread may be inside a wrapper.
         self._unwritten, self._written = {}, dict([*self._written.items()][-_KEPT_WRITES:])
+        # A kernel that is seen for some weights may have run for the others later, as Megatron can defer it.
+        if not self._written_views.isdisjoint(self._promised_views):
+            self._promised_views = {}
+        self._check_promised_views()
         self._first_nodes = {threading.get_ident(): next_sequence_nr()}
 
     def mark(self) -> int:
@@ -98,7 +115,10 @@ class UnseenWrites:
             for tensor in _plain_tensors(result) if in_wrapper or not is_inside_torch_function() else ():
                 if (write := self._here(tensor)) is not None:
                     self._unwritten[storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage()), write
-        elif kernel.spec.kind is not OpKind.VIEW:
+            return
+        if self._unwritten and args and (node := current_autograd_node()) is not None:
+            self._note_dummy_gradient(node, args)
+        if kernel.spec.kind is not OpKind.VIEW:
             self._observe_work(kernel, args, kwargs, result)
 
     def mark_written(self, values: Any) -> None:
@@ -110,6 +130,8 @@ class UnseenWrites:
             known = self._written.pop(storage := storage_id(tensor), None)
             self._written[storage] = number, known[1] if known else StorageWeakRef(tensor.untyped_storage())
             self._unwritten.pop(storage, None)
+            if tensor._is_view():
+                self._written_views.add(_view_of(tensor))
 
     def is_written_since(self, mark: int, tensor: Tensor) -> bool:
         """Return whether a call has written the tensor since `mark`, from values that were computed in sight."""
@@ -141,11 +163,25 @@ class UnseenWrites:
 
     def take_all(self) -> list[UnseenWrite]:
         """Remove and return all that was found and is not covered."""
+        self._check_promised_views()
         found, covered, self.found, self._covered_nodes = self.found, self._covered_nodes, [], []
         inside = {each for each in found if any(each.node in nodes for nodes in covered)}
         self._covered_ops.update(each.op for each in inside if each.op)
         # A window can open in the middle of a watched function, which then does not know of it.
         return [each for each in found if each not in inside and each.op not in self._covered_ops]
+
+    def _note_dummy_gradient(self, node: Any, args: Args) -> None:
+        """Note a gradient that reaches a weight unwritten. Some kernel has to add the real one to `main_grad`."""
+        if isinstance(main_grad := getattr(getattr(node, "variable", None), "main_grad", None), Tensor):
+            for tensor in _plain_tensors(args):
+                if (entry := self._unwritten.get(storage_id(tensor))) and entry[1].node != node._sequence_nr():
+                    self._promised_views.setdefault(_view_of(main_grad), entry[1])
+
+    def _check_promised_views(self) -> None:
+        promised, written = self._promised_views, self._written_views
+        self._promised_views, self._written_views = {}, set()
+        unseen = (write for view, write in promised.items() if view not in written)
+        self.found += [write._replace(op=_FUSED_ACCUMULATION, reason=_FUSED_ACCUMULATION_REASON) for write in unseen]
 
     def _observe_work(self, kernel: Kernel, args: Args, kwargs: Kwargs, result: Any) -> None:
         spec = kernel.spec
@@ -176,7 +212,7 @@ class UnseenWrites:
     def _unseen_source(self, tensor: Tensor) -> UnseenWrite | None:
         storage = storage_id(tensor)
         if (entry := self._unwritten.get(storage)) is not None:
-            return entry[1]
+            return None if is_placeholder(tensor) else entry[1]
         # Asking a view for its node may make a new one, or raise.
         if storage in self._written or tensor._is_view() or not isinstance(node := tensor.grad_fn, BackwardCFunction):
             return None
@@ -202,6 +238,10 @@ def _arguments_read(kernel: Kernel, named: Kwargs) -> list[Any]:
     if kernel.ignores_first_argument or is_unscaled:
         unread.update(kernel.argument_names[:1])
     return [value for name, value in named.items() if name not in unread]
+
+
+def _view_of(tensor: Tensor) -> _View:
+    return storage_id(tensor), int(tensor.storage_offset()), tensor.numel()
 
 
 def _is_from_numpy(kernel: Kernel, result: Any) -> bool:

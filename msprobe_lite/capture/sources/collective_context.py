@@ -52,7 +52,7 @@ def context_of(arguments: dict[str, Any]) -> CollectiveContext:
     caller = _c10d_locals()
     is_from_ddp = caller is None and _is_called_by_ddp()
     # Inside a coalescing block, even a blocking call starts only at the block's end.
-    is_async = (caller or {}).get("async_op", arguments.get("async_op", True)) or _world().pg_coalesce_state
+    is_async = (caller or {}).get("async_op", arguments.get("async_op", True)) or world().pg_coalesce_state
     if reduce_op is None:
         reduction = ""
     elif hasattr(reduce_op, "op"):
@@ -63,12 +63,12 @@ def context_of(arguments: dict[str, Any]) -> CollectiveContext:
         reduction = next(named, "sum" if is_from_ddp else UNKNOWN_REDUCTION)
     if hasattr(distributed.ProcessGroup, "unbox"):
         unboxed = distributed.ProcessGroup.unbox(boxed)
-        return CollectiveContext(unboxed, unboxed.group_name, _members(unboxed), reduction, not is_async, is_from_ddp)
+        return CollectiveContext(unboxed, unboxed.group_name, members_of(unboxed), reduction, not is_async, is_from_ddp)
     if caller is None:
         return CollectiveContext(None, "", _members_of_every_group(), reduction, is_from_ddp=is_from_ddp)
     group: Any = caller["group"] or distributed.group.WORLD
-    members = _members(group)
-    return CollectiveContext(group, f"{_world().pg_names[group]} from {members[0]}", members, reduction, not is_async)
+    members = members_of(group)
+    return CollectiveContext(group, f"{world().pg_names[group]} from {members[0]}", members, reduction, not is_async)
 
 
 def _functional_context(arguments: dict[str, Any]) -> CollectiveContext:
@@ -76,7 +76,7 @@ def _functional_context(arguments: dict[str, Any]) -> CollectiveContext:
     if "group_name" in arguments:
         named = arguments["group_name"]
         group = distributed.distributed_c10d._resolve_process_group(named) if isinstance(named, str) else named  # type: ignore[attr-defined,arg-type,unused-ignore]
-        return CollectiveContext(group, group.group_name, _members(group), reduction)
+        return CollectiveContext(group, group.group_name, members_of(group), reduction)
     # Before torch 2.3 a call lists the ranks of several groups of one size.
     ranks, size = arguments["ranks"], arguments["group_size"]
     start = ranks.index(distributed.get_rank()) // size * size
@@ -84,19 +84,21 @@ def _functional_context(arguments: dict[str, Any]) -> CollectiveContext:
     return CollectiveContext(None, f"{arguments['tag']} {members}", members, reduction)
 
 
-def _world() -> Any:
+def world() -> Any:
+    """Return torch's registry of process groups."""
     return distributed.distributed_c10d._world
 
 
-def _members(group: Any) -> tuple[int, ...]:
-    if group not in _world().pg_group_ranks:
+def members_of(group: Any) -> tuple[int, ...]:
+    """Return the ranks in the job of a group's members, or raise NotCapturable."""
+    if group not in world().pg_group_ranks:
         raise NotCapturable("its process group was not made by torch.distributed, so its members are unknown")
     return tuple(distributed.get_process_group_ranks(group))
 
 
 def _members_of_every_group() -> tuple[int, ...]:
     """Return the members of a group that cannot be identified. That works only if all groups have the same ones."""
-    candidates = {_members(group) for group in _world().pg_group_ranks}
+    candidates = {members_of(group) for group in world().pg_group_ranks}
     if len(candidates) != 1:
         raise NotCapturable(f"torch {torch.__version__} does not tell which process group it uses; torch 2.3 does")
     return candidates.pop()

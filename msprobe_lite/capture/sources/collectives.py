@@ -1,7 +1,7 @@
 """Captures this rank's part of a collective. The server joins it with the parts of the other ranks.
 
 We never wait for a collective that the user does not wait for, since that could hang the job. Its output is read when
-another operator is about to use it.
+another operator is about to use it. A send and its receive count as a collective of those two ranks.
 """
 
 import os
@@ -15,11 +15,12 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from msprobe_lite.capture.devices import query_or_none
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
 from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.sampled_call import OnResult, SampledCall
 from msprobe_lite.capture.snapshot.call import attach_copies
 from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
@@ -27,7 +28,10 @@ from msprobe_lite.capture.snapshot.host_copy import HostCopy, is_freed
 from msprobe_lite.capture.snapshot.sliced import rotating_indices
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.collective_context import CollectiveContext, context_of
+from msprobe_lite.capture.sources.collective_messages import Message, MessageCounter
+from msprobe_lite.capture.torch_compat.compiler import never_compiled
 from msprobe_lite.capture.torch_compat.state import in_backward, no_modes
+from msprobe_lite.capture.torch_compat.training_hooks import MethodPatch
 from msprobe_lite.capture.torch_compat.versions import unbox_work
 from msprobe_lite.errors import NotCapturable
 from msprobe_lite.operators.collectives import RECEIVES_FROM_EACH, SENDS_TO_EACH, Collective
@@ -65,13 +69,15 @@ class _PendingCollective:
     output_split_sizes: list[int] | None
     output: Any = None
     work: Any = None
+    # The user's wait for it is running.
+    is_awaited: bool = False
 
 
 class CollectiveSource(Source):
     """Samples the input of a collective before it starts, and its output once that is safe to read.
 
-    It has no hook of its own. `DispatcherSource` passes `capture` to the pipeline for each collective, and reports the
-    later calls that may use an output.
+    `DispatcherSource` passes `capture` to the pipeline for each collective,
+    and reports the later calls that may use an output.
     """
 
     def __init__(self, options: CaptureOptions, copy_queue: CopyQueue) -> None:
@@ -81,6 +87,21 @@ class CollectiveSource(Source):
         self._step, self._counts = -1, Counter[Hashable]()
         # The collectives whose outputs have not been read. Others only test whether it is empty.
         self.pending: list[_PendingCollective] = []
+        self._hooks: list[MessageCounter | MethodPatch] = []
+
+    def install(self, pipeline: CapturePipeline) -> None:
+        """Start to number the messages, and to follow the user's waits."""
+        super().install(pipeline)
+        self._messages = MessageCounter(pipeline.internal_error)
+        self._hooks.append(self._messages)
+        if distributed.is_available():
+            self._hooks.append(MethodPatch(distributed.Work, "wait", self._around_wait))
+
+    def uninstall(self) -> None:
+        """Remove the hooks."""
+        super().uninstall()
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def set_active(self, active: bool) -> None:
         """Read the pending outputs when the source stops being active."""
@@ -97,6 +118,9 @@ class CollectiveSource(Source):
         """Sample the input of a collective that is about to start, or return None if it is not its turn."""
         collective, arguments = sampled.kernel.collective, sampled.kernel.named_arguments(args, kwargs)
         assert collective is not None
+        if collective.is_point_to_point:
+            starts = [self._capture_message(sampled, collective, message) for message in self._messages.starting()]
+            return partial(_call_each, chosen) if (chosen := [*filter(None, starts)]) else None
         context = context_of(arguments)
         first = tensors_in([arguments[collective.input], arguments.get(collective.output)])[0]
         if first.layout != torch.strided:
@@ -127,25 +151,80 @@ class CollectiveSource(Source):
         except Exception as error:
             self.pipeline.internal_error(kernel.name, error)
 
+    @never_compiled
+    def _around_wait(self, wait: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Read an output on the CPU after the user's wait. Some of gloo's are written only then."""
+        awaited = [each for each in self.pending if each.work is args[0] and each.device.type == "cpu"]
+        is_ready = False
+        try:
+            for pending in awaited:
+                pending.is_awaited = True
+            result = wait(*args, **kwargs)
+            is_ready = result is not False
+            return result
+        finally:
+            for pending in awaited:
+                self._read_awaited(pending, is_ready)
+
+    def _read_awaited(self, pending: _PendingCollective, is_ready: bool) -> None:
+        try:
+            with self.pipeline.lock:
+                if pending in self.pending:
+                    self._read_output(pending, lambda: is_ready)
+        except Exception as error:
+            pending.sampled.internal_error(error)
+
+    def _capture_message(self, sampled: SampledCall, collective: Collective, message: Message) -> OnResult | None:
+        tensor, ends, channel = message.tensor, message.ends, message.channel
+        if ends[0] == ends[1]:
+            raise NotCapturable("it goes to its own rank")
+        if not self._is_turn((*channel, tensor.dtype, tensor.numel()), ends, sampled.header.origin.step):
+            return None
+        key = _key(*channel, tensor.is_cpu, message.number, count := self._sample_size(ends))
+        part = CollectivePart(key, ends, collective.pattern, count=count, seed=zlib.crc32(key.encode()))
+        with no_modes():
+            empty, data = tensor.new_empty(0), tensor.detach()
+        sent = _sample_segments([empty, data if message.is_send else empty], len(ends), None, part)
+        sampled.charge(nbytes=sent.elements.nbytes)
+        context = CollectiveContext(message.group, "", ends, "")
+        number = message.number if self._messages.has_counted_all else None
+        pending = _PendingCollective(sampled, collective, context, part, tensor.device, number, sent, None)
+        pending.output = [empty if message.is_send else data, empty]
+
+        def on_started(boxed: Any) -> None:
+            self.pending.append(pending)
+            if message.is_send:
+                self._read_output(pending, lambda: True)
+            else:
+                pending.work = _unboxed(boxed)
+
+        return on_started
+
+    def _is_turn(self, kind: Hashable, members: tuple[int, ...], step: int) -> bool:
+        """Count a collective, and return whether it is sampled. All members count alike, and so choose alike."""
+        if step != self._step:
+            self._step, self._counts = step, Counter()
+        number, ranks = self._counts[kind], self._options.ranks
+        self._counts[kind] += 1
+        # `auto` samples the numbers 0, 1, 2, 4, 8, ... of each kind.
+        is_due = self._options.sample_all or number.bit_count() <= 1
+        return is_due and not (ranks and any(rank not in ranks for rank in members))
+
+    def _sample_size(self, members: tuple[int, ...]) -> int:
+        return min(_ALL_ELEMENTS if self._options.sample_all else _AUTO_ELEMENTS, _MAX_GROUP_ELEMENTS // len(members))
+
     def _choose(
         self, collective: Collective, context: CollectiveContext, origin: Origin, first: Tensor, arguments: Kwargs
     ) -> CollectivePart | None:
-        """Return this rank's part if the collective is sampled. All members count alike, and so choose alike."""
-        if origin.step != self._step:
-            self._step, self._counts = origin.step, Counter()
+        """Return this rank's part if the collective is sampled."""
         length = first.numel() if collective.has_equal_lengths else 0
         kind = (context.name, origin.phase, collective.pattern, str(first.dtype), length)
-        number = self._counts[kind]
-        self._counts[kind] += 1
-        members, ranks, sample_all = context.members, self._options.ranks, self._options.sample_all
-        # `auto` samples the numbers 0, 1, 2, 4, 8, ... of each kind.
-        if not (sample_all or number.bit_count() <= 1) or (ranks and any(rank not in ranks for rank in members)):
+        if not self._is_turn(kind, members := context.members, origin.step):
             return None
-        count = min(_ALL_ELEMENTS if sample_all else _AUTO_ELEMENTS, _MAX_GROUP_ELEMENTS // len(members))
+        count = self._sample_size(members)
         if collective.pattern in SENDS_TO_EACH + RECEIVES_FROM_EACH:
             count = max(count // len(members), _MIN_SEGMENT_ELEMENTS)
-        job = [os.environ.get(name, "") for name in _JOB_VARIABLES]
-        key = repr((*job, *kind, origin.step, number, count))
+        key = _key(*kind, origin.step, self._counts[kind] - 1, count)
         root: Any = arguments.get("root_rank", arguments.get("src", 0))
         return CollectivePart(
             key, members, collective.pattern, context.reduction, root, count, zlib.crc32(key.encode())
@@ -157,8 +236,7 @@ class CollectiveSource(Source):
         pending.output = _pick_from_batch(output, collective, pending.part)
         self.pending.append(pending)
         if collective.output:  # a functional collective returns its output, and no work
-            boxed = result[-1] if isinstance(result, tuple) else result
-            pending.work = None if boxed is None else query_or_none(lambda: unbox_work(boxed))
+            pending.work = _unboxed(result[-1] if isinstance(result, tuple) else result)
             if pending.context.is_blocking:
                 self._read_output(pending, lambda: pending.work is None or _try_wait(pending.work))
 
@@ -167,7 +245,8 @@ class CollectiveSource(Source):
         return [
             pending
             for pending in self.pending
-            if any(overlaps(tensor, output) for output in tensors_in(pending.output) for tensor in tensors)
+            if not pending.is_awaited
+            and any(overlaps(tensor, output) for output in tensors_in(pending.output) for tensor in tensors)
         ]
 
     def _read_output(self, pending: _PendingCollective, is_ready: Callable[[], bool]) -> None:
@@ -198,6 +277,19 @@ class CollectiveSource(Source):
             self._copy_queue.poll()
 
 
+def _key(*facts: Hashable) -> str:
+    return repr((*(os.environ.get(name, "") for name in _JOB_VARIABLES), *facts))
+
+
+def _call_each(functions: list[OnResult], result: Any) -> None:
+    for function in functions:
+        function(result)
+
+
+def _unboxed(work: Any) -> Any:
+    return None if work is None else query_or_none(lambda: unbox_work(work))
+
+
 def _sequence_number(group: Any, device: torch.device) -> int | None:
     """Return the backend's count of its collectives, in all steps. Some backends count sends and receives too."""
     number: int | None = query_or_none(lambda: group._get_backend(device)._get_sequence_number_for_group())
@@ -220,6 +312,9 @@ def _is_ready_for_use(pending: _PendingCollective) -> bool:
         return False
     work = pending.work
     if work is None or work.is_completed():
+        return True
+    # The user's kernel would read a message at this point of the stream too.
+    if pending.collective.is_point_to_point and pending.device.type != "cpu":
         return True
     # On a device only the stream waits, as it must before it uses the output.
     if pending.device.type != "cpu" or pending.context.is_from_ddp:

@@ -1,4 +1,4 @@
-"""Reports the kernels that compute outside the dispatcher, and checks those for which `bench` has a reference."""
+"""Reports the kernels that compute outside the dispatcher, and checks those that have a reference."""
 
 import gc
 import sys
@@ -12,8 +12,10 @@ from msprobe_lite.capture.monitors.unseen_writes import Place, UnseenWrite
 from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.function import with_watch
+from msprobe_lite.capture.sources.function_kernels import DescribedFunctions
 from msprobe_lite.capture.sources.function_reference import WatchedFunction
 from msprobe_lite.capture.torch_compat.patching import Patch
+from msprobe_lite.operators.definitions.extensions.calls import EXTENSION_FUNCTIONS
 from msprobe_lite.operators.user_references import references_of_kind
 from msprobe_lite.records.call_kind import CallKind
 
@@ -27,18 +29,20 @@ class ExtensionSource(Source):
     def __init__(self) -> None:
         super().__init__()
         self._loader_patch: Patch | None = None
+        self._described = DescribedFunctions(self)
         # The globals of a module, a name in them, the extension's function, and the wrapper that is there in its place.
         self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []
 
     def install(self, pipeline: CapturePipeline) -> None:
         """Watch the functions that have a reference, in the extensions that are loaded now and later."""
         super().install(pipeline)
-        if references_of_kind(CallKind.EXTENSION):
-            self._loader_patch = Patch(ExtensionFileLoader, "exec_module", self._load)
-            # A module that was built at run time need not be in `sys.modules`.
-            modules = [each for each in gc.get_objects() if type(each) is ModuleType]
-            for module in filter(_is_extension, modules):
-                self._watch_functions(module, modules)
+        self._loader_patch = Patch(ExtensionFileLoader, "exec_module", self._load)
+        # A module that torch has built at run time need not be in `sys.modules`. The search for it is slow.
+        may_be_hidden = references_of_kind(CallKind.EXTENSION) or "torch.utils.cpp_extension" in sys.modules
+        found = gc.get_objects() if may_be_hidden else [*sys.modules.values()]
+        modules = [each for each in found if type(each) is ModuleType]
+        for module in filter(_is_extension, modules):
+            self._watch_functions(module, modules)
 
     def flush(self) -> None:
         """Send a SKIP row for each place at which something has computed out of sight."""
@@ -58,13 +62,18 @@ class ExtensionSource(Source):
 
     def _load(self, execute: Callable[[Any, ModuleType], None], loader: Any, module: ModuleType) -> None:
         execute(loader, module)
-        self._watch_functions(module, [module])
+        if isinstance(module, ModuleType):  # an extension may create any object in its module's place
+            self._watch_functions(module, [module])
 
     def _watch_functions(self, extension: ModuleType, users: list[ModuleType]) -> None:
         """Replace the extension's functions that have a reference, also in the `users` that have imported them."""
-        for name, reference in references_of_kind(CallKind.EXTENSION).items() if _is_extension(extension) else ():
+        references = references_of_kind(CallKind.EXTENSION)
+        for name in (*references, *EXTENSION_FUNCTIONS) if _is_extension(extension) else ():
             if isinstance(original := vars(extension).get(name), BuiltinFunctionType):
-                wrapper = with_watch(original, WatchedFunction(name, reference, CallKind.EXTENSION))
+                if name in references:
+                    wrapper = with_watch(original, WatchedFunction(name, references[name], CallKind.EXTENSION))
+                else:
+                    wrapper = self._described.wrap(original, EXTENSION_FUNCTIONS[name])
                 for names in map(vars, users):
                     for alias in [alias for alias, value in [*names.items()] if value is original]:
                         names[alias] = wrapper

@@ -64,6 +64,8 @@ class _Comparison(NamedTuple):
 def check_members(calls: Sequence[Call]) -> list[OutputResult]:
     """Return the verdict on each member's output. The calls and the verdicts are in the group's order."""
     collective = _common_description(calls)
+    if collective.pattern == "all_to_all":
+        _require_fitting_segments(calls)
     sent = [_sent_segments(call, collective) for call in calls]
     if collective.reduction == UNKNOWN_REDUCTION:
         comparison = _best_reduction(calls, sent, collective)
@@ -90,6 +92,16 @@ def _common_description(calls: Sequence[Call]) -> CollectivePart:
     if any(call.collective not in (known, replace(known, reduction=UNKNOWN_REDUCTION)) for call in calls):
         raise CannotCheck("its members disagree on what it does")
     return known
+
+
+def _require_fitting_segments(calls: Sequence[Call]) -> None:
+    """Raise CannotCheck unless each member expects the dtype and the lengths that the others send it."""
+    if len({call.arguments["sent"].dtype for call in calls}) > 1:
+        raise CannotCheck("its members disagree on its dtype")
+    for member, call in enumerate(calls):
+        expected = [other.arguments["sent_lengths"][member] for other in calls]
+        if call.result is not None and list(call.arguments["heard_lengths"]) != expected:
+            raise CannotCheck("its members disagree on the lengths of its segments")
 
 
 def _sent_segments(call: Call, collective: CollectivePart) -> Sequence[Tensor]:
@@ -160,11 +172,12 @@ def _check_member(call: Call, member: int, expected: _Expected, collective: Coll
     if not wrong.any():
         return verdict(Status.PASS)
     first, count = int(wrong.byte().argmax()), int(wrong.sum())
+    source = "" if collective.pattern in RECEIVES_FROM_EACH else f" from its {len(collective.members):,} members"
     message = (
         f"{count:,} of {len(got):,} checked elements {'is' if count == 1 else 'are'} off, "
         f"first at {_describe_position(first, lengths, collective)}: "
-        f"got {format_value(to_fp64(got)[first])}, expected {format_value(to_fp64(values)[first])} "
-        f"from its {len(collective.members):,} members{_likely_cause(got, values, wrong)}"
+        f"got {format_value(to_fp64(got)[first])}, expected {format_value(to_fp64(values)[first])}"
+        f"{source}{_likely_cause(got, values, wrong)}"
     )
     return verdict(Status.ERROR, message=message, outside=count)
 

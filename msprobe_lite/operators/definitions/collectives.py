@@ -57,6 +57,13 @@ define(
     "c10d::scatter_",
     collective=Collective("all_to_all", "input_tensors", "output_tensors", root_only_list="input_tensors"),
 )
+_MESSAGES = Collective("all_to_all", "tensors", "tensors", is_point_to_point=True)
+define_each("c10d::send", "c10d::recv_", collective=_MESSAGES)
+define(
+    "npu_custom_dist::wrap_batch_isend_irecv_inner",
+    schema="(Tensor[] tensors, str[] op_type, int[] remote_rank_list, Any process_group_hccl) -> Any",
+    collective=_MESSAGES,
+)
 define_each("c10d::barrier", "c10d::monitored_barrier_", "c10d::check_for_nan", kind=OpKind.NO_COMPUTE)
 
 # The functional collectives.
