@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions.attention import TokenPositions, positions_in_sequence
-from msprobe_lite.bench_functions.results import NotModelled, PartialOutput, Unspecified, require_defaults
+from msprobe_lite.bench_functions.kv_cache import read_blocks
+from msprobe_lite.bench_functions.results import (
+    NotModelled,
+    PartialOutput,
+    Unspecified,
+    mark_unspecified,
+    require_defaults,
+)
 
 _UNLIMITED = 2147483647
 # The permutation between each layout and [batch, heads, tokens, width]. Packed sequences make a batch of one.
@@ -193,6 +200,7 @@ def _from_bnsd(value: Tensor, ignored: Tensor, layout: str, destination: Tensor 
         if destination.numel() != value.numel():
             raise NotModelled("the reference does not model an `out` of another size than the result")
         destination.copy_(arrange(value))
+        mark_unspecified(destination, arrange(ignored.expand_as(value)))
     return PartialOutput(arrange(value), ignored=arrange(ignored.expand_as(value)))
 
 
@@ -217,11 +225,10 @@ def _from_pages(cache: Tensor, heads: int, block_table: Tensor, lengths: Sequenc
         cache = _to_bnsd(cache, "BSH", heads)
     if cache.shape[1] != heads:
         raise NotModelled(f"the reference does not model a `block_table` into a cache of shape {tuple(cache.shape)}")
-    for blocks, length in zip(block_table, _length_per_row(lengths, len(block_table)), strict=False):
-        pages = cache[blocks[: math.ceil(length / cache.shape[-2])].long()]
-        if cache.dim() == 5:  # [blocks, heads, tiles, tokens, width of a tile]
-            pages = pages.transpose(2, 3).flatten(3)
-        yield pages.transpose(0, 1).flatten(1, 2)[:, :length]
+    pages = cache.movedim(-2, 1)  # a tiled cache was [blocks, heads, tiles, tokens, width of a tile]
+    for row, length in enumerate(list(lengths) * len(block_table) if len(lengths) == 1 else lengths):
+        # A sequence that pads the batch may have no row in the table.
+        yield read_blocks(pages, block_table[row : row + 1].flatten(), length).flatten(2).transpose(0, 1)
 
 
 def _grouped_matmul(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:

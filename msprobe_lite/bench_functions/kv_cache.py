@@ -1,9 +1,18 @@
-"""Writes tokens into a KV cache."""
+"""Writes tokens into a KV cache, and reads them back."""
+
+import math
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.results import NotModelled
+from msprobe_lite.bench_functions.results import NotModelled, mark_unspecified
+
+# A plain cache is [blocks, slots, heads, width], and a tiled one is [blocks, tiles, slots, width of a tile]. One with
+# hidden tiles has the shape of the first and the order in memory of the second.
+CacheLayout = Literal["plain", "tiled", "hidden tiles"]
+# The width of a tile of 16-bit elements.
+_TILE = 16
 
 
 def scatter_nd_update_(input: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
@@ -46,11 +55,11 @@ def scatter_pa_kv_cache(
     slot_mapping: Tensor,
     cache_mode: str | None = "PA_NZ",
 ) -> None:
-    """Write tokens to distinct slots of plain or tiled (NZ) paged caches, without compression."""
+    """Write tokens to the slots of plain or tiled (NZ) paged caches, without compression."""
     if cache_mode not in (None, "Norm", "PA_NZ"):
         raise NotModelled(f"the reference does not model `cache_mode` = {cache_mode!r}")
     for tokens, cache in ((key, key_cache), (value, value_cache)):
-        _write_slots(tokens, cache, slot_mapping, "slot_mapping", tiled=cache_mode == "PA_NZ")
+        write_slots(tokens, cache, slot_mapping, "slot_mapping", "tiled" if cache_mode == "PA_NZ" else "plain")
 
 
 def scatter_pa_kv_cache_functional(
@@ -61,34 +70,98 @@ def scatter_pa_kv_cache_functional(
     slot_mapping: Tensor,
     cache_mode: str | None = "PA_NZ",
 ) -> tuple[Tensor, Tensor]:
-    """Return copies of plain or tiled (NZ) paged caches with tokens written to distinct slots, without compression."""
+    """Return copies of plain or tiled (NZ) paged caches with tokens written to their slots, without compression."""
     caches = key_cache.clone(), value_cache.clone()
     scatter_pa_kv_cache(key, value, *caches, slot_mapping, cache_mode)
     return caches
 
 
+def scatter_pa_cache(key: Tensor, slot_mapping: Tensor, key_cache: Tensor) -> Tensor:
+    """Write tokens to the slots of one plain paged cache, without compression."""
+    write_slots(key, key_cache, slot_mapping, "slot_mapping")
+    return key_cache
+
+
 def reshape_and_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor) -> None:
-    """Write tokens to distinct slots of plain or tiled (NZ) paged caches."""
-    # The kernel reads the caches' private format, which only their shape reveals on the host.
-    tiled = key_cache.shape[2:] != key.shape[1:]
+    """Write tokens to the slots of plain or tiled (NZ) paged caches."""
     for tokens, cache in ((key, key_cache), (value, value_cache)):
-        _write_slots(tokens, cache, slot_indices, "slot_indices", tiled=tiled)
+        write_slots(tokens, cache, slot_indices, "slot_indices", "tiled" if is_tiled(key_cache, key) else "plain")
 
 
-def _write_slots(tokens: Tensor, cache: Tensor, slots: Tensor, name: str, *, tiled: bool) -> None:
-    """Write each token to its slot of a paged cache.
+def gather_pa_kv_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    key: Tensor,
+    value: Tensor,
+    seq_offset: Tensor | None = None,
+    is_seq_lens_cumsum: bool = False,
+) -> None:
+    """Copy each sequence's tokens out of plain or tiled (NZ) paged caches, from the block that holds its offset on."""
+    lengths, tiled = (seq_lens.diff() if is_seq_lens_cumsum else seq_lens).tolist(), is_tiled(key_cache, key)
+    for cache, target in ((key_cache, key), (value_cache, value)):
+        pages, filled = _pages(cache, "tiled" if tiled else "plain"), 0
+        ignored = target.new_zeros(len(target), *[1] * (target.dim() - 1), dtype=torch.bool)
+        for row, length in enumerate(lengths):
+            first = 0 if seq_offset is None else int(seq_offset[row]) // pages.shape[1]
+            part = target[filled : filled + length]
+            if len(tokens := read_blocks(pages, block_tables[row, first:], len(part))):
+                part.copy_(tokens.reshape(part.shape))
+            else:
+                ignored[filled : filled + length] = True
+            filled += length
+        if ignored.any():
+            mark_unspecified(target, ignored)
 
-    A plain cache is [blocks, slots, heads, width], and a tiled one is [blocks, tiles, slots, width of a tile].
+
+def is_tiled(cache: Any, tokens: Any) -> bool:
+    """Return whether a cache is tiled. The kernel reads its private format, which only the shapes reveal here."""
+    return math.prod(cache.shape[2:]) != math.prod(tokens.shape[1:]) or (
+        len(tokens.shape) == 3 and tuple(cache.shape[2:]) != tuple(tokens.shape[1:])
+    )
+
+
+def read_blocks(pages: Tensor, blocks: Tensor, length: int) -> Tensor:
+    """Return a sequence's first tokens from `pages`, which is [blocks, slots, ...], given its row of a block table.
+
+    A row without any block is padding, and gives no tokens.
     """
-    pages = cache.transpose(1, 2) if tiled else cache
+    used = blocks[: -(-length // pages.shape[1])].long()
+    if (used < 0).all():
+        used = used[:0]
+    elif len(used) * pages.shape[1] < length or ((used < 0) | (used >= len(pages))).any():
+        raise NotModelled("the result is not specified for a `block_table` that leads outside the cache")
+    return pages[used].flatten(0, 1)[:length]
+
+
+def write_slots(tokens: Tensor, cache: Tensor, slots: Tensor, name: str, layout: CacheLayout = "plain") -> None:
+    """Write each token to its slot of a paged cache. `name` is that of the argument with the slots.
+
+    A negative slot marks padding. A slot that several tokens name may hold anything afterwards.
+    """
+    written = cache.contiguous()
+    pages = _pages(written, layout)
     if slots.shape != tokens.shape[:1] or tokens.shape[1:].numel() != pages.shape[2:].numel():
         raise NotModelled(f"the reference models `{name}` only as one slot for each token, which fills it")
-    real = slots >= 0  # a negative slot marks padding
+    real = slots >= 0
     slots, block_size = slots[real].long(), pages.shape[1]
     if (slots >= len(pages) * block_size).any():
         raise NotModelled(f"the result is not specified for `{name}` out of range")
-    _require_distinct(slots, name)
     pages[slots // block_size, slots % block_size] = tokens[real].reshape(len(slots), *pages.shape[2:])
+    cache.copy_(written)
+    distinct, counts = slots.unique(return_counts=True)
+    if len(contested := distinct[counts > 1]):
+        ignored = torch.zeros_like(written, dtype=torch.bool)
+        _pages(ignored, layout)[contested // block_size, contested % block_size] = True
+        mark_unspecified(cache, ignored)
+
+
+def _pages(cache: Tensor, layout: CacheLayout) -> Tensor:
+    """Return a view of a cache as [blocks, slots, ...]."""
+    if layout == "hidden tiles":
+        cache = cache.view(len(cache), -1, cache.shape[1], _TILE)
+    return cache if layout == "plain" else cache.transpose(1, 2)
 
 
 def _require_distinct(positions: Tensor, name: str) -> None:

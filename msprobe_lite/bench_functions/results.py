@@ -48,6 +48,17 @@ class Unspecified:
     """Stands for an output that may hold anything. So may the outputs after those that a reference returns."""
 
 
+def mark_unspecified(argument: Tensor, ignored: Tensor) -> None:
+    """Declare that a call may leave anything in these elements of an argument that it writes. The mask broadcasts."""
+    vars(argument)["unspecified"] = ignored
+
+
+def unspecified_in(value: Any) -> Tensor | None:
+    """Return the mask that `mark_unspecified` has given a tensor, in the tensor's shape, or None."""
+    ignored: Tensor | None = vars(value).get("unspecified") if isinstance(value, Tensor) else None
+    return None if ignored is None else ignored.expand(value.shape)
+
+
 def require_defaults(**arguments: tuple[Any, Any]) -> None:
     """Raise `NotModelled` unless each argument is None or has its default. Pass each as `name=(value, default)`."""
     for name, (value, default) in arguments.items():

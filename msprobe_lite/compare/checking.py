@@ -14,6 +14,7 @@ from functools import cache, partial
 import torch
 from msgspec import structs
 
+from msprobe_lite.compare.addresses import check_addresses
 from msprobe_lite.compare.context import CheckContext
 from msprobe_lite.compare.diagnosis.overflow import describe_overflow
 from msprobe_lite.compare.fast_path import try_fast_path
@@ -83,7 +84,7 @@ def check(call: Call, device: torch.device | str = "cpu", policy: Policy = _DEFA
             result = merge_slices(
                 [skip_on_error(each, partial(_check_values, each, device, policy)) for each in slices]
             )
-    result = _add_layout_errors(result, call)
+    result = check_addresses(call, slices) or _add_layout_errors(result, call)
     result = _add_argument_warnings(result, call, slices)
     if call.origin.within and result.status is not Status.PASS:
         result = structs.replace(result, message=f"{result.message}; called inside {api_name(call.origin.within)}")

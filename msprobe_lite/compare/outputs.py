@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.results import PartialOutput, Unspecified
+from msprobe_lite.bench_functions.results import PartialOutput, Unspecified, unspecified_in
 from msprobe_lite.compare.floats import equal_nan
 from msprobe_lite.compare.replay.operator import Replay, ReplayOutputs, output_label
 from msprobe_lite.compare.slices import SliceIndexMap, index_map_of
@@ -102,6 +102,8 @@ def _make_output(
         # A tensor that lacks the specified elements stays whole, and then fails the layout rule.
         with contextlib.suppress(IndexError, RuntimeError):
             values = partial.select(values)
+    elif (marked := unspecified_in(expected.get(label))) is not None:
+        ignored = marked.to(replay.device)
     else:
         ignored = undefined_elements(replay, values.shape)
     index_map = index_map_of(replay.call, label, values.shape)

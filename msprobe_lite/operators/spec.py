@@ -8,6 +8,7 @@ from enum import Enum, Flag, auto
 from torch import Tensor
 
 from msprobe_lite.bench_functions.attention import KEPT_WEIGHTS
+from msprobe_lite.operators.attention.paging import Paging
 from msprobe_lite.operators.attention.traits import Attention
 from msprobe_lite.operators.collectives import Collective
 from msprobe_lite.operators.error_model import ATTENTION, ErrorModel, Reduction, combined
@@ -190,6 +191,8 @@ class OpSpec:
     sample_inputs: SampleInputs | None = None
     # None: its tokens are never sliced, and a call with dropout gets no verdict.
     attention: Attention | None = None
+    # How it addresses a cache. Addresses that are out of range or that clash are an error.
+    paging: Paging | None = None
 
     # Outputs that each backend fills as it likes.
     unspecified: Positions = ()

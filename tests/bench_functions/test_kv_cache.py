@@ -75,4 +75,3 @@ def test_a_step_of_nothing_but_padding_leaves_the_caches_alone():
     caches = arguments["key_cache"].clone(), arguments["value_cache"].clone()
     op = "npu.npu_scatter_pa_kv_cache_functional"
     passes(call_with_result(op, caches, **arguments, slot_mapping=ints([-1, -1]), cache_mode=None))
-    skips(call_with_result(op, caches, **arguments, slot_mapping=ints([2, 2]), cache_mode=None), "slot_mapping")

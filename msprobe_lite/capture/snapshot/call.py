@@ -33,6 +33,8 @@ from msprobe_lite.records.tree import leaves, tensors_in
 _DRAW_START_BYTES = 1 << 16
 # Attention with more weights than this is sliced even without a budget, because no worker could check it whole.
 _MAX_WHOLE_WEIGHTS = 1 << 27
+# So is a call with larger caches than this, because it uses only a few of their blocks.
+_MAX_WHOLE_CACHE_BYTES = 8 << 20
 _UNBUDGETED_SLICE_BYTES = 8 << 20
 _ENUM_TYPE = re.compile("ScalarType|Layout|MemoryFormat")
 
@@ -70,7 +72,7 @@ class CallSnapshot:
         device: The device that runs the call.
         max_bytes: The limit for a whole copy. The default is `MAX_CALL_BYTES`.
         blocking: If False, a whole copy is only queued on the device. Slices for a budget are always only queued.
-        slicing: When to slice. With None the call is copied whole, unless it is very long attention.
+        slicing: When to slice. With None, only very long attention and calls with large caches are sliced.
         rng_history: If given, a random call is sent with the previous draw of its generator.
         first_capture: No call of this signature was captured before. Then more of a draw is kept, and a sliced
             output is screened for extreme values.
@@ -114,7 +116,7 @@ class CallSnapshot:
         with no_modes():
             if kernel and kernel.op is not None and kernel.spec.attention:
                 self._attention = AttentionCall(kernel.spec.attention, kernel.op, arguments)
-                slicing = slicing or _budget_if_very_long(self._attention, call, max_bytes)
+            slicing = slicing or self._budget_if_too_large(max_bytes)
             if slicing and (late := LateSnapshot.if_needed(kernel, arguments, slicing.max_bytes, slicing.rng)):
                 self._copy = late
             elif slicing and (slicers := self._choose_slicers(slicing)):
@@ -195,6 +197,23 @@ class CallSnapshot:
         devices.synchronize_stream(self._device)
         return self.to_call()
 
+    def _budget_if_too_large(self, max_bytes: int | None) -> SliceBudget | None:
+        """Return a budget for a call that is sliced even without one: very long attention, or one with large caches."""
+        paging = self._kernel.spec.paging if self._kernel else None
+        caches = tensors_in([self._arguments.get(name) for name in paging.caches]) if paging else []
+        if paging and sum(map(stored_bytes, caches)) > _MAX_WHOLE_CACHE_BYTES and paging.applies(self._arguments):
+            threshold = _MAX_WHOLE_CACHE_BYTES
+        elif self._attention and self._attention.weights > _MAX_WHOLE_WEIGHTS:
+            threshold = _MAX_WHOLE_WEIGHTS
+        else:
+            return None
+        return SliceBudget(
+            threshold=threshold,
+            slice_bytes=_UNBUDGETED_SLICE_BYTES,
+            max_bytes=MAX_CALL_BYTES if max_bytes is None else max_bytes,
+            rng=random.Random(f"{self._call.signature} {self._call.origin}"),
+        )
+
     def _choose_slicers(self, budget: SliceBudget) -> list[SlicerShare]:
         """Return the slicers to use, or an empty list to copy the call whole."""
         if self._kernel is None or self._kernel.op is None:
@@ -245,17 +264,6 @@ class CallSnapshot:
         if not self._rng_states or self._draw_position is None:
             return None
         return [value for _, value in leaves(result)][self._draw_position]
-
-
-def _budget_if_very_long(attention: AttentionCall, call: Call, max_bytes: int | None) -> SliceBudget | None:
-    if attention.weights <= _MAX_WHOLE_WEIGHTS:
-        return None
-    return SliceBudget(
-        threshold=_MAX_WHOLE_WEIGHTS,
-        slice_bytes=_UNBUDGETED_SLICE_BYTES,
-        max_bytes=MAX_CALL_BYTES if max_bytes is None else max_bytes,
-        rng=random.Random(f"{call.signature} {call.origin}"),
-    )
 
 
 def attach_copies(call: Call, arguments: Arguments, result: Any) -> Call:

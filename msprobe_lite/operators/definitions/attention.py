@@ -1,4 +1,4 @@
-"""Defines attention, rotary embedding and the writes to a KV cache."""
+"""Defines attention, and the rotary embedding of training."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from msprobe_lite.bench_functions import attention, fusion_attention, infer_attention, kv_cache, rotary
+from msprobe_lite.bench_functions import attention, fusion_attention, infer_attention, rotary
 from msprobe_lite.operators import error_model
 from msprobe_lite.operators.attention import probes
+from msprobe_lite.operators.attention.paging import BlockReads
 from msprobe_lite.operators.attention.traits import Attention, HiddenMask
 from msprobe_lite.operators.define import define, define_each
 from msprobe_lite.operators.npu import argument_checks
@@ -24,8 +25,7 @@ from msprobe_lite.operators.slicing.rules import along_dim
 from msprobe_lite.operators.slicing.rules import attention as attention_slicing
 from msprobe_lite.operators.slicing.rules import fusion_attention as fusion_attention_slicing
 from msprobe_lite.operators.slicing.rules import infer_attention as infer_attention_slicing
-from msprobe_lite.operators.slicing.rules import kv_cache as kv_cache_slicing
-from msprobe_lite.operators.spec import Amplifier, OpFlag, OpKind
+from msprobe_lite.operators.spec import Amplifier, OpFlag
 
 _V2_NAMES = {
     "actual_seq_lengths": "actual_seq_qlen",
@@ -266,28 +266,6 @@ def _rotary_backward_samples(make: SampleMaker) -> Samples:
         yield Sample(grad, x, *(table.requires_grad_() for table in _rotary_tables(make, tokens, mode)), mode)
 
 
-def _scatter_nd_update_samples(make: SampleMaker) -> Samples:
-    tokens, heads, blocks = make.sizes(3, 3, 5)
-    slots, updates = make.permutation(blocks * 4)[:tokens], make.tensor(tokens, heads, 6)
-    yield Sample(make.tensor(blocks * 4, heads, 6), slots[:, None], updates)
-    yield Sample(make.tensor(blocks, 4, heads, 6), torch.stack([slots // 4, slots % 4], 1), updates)
-
-
-def _scatter_update_samples(make: SampleMaker) -> Samples:
-    batch, heads = make.sizes(2)
-    yield Sample(make.tensor(batch, heads, 8, 6), make.integers(7, (batch,)), make.tensor(batch, heads, 2, 6), -2)
-
-
-def _paged_write_samples(make: SampleMaker, *, has_mode: bool = True) -> Samples:
-    tokens, heads, blocks = make.sizes(3, 3, 5)
-    for tiled in (False, True):
-        slots = make.permutation(blocks * 4, torch.int32)[:tokens]
-        slots[0] = -1  # a padding token
-        shapes = [(tokens, heads, 6)] * 2 + [(blocks, heads * 2, 4, 3) if tiled else (blocks, 4, heads, 6)] * 2
-        mode = {"cache_mode": "Norm"} if has_mode and not tiled else {}
-        yield Sample(*(make.tensor(*shape) for shape in shapes), slots, **mode)
-
-
 def _sliced(rule: SliceRule, weight_count: Callable[..., int], hidden_mask: HiddenMask | None = None) -> dict[str, Any]:
     """Return the fields of an operator whose slicing rule can also slice tokens."""
     return {"slicing": rule, "attention": Attention(slicing=rule, weight_count=weight_count, hidden_mask=hidden_mask)}
@@ -341,6 +319,16 @@ def _fusion_slicing(backward: str = "") -> dict[str, Any]:
     # It rounds `keep_prob` to the query's dtype, which moves it by less than this.
     hidden_mask = HiddenMask(probe=probe, visible_draws=draws, resolution=_BYTE_RESOLUTION) if backward else None
     return _sliced(fusion_attention_slicing.by_batch_and_head, fusion_attention_slicing.weight_count, hidden_mask)
+
+
+def _inference_paging(lengths: str, query_ends: str) -> BlockReads:
+    return BlockReads(
+        caches=("key", "value"),
+        block_size=lambda arguments: arguments.get("block_size") or arguments["key"].shape[-2],
+        applies=lambda arguments: arguments.get("block_table") is not None,
+        lengths=lengths,
+        query_ends=query_ends,
+    )
 
 
 # Torch's attention.
@@ -468,6 +456,7 @@ define(
     "npu::npu_fused_infer_attention_score",
     **_INFERENCE,
     reference=Reference(infer_attention.infer_attention, writes={"out"}),
+    paging=_inference_paging("actual_seq_lengths_kv", "actual_seq_lengths"),
     npu=NpuBehavior(argument_checks=_INFERENCE_CHECKS),
     sample_inputs=_infer_attention_samples,
 )
@@ -475,13 +464,13 @@ define(
     "npu::npu_fused_infer_attention_score_v2",
     **_INFERENCE,
     reference=Reference(infer_attention.infer_attention_v2, writes={"out"}),
+    paging=_inference_paging("actual_seq_kvlen", "actual_seq_qlen"),
     npu=NpuBehavior(argument_checks=_INFERENCE_CHECKS),
     sample_inputs=_infer_attention_v2_samples,
 )
 
 # torch_npu's other attention has no reference yet. It is still screened for NaN.
 define_each(
-    "npu::npu_attention_update",
     "npu::npu_block_sparse_attention",
     "npu::npu_fused_attention_score",
     "npu::npu_fused_attention_score_fwd",
@@ -539,52 +528,4 @@ define(
     slicing=along_dim.rotary_backward,
     unspecified=_table_gradients_unless_needed,
     sample_inputs=_rotary_backward_samples,
-)
-
-# Writes to a KV cache.
-define(
-    "npu::npu_scatter_nd_update",
-    kind=OpKind.EXACT,
-    reference=Reference(kv_cache.scatter_nd_update),
-    slicing=kv_cache_slicing.scatter_nd_update,
-    sample_inputs=_scatter_nd_update_samples,
-)
-define(
-    "npu::npu_scatter_nd_update_",
-    reference=Reference(kv_cache.scatter_nd_update_, writes={"input", "self"}),
-    sample_inputs=_scatter_nd_update_samples,
-)
-define(
-    "npu::scatter_update",
-    kind=OpKind.EXACT,
-    reference=Reference(kv_cache.scatter_update),
-    slicing=kv_cache_slicing.scatter_update,
-    sample_inputs=_scatter_update_samples,
-)
-define(
-    "npu::scatter_update_",
-    reference=Reference(kv_cache.scatter_update_, writes={"input", "self"}),
-    sample_inputs=_scatter_update_samples,
-)
-define(
-    "npu::npu_scatter_pa_kv_cache",
-    kind=OpKind.EXACT,
-    reference=Reference(kv_cache.scatter_pa_kv_cache, writes={"key_cache", "value_cache"}),
-    slicing=kv_cache_slicing.paged_write,
-    sample_inputs=_paged_write_samples,
-)
-define(
-    "npu::npu_scatter_pa_kv_cache_functional",
-    kind=OpKind.EXACT,
-    reference=Reference(kv_cache.scatter_pa_kv_cache_functional),
-    slicing=kv_cache_slicing.paged_write,
-    sample_inputs=_paged_write_samples,
-)
-define(
-    "atb::_npu_reshape_and_cache",
-    schema="(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_indices) -> ()",
-    kind=OpKind.EXACT,
-    reference=Reference(kv_cache.reshape_and_cache, writes={"key_cache", "value_cache"}),
-    slicing=kv_cache_slicing.paged_write,
-    sample_inputs=partial(_paged_write_samples, has_mode=False),
 )

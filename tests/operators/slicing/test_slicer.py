@@ -251,13 +251,10 @@ def test_a_dropout_mask_is_sliced_like_its_output(pack):
 
 def test_a_slice_of_a_cache_write_is_as_unspecified_as_the_call():
     twice, key = torch.tensor([5, 2, 5]), randn(3, 2, 4)
-    for op, arguments in (
-        call("atb._npu_reshape_and_cache", key, key, randn(3, 4, 2, 4), randn(3, 4, 2, 4), twice),
-        call("npu.npu_scatter_nd_update", randn(9, 2, 4), twice[:, None], key),
-    ):
-        (slicer,) = slicers_of(op, arguments)
-        with pytest.raises(NotModelled, match="twice"):
-            run_reference(op, slicer.slice_arguments(arguments, {"token": torch.tensor([0, 1])}))
+    op, arguments = call("npu.npu_scatter_nd_update", randn(9, 2, 4), twice[:, None], key)
+    (slicer,) = slicers_of(op, arguments)
+    with pytest.raises(NotModelled, match="twice"):
+        run_reference(op, slicer.slice_arguments(arguments, {"token": torch.tensor([0, 1])}))
 
 
 @pytest.mark.parametrize(("flags", "status"), [(True, Status.PASS), (False, Status.ERROR)])

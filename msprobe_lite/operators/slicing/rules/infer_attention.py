@@ -8,18 +8,13 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from msprobe_lite.operators.slicing.arguments import BoundArguments
 from msprobe_lite.operators.slicing.plan import (
     EMPTY,
     Blocks,
     Computed,
-    DerivedAxis,
     Layout,
     PerPosition,
-    SliceContext,
     SlicePlan,
     fixed_range,
     require,
@@ -27,6 +22,7 @@ from msprobe_lite.operators.slicing.plan import (
     sliced_shape,
 )
 from msprobe_lite.operators.slicing.rules.fusion_attention import MASK_CORNER, head_dim, layout_from_letters
+from msprobe_lite.operators.slicing.rules.kv_cache import used_blocks
 from msprobe_lite.operators.slicing.rules.tokens import CHOSEN_TOKENS, KEY_TOKEN, QUERY_TOKEN, Sequence, Slicing, Tokens
 
 _LAYOUTS = ("BNSD", "NTD", "BSND", "BSH", "TND", "NBSD")
@@ -56,21 +52,21 @@ def _span(lengths: list[int], position: int, cumulative: bool) -> tuple[int, int
     return 0, lengths[position if len(lengths) > 1 else 0]
 
 
-def _plan_paged_cache(args: BoundArguments, plan: SlicePlan, length: int, heads: int) -> int:
+def _real_sequences(args: BoundArguments) -> list[int]:
+    """Return the sequences that are not padding. In a paged call, padding has no keys."""
+    lengths, sequences = args.first(*_KEY_LENGTHS), range(_sequence_count(args))
+    if args["block_table"] is None or len(lengths or ()) <= 1:
+        return list(sequences)
+    return [position for position, length in zip(sequences, lengths, strict=False) if length]
+
+
+def _plan_paged_cache(args: BoundArguments, plan: SlicePlan, position: int, length: int, heads: int) -> int:
     """Add the caches and the block table to the plan, and return the width of a value head."""
-    cache, position = args["key"], args.position
+    cache = args["key"]
     blocks = -(-length // cache.shape[-2])
     require(position < len(args["block_table"]) and 0 < blocks <= args["block_table"].shape[1])
 
-    def used_blocks(context: SliceContext) -> Tensor:
-        table: Tensor = context.arguments["block_table"]
-        return table[position, :blocks].long().clamp(0, len(cache) - 1)
-
-    def renumbered(context: SliceContext, table: Tensor) -> Tensor:
-        return torch.arange(blocks, dtype=table.dtype, device=table.device)[None]
-
-    plan.derived["block"] = DerivedAxis(used_blocks, (blocks,), len(cache))
-    plan.inputs["block_table"] = Computed(renumbered, (1, blocks))
+    plan.derived["block"], plan.inputs["block_table"] = used_blocks("block_table", position, blocks, len(cache))
     for name in (name for name in _KEYS if args[name] is not None):
         shape = args[name].shape
         require(shape[-2] == cache.shape[-2] and (len(shape) == 3 or shape[1] == heads))
@@ -111,7 +107,7 @@ def weight_count(args: BoundArguments) -> int:
 
 
 def _plans(args: BoundArguments, *, max_elements: int | None = None) -> Iterator[SlicePlan]:
-    query, position, (letters, out_letters) = args["query"], args.position, _letters(args)
+    query, position, (letters, out_letters) = args["query"], _real_sequences(args)[args.position], _letters(args)
     packed, heads_name = "T" in letters, args.name_of("num_heads", "num_query_heads")
     query_heads = args[heads_name]
     key_heads = args["num_key_value_heads"] or query_heads
@@ -141,7 +137,7 @@ def _plans(args: BoundArguments, *, max_elements: int | None = None) -> Iterator
     if args.first(*_KEY_LENGTHS):
         plan.overrides[args.name_of(*_KEY_LENGTHS)] = [keys.length]
     if args["block_table"] is not None:
-        value_width = _plan_paged_cache(args, plan, keys.length, key_heads)
+        value_width = _plan_paged_cache(args, plan, position, keys.length, key_heads)
     else:
         value_width = head_dim(args["value"], letters, key_heads)
         for name in (name for name in _KEYS if args[name] is not None):
@@ -155,4 +151,4 @@ def _plans(args: BoundArguments, *, max_elements: int | None = None) -> Iterator
 
 
 # The positions of a call are its sequences.
-by_sequence_and_head = PerPosition(_plans, _sequence_count)
+by_sequence_and_head = PerPosition(_plans, lambda args: len(_real_sequences(args)))

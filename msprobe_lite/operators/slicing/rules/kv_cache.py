@@ -1,14 +1,20 @@
-"""Slices writes into a KV cache by token. Of the cache, the slice holds only what those tokens address."""
+"""Slices reads and writes of a KV cache by token. Of the cache, the slice holds only what those tokens address."""
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from msprobe_lite.bench_functions.kv_cache import is_tiled
+from msprobe_lite.operators.attention.paging import SlotWrites
 from msprobe_lite.operators.slicing.arguments import BoundArguments
 from msprobe_lite.operators.slicing.gather import expand_blocks, gather
 from msprobe_lite.operators.slicing.plan import Computed, DerivedAxis, SliceContext, SlicePlan, axis_per_dim, require
+
+WRITER = "writer"
 
 
 def _writers(slots: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,38 +24,116 @@ def _writers(slots: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     return order[first.clamp(max=len(order) - 1)], torch.searchsorted(ordered, wanted, right=True) - first
 
 
-def paged_write(args: BoundArguments) -> Iterator[SlicePlan]:
-    """Keep the whole cache blocks of the chosen tokens, and one token for each of their slots.
+def plan_writes(args: BoundArguments, writes: SlotWrites, inputs: dict[str, Any]) -> SlicePlan:
+    """Return a plan without outputs that keeps the whole blocks of the chosen tokens, and one token for each slot.
 
-    A slot that no token writes gets a padding token.
+    A slot that no token writes gets a padding token. The layouts in `inputs` name the tokens' axis `WRITER`.
     """
-    name, cache, tokens = args.name_of("slot_mapping", "slot_indices"), args["key_cache"], len(args["key"])
-    mode_is_tiled = args.get("cache_mode", "PA_NZ") == "PA_NZ"
-    tiled = mode_is_tiled if name == "slot_mapping" else cache.shape[2:] != args["key"].shape[1:]
-    slots_dim = 2 if tiled else 1
-    block_size = cache.shape[slots_dim]
-    require(args[name].shape == (tokens,) and args["value_cache"].shape[slots_dim] == block_size > 1)
+    block_size, block_count = writes.slots_per_block(args), len(args[writes.caches[0]])
+    (tokens,) = args[writes.slots].shape
+    require(block_size > 1)
 
     def blocks(context: SliceContext) -> Tensor:
-        slots: Tensor = context.gather(context.arguments[name], ("token",)).long()
-        return torch.clamp(slots // block_size, 0, len(cache) - 1)
+        slots: Tensor = context.arguments[writes.slots].long()
+        chosen = context.gather(slots, ("token",)) // block_size
+        # Padding may write one slot of block 0 many times. Its slice has the last block, to which -1 would wrap.
+        _, counts = _writers(slots, torch.arange(block_size, device=slots.device))
+        is_padding = (chosen < 0) | ((chosen == 0) & (counts > 1).any())
+        return chosen.clamp(max=block_count - 1).masked_fill(is_padding, block_count - 1)
 
     def writers(context: SliceContext) -> tuple[Tensor, Tensor]:
-        return _writers(context.arguments[name].long(), expand_blocks(context.indices["block"], block_size))
+        return _writers(context.arguments[writes.slots].long(), expand_blocks(context.indices["block"], block_size))
 
     def renumbered(context: SliceContext, slots: Tensor) -> Tensor:
         _, counts = writers(context)
-        new_slots = torch.arange(len(counts), dtype=slots.dtype, device=slots.device).masked_fill(counts == 0, -1)
-        # A slot that is written twice may hold either token. The slice then gets duplicates too, so it is skipped.
-        return new_slots.masked_fill((counts > 1).any(), 0)
+        return torch.arange(len(counts), dtype=slots.dtype, device=slots.device).masked_fill(counts == 0, -1)
 
     derived = {
-        "block": DerivedAxis(blocks, ("token",), len(cache)),
-        "writer": DerivedAxis(lambda context: writers(context)[0], ("token", block_size), tokens),
+        "block": DerivedAxis(blocks, ("token",), block_count),
+        WRITER: DerivedAxis(lambda context: writers(context)[0], ("token", block_size), tokens),
     }
-    caches = {each: ("block", *args[each].shape[1:]) for each in ("key_cache", "value_cache")}
-    inputs = {"key": ("writer",), "value": ("writer",), name: Computed(renumbered, ("writer",), traceable=True)}
-    yield SlicePlan(inputs | caches, [*caches.values()][: args.schema.returns], axes={"token": tokens}, derived=derived)
+    caches = {name: ("block", *args[name].shape[1:]) for name in writes.caches}
+    slots = {writes.slots: Computed(renumbered, (WRITER,), traceable=True)}
+    return SlicePlan(inputs | caches | slots, [], axes={"token": tokens}, derived=derived, reusable=True)
+
+
+def paged_write(args: BoundArguments, writes: SlotWrites) -> Iterator[SlicePlan]:
+    """Slice the writing of `key` and `value` to their slots."""
+    plan = plan_writes(args, writes, {"key": (WRITER,), "value": (WRITER,)})
+    plan.outputs = [plan.inputs[name] for name in writes.caches][: args.schema.returns]
+    yield plan
+
+
+def used_blocks(table: str, row: int, count: int, block_count: int) -> tuple[DerivedAxis, Computed]:
+    """Return the axis of the first `count` blocks in one row of a block table, and the table for a slice of those.
+
+    An entry that is negative or too large stays so.
+    """
+
+    def blocks(context: SliceContext) -> Tensor:
+        entries: Tensor = context.arguments[table][row, :count]
+        return entries.long().clamp(0, block_count - 1)
+
+    return DerivedAxis(blocks, (count,), block_count), Computed(
+        lambda context, whole: renumbered_blocks(whole[row : row + 1, :count], block_count), (1, count)
+    )
+
+
+def renumbered_blocks(entries: Tensor, block_count: int) -> Tensor:
+    """Return 0, 1, 2 and so on in place of a block table's entries. One that is negative or too large stays so."""
+    numbers = torch.arange(entries.numel(), dtype=entries.dtype, device=entries.device).view(entries.shape)
+    return numbers.masked_fill(entries < 0, -1).masked_fill(entries >= block_count, entries.numel())
+
+
+def single_slots(cache: Tensor, blocks: Tensor, slots: Tensor) -> Tensor:
+    """Return these slots of a plain cache as a cache with blocks of one slot, without copying any whole block."""
+    block_stride, slot_stride, *strides = cache.stride()
+    require(slot_stride and block_stride % slot_stride == 0)
+    step = block_stride // slot_stride
+    rows = cache.as_strided(((len(cache) - 1) * step + cache.shape[1], *cache.shape[2:]), (slot_stride, *strides))
+    return gather(rows, {0: blocks.long().clamp(0, len(cache) - 1) * step + slots})[:, None]
+
+
+def paged_gather(args: BoundArguments) -> Iterator[SlicePlan]:
+    """Slice a copy out of plain paged caches by token. Each chosen token becomes a sequence, and its slot a block."""
+    require(not is_tiled(args["key_cache"], args["key"]))
+    tokens, (block_count, block_size) = len(args["key"]), args["key_cache"].shape[:2]
+
+    def ends(context: SliceContext) -> Tensor:
+        lengths: Tensor = context.arguments["seq_lens"].long()
+        return lengths[1:] - lengths[0] if context.arguments.get("is_seq_lens_cumsum") else lengths.cumsum(0)
+
+    def copied(context: SliceContext) -> Tensor:
+        last = ends(context)[-1]
+        return context.index("chosen", last.device).minimum(last - 1).clamp(min=0)
+
+    def addresses(context: SliceContext) -> tuple[Tensor, Tensor]:
+        """Return the table's entry for each token, and its slot in that block."""
+        token, end, table = context.indices["token"], ends(context), context.arguments["block_tables"]
+        row = torch.searchsorted(end, token, right=True).clamp(max=min(len(end), len(table)) - 1)
+        place = token - functional.pad(end, (1, 0))[row]
+        offsets = context.arguments.get("seq_offset")
+        column = place // block_size + (0 if offsets is None else offsets[row].long() // block_size)
+        return table[row, column.clamp(0, table.shape[1] - 1)], place % block_size
+
+    def cache_of(name: str) -> Computed:
+        layout = ("token", 1, *args[name].shape[2:])
+        return Computed(lambda context, cache: single_slots(cache, *addresses(context)), layout)
+
+    def lengths(context: SliceContext, whole: Tensor) -> Tensor:
+        return (ends(context)[-1] > 0).to(whole.dtype).repeat(len(context.indices["token"]))
+
+    inputs = {name: cache_of(name) for name in ("key_cache", "value_cache")} | {
+        "key": ("token",),
+        "value": ("token",),
+        "block_tables": Computed(
+            lambda context, _: renumbered_blocks(addresses(context)[0][:, None], block_count), ("token", 1)
+        ),
+        "seq_lens": Computed(lengths, ("token",)),
+        "seq_offset": Computed(lambda context, whole: whole.new_zeros(len(context.indices["token"])), ("token",)),
+    }
+    derived = {"token": DerivedAxis(copied, ("chosen",), tokens)}
+    yield SlicePlan(inputs, [], {"is_seq_lens_cumsum": False}, axes={"chosen": tokens}, derived=derived, reusable=True)
 
 
 def scatter_nd_update(args: BoundArguments) -> Iterator[SlicePlan]:

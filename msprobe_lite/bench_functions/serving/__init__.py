@@ -1,0 +1,1 @@
+"""References for the fused operators of inference servers."""

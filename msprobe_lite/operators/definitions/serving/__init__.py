@@ -1,0 +1,1 @@
+"""Defines the attention, cache, rotary and delta-rule operators of inference servers."""
