@@ -13,7 +13,7 @@ import io
 import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import replace
 
 import numpy as np
@@ -74,7 +74,7 @@ def trial(name, precision, options, server):
     repeats = is_same or all(map(torch.equal, plain, train(name, precision, options)[0]))
     bits = "the same bits" if is_same else "OTHER BITS" if repeats else "does not repeat by itself"
     lines = [
-        f"{name} {precision}: {summary.outcome}, {bits}; {graphs} graphs, {len(pairs)} checks, "
+        f"{name} {precision}: {summary.outcome}, {bits}; {graphs} of {plain_graphs} graphs, {len(pairs)} checks, "
         f"{sum(not_widened)} without a wide run, at most {max(pairs, default=0)} pairs; "
         f"{time.perf_counter() - began:.0f} s",
         *(f"{each.operator}: {each.message}" for each in summary.findings if each.status in ("error", "Warning")),
@@ -98,7 +98,7 @@ def main():
     good = 0
     with serving("cpu") as server, ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
         cases = [(name, precision) for precision in options.precisions for name in options.models]
-        for future in [pool.submit(trial, *case, options, server) for case in cases]:
+        for future in as_completed([pool.submit(trial, *case, options, server) for case in cases]):
             text, is_good = future.result()
             good += is_good
             print(text, flush=True)

@@ -30,7 +30,9 @@ class Decoder:
     def __init__(self, options):
         torch.manual_seed(0)
         self.device, backend = options.device, getattr(torch, options.device)
-        self.model = MODELS["llama"](options.small)[0].to(self.device, torch.bfloat16).eval().requires_grad_(False)
+        with torch.device("cuda" if self.device == "cuda" else "cpu"):
+            model = MODELS["llama"](options.small)[0]
+        self.model = model.to(self.device, torch.bfloat16).eval().requires_grad_(False)
         self.cache = hf.StaticCache(self.model.config, max_cache_len=CACHE_TOKENS)
         self.token, self.position = (torch.ones(1, 1, dtype=torch.int64, device=self.device) for _ in range(2))
         self.columns = torch.arange(CACHE_TOKENS, device=self.device)
