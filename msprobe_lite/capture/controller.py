@@ -368,7 +368,8 @@ class CaptureController:
         self._dispatcher.bind_thread()
         grad_enabled = torch.is_grad_enabled()
         self._policy.on_forward(is_repeat=self._steps.on_model_start(model), grad_enabled=grad_enabled)
-        self._on_boundary(may_start_step=True)
+        # Backward calls get their modules from their forward pass, so an extra step does not begin between the two.
+        self._on_boundary(may_start_step=not self._steps.is_pipelined)
         # Without an optimizer, the second forward pass is often another kind of work: the first step of decoding.
         is_second = self._steps.completed == 1 and not self._has_seen_optimizer and not grad_enabled
         mode, shapes = describe_pass(model, args, frame)

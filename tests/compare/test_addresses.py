@@ -46,7 +46,11 @@ def read_arguments(table=((1, 2, 9), (1, 3, 4)), lengths=(7, 9), ends=(1, 2), to
         "block_table": ints(table),
         "actual_seq_lengths": list(ends),
         "actual_seq_lengths_kv": list(lengths),
-        "num_heads": 2, "num_key_value_heads": 1, "scale": 0.25, "input_layout": "TND", "block_size": 4,
+        "num_heads": 2,
+        "num_key_value_heads": 1,
+        "scale": 0.25,
+        "input_layout": "TND",
+        "block_size": 4,
     }
 
 

@@ -103,12 +103,15 @@ class _DeepSpeedUpdate(Update):
         return float(getattr(optimizer, "loss_scale_config", optimizer).cur_scale)
 
 
+_KINDS = (_MegatronUpdate, _DeepSpeedUpdate)
+
+
 class UpdateHooks:
     """Calls `on_start` and `on_end` around each outermost update. `on_end` is also told whether the update returned."""
 
     def __init__(self, on_start: Callable[[Update], None], on_end: Callable[[Update, bool], None]) -> None:
         self._on_start, self._on_end = on_start, on_end
-        self._waiting: list[type[Update]] = [_MegatronUpdate, _DeepSpeedUpdate]
+        self._waiting: list[type[Update]] = [*_KINDS]
         self._patches: list[Patch] = []
         self._is_updating = False
 
@@ -126,7 +129,7 @@ class UpdateHooks:
 
     def remove(self) -> None:
         """Put the frameworks' own methods back."""
-        self._waiting.clear()
+        self._waiting = [*_KINDS]
         while self._patches:
             self._patches.pop().remove()
 

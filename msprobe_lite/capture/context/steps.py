@@ -42,6 +42,10 @@ class StepTracker:
         # While the step's first chunk awaits its backward pass: the first autograd node after its forward pass, or 0
         # until that is known.
         self._first_chunk_end: int | None = None
+        # The step's forward passes with gradients, less its backward passes.
+        self._open_passes = 0
+        # Whether the last forward pass began while an earlier one awaited its backward pass, as in a pipeline.
+        self.is_pipelined = False
         self._ends_at_forward = self._reopened = self._has_closure = self._has_run_chunk = self._in_batch = False
 
     @property
@@ -104,6 +108,8 @@ class StepTracker:
         if may_end and (self._ends_at_forward or (is_repeat and not self._has_optimizer_for(model))):
             self._advance()
             is_repeat = False
+        self.is_pipelined = self._open_passes > 0
+        self._open_passes += torch.is_grad_enabled()
         if self._first_chunk_end == 0:
             self._first_chunk_end = next_sequence_nr()
         elif not self._has_run_chunk and torch.is_grad_enabled() and is_chunk(model):
@@ -112,7 +118,8 @@ class StepTracker:
         return is_repeat and self._first_chunk_end is None
 
     def on_backward_start(self, roots: Any) -> None:
-        """Note the backward pass of the step's first chunk. Those of the other chunks come before it."""
+        """Count a backward pass, and note that of the step's first chunk. Those of the others come before it."""
+        self._open_passes = max(self._open_passes - (not in_backward()), 0)
         if (end := self._first_chunk_end) is not None:
             nodes = (root.grad_fn for root in tensors_in(roots) if root.grad_fn is not None)
             if not end or any(node._sequence_nr() < end for node in nodes):
@@ -163,7 +170,7 @@ class StepTracker:
         self.completed += 1
         self._models_run.clear()
         self._ends_at_forward = self._reopened = False
-        self._first_chunk_end, self._has_run_chunk = None, False
+        self._first_chunk_end, self._has_run_chunk, self._open_passes = None, False, 0
 
     def _reopen_if_chained(self, optimizer_id: int) -> None:
         """Let chained optimizers share the step that the first of them has ended."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from msprobe_lite.capture.context.modules import is_capture_disabled
-from msprobe_lite.capture.kernel import Kernel, kernel_of
+from msprobe_lite.capture.kernel import Args, Kernel, Kwargs, kernel_of
 from msprobe_lite.capture.pipeline import PendingCall
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.torch_compat.capture_mode import CaptureMode
@@ -36,12 +36,16 @@ class DescribedFunctions:
 
         @wraps(original, updated=())
         def checked(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not self._sees_calls():
+            if is_compiling() or not self._source.is_installed:
                 return original(*args, **kwargs)
-            calls: list[KernelCall] = []
-            with interrupts.suppress(AttributeError, RuntimeError, TypeError, ValueError), _out_of_sight():
-                calls = describe(*args, **kwargs)
-            return self._run(calls, partial(original, *args, **kwargs))
+            calls = _described(describe, args, kwargs) if self._sees_calls() else None
+            returned = self._run(calls, partial(original, *args, **kwargs)) if calls else original(*args, **kwargs)
+            # Its backward pass may be checked although it was not.
+            if isinstance(returned, Tensor) and returned.grad_fn is not None:
+                for call in calls or _described(describe, args, kwargs):
+                    if call.backward is not None:
+                        returned.grad_fn.register_hook(partial(self._after_node, call.backward))
+            return returned
 
         return checked
 
@@ -52,8 +56,6 @@ class DescribedFunctions:
         return any(isinstance(mode, CaptureMode) for mode in _get_current_dispatch_mode_stack())
 
     def _run(self, calls: list[KernelCall], run: Callable[[], Any]) -> Any:
-        if not calls:
-            return run()
         pipeline = self._source.pipeline
         with _out_of_sight():
             pending = [
@@ -72,8 +74,6 @@ class DescribedFunctions:
         try:
             result = call.result_of(returned)
             pipeline.unseen_writes.mark_written([result, *map(call.arguments.get, kernel.written)])
-            if call.backward is not None and result.grad_fn is not None:
-                result.grad_fn.register_hook(partial(self._after_node, call.backward))
         except Exception as error:
             pipeline.drop_call(kernel.name, error)
         else:
@@ -88,6 +88,12 @@ class DescribedFunctions:
 
     def _kernel_of(self, call: KernelCall) -> Kernel:
         return self._kernels.get(call.name) or self._kernels.setdefault(call.name, kernel_of(call.op))
+
+
+def _described(describe: Describe, args: Args, kwargs: Kwargs) -> list[KernelCall]:
+    with interrupts.suppress(AttributeError, RuntimeError, TypeError, ValueError), _out_of_sight():
+        return describe(*args, **kwargs)
+    return []
 
 
 @contextlib.contextmanager

@@ -98,6 +98,21 @@ def test_windows_reach_the_backward_pass_of_every_layer(monkeypatch):
     assert modules_of(call for call in calls.named("tanh_backward") if call.origin.step) == LAYERS
 
 
+def test_an_extra_step_does_not_begin_while_microbatches_await_their_backward_pass():
+    chunks, is_checked = interleaved_chunks(), []
+    optimizer = ChainedOptimizer(chunks)
+    with capturing(**NO_WINDOWS) as calls:
+        train(chunks, optimizer, 2)
+
+        def find_a_wrong_call(*_):
+            calls.suspects = {1: "output 0"}
+            is_checked.append(bool(torch._C._len_torch_dispatch_stack()))
+
+        chunks[1].register_forward_hook(find_a_wrong_call)
+        train(chunks, optimizer, 2)
+    assert is_checked[:4] == [False, False, False, True]
+
+
 def test_a_freed_loss_that_is_scaled_is_neither_checked_nor_a_gap(monkeypatch):
     # As on an accelerator, where an unwritten tensor counts outside a module too.
     place = CapturePipeline._place_if_checked

@@ -207,6 +207,14 @@ def test_large_calls_are_sliced(load):
     assert all(call.slices and check(call).status is Status.PASS for call in calls)
 
 
+def test_a_backward_kernel_is_checked_although_its_forward_pass_was_not(load):
+    with capturing_everything(steps={1}) as calls:
+        loss = Block(load("rope dx"))().square().sum()
+        calls.controller.mark_step(1)
+        loss.backward()
+    assert {op for op, *_ in calls.not_passing()} == {"extension.npu_rotary_position_embedding_backward.default"}
+
+
 def test_an_unknown_kernel_that_adds_to_main_grad_is_a_gap(load):
     ((op, status, message),) = one_step(load, add="unknown_matmul_add")[0].not_passing()
     assert (op, status) == ("extension.gradient_accumulation.default", "SKIP") and "main_grad" in message
