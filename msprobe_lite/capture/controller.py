@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from msprobe_lite.capture import devices, ranks
+from msprobe_lite.capture.call_filter import STEP_VALUES
 from msprobe_lite.capture.context.framework_updates import Update, UpdateHooks
 from msprobe_lite.capture.context.module_hooks import ModuleHooks
 from msprobe_lite.capture.context.modules import ModuleStack, is_capture_disabled
@@ -23,7 +24,7 @@ from msprobe_lite.capture.context.passes import RunningPasses, describe_pass, in
 from msprobe_lite.capture.context.steps import StepTracker
 from msprobe_lite.capture.monitors.gradients import GradientMonitor
 from msprobe_lite.capture.monitors.screen_support import ScreenSupport
-from msprobe_lite.capture.monitors.step_warnings import StepInfo
+from msprobe_lite.capture.monitors.step_warnings import StepInfo, StepWarnings
 from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.capture.padding import Padding, rows_of
 from msprobe_lite.capture.pipeline import CapturePipeline
@@ -34,6 +35,7 @@ from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.collectives import CollectiveSource
 from msprobe_lite.capture.sources.dispatcher import DispatcherSource
+from msprobe_lite.capture.sources.graphs.memory import View
 from msprobe_lite.capture.stats import CaptureStats, Sink
 from msprobe_lite.capture.step_policy import StepPolicy
 from msprobe_lite.capture.step_state import StepState
@@ -41,6 +43,9 @@ from msprobe_lite.capture.torch_compat import training_hooks
 from msprobe_lite.capture.torch_compat.compiler import is_compiling, never_compiled
 from msprobe_lite.capture.torch_compat.ddp_teardown import pause_before_freeing
 from msprobe_lite.capture.torch_compat.state import in_backward, in_func_transform, is_jit_tracing
+from msprobe_lite.capture.trace.norms import NormLauncher
+from msprobe_lite.capture.trace.readback import Readback
+from msprobe_lite.capture.trace.recorder import TraceRecorder
 from msprobe_lite.capture.values.recorder import SendValues, ValueRecorder
 from msprobe_lite.capture.window_driver import SectionKind, WindowDriver
 from msprobe_lite.capture.windows.rotation import Rotation
@@ -65,7 +70,7 @@ class CaptureController:
         options: What to check.
         sink: Takes the captured calls.
         on_step: Called when a step has ended.
-        send_values: Takes a step's sampled activations. Without it, none are recorded.
+        send_values: Takes a step's sampled activations, and the trace. Without it, neither is recorded.
         sources: Further sources. The dispatcher and the collectives are always there.
 
     Example:
@@ -94,7 +99,11 @@ class CaptureController:
         self._rotation = rotation = Rotation(options)
         scheduler, environment = StepScheduler(options.overhead), _Environment(sink, stats)
         self._policy = StepPolicy(options, steps, sampler, scheduler, rotation, environment)
-        self._gradients = GradientMonitor(stats, copy_queue, screen_support, modules, self._policy.request_extra_step)
+        self._checks_gradients = not options.excludes(GRADIENT_CHECK_OP)
+        norms = NormLauncher(readback := Readback(copy_queue), screen_support, modules)
+        self._trace = TraceRecorder(readback, norms, modules, send_values if options.includes(STEP_VALUES) else None)
+        step_warnings = StepWarnings(stats, self._policy.request_extra_step, self._checks_gradients)
+        self._gradients = GradientMonitor(step_warnings, readback, norms, modules, self._trace)
         self._values = ValueRecorder(options, modules, steps, stats, copy_queue, send_values)
         self._pipeline = CapturePipeline(
             options,
@@ -125,7 +134,6 @@ class CaptureController:
         for model in models:
             self._pipeline.note_model(model)
             self._gradients.track(model)
-        self._checks_gradients = not options.excludes(GRADIENT_CHECK_OP)
         self._hooks: list[Any] = []
         self._module_hooks = ModuleHooks(self._before_module, self._after_module)
         self._update_hooks = UpdateHooks(
@@ -353,9 +361,11 @@ class CaptureController:
     def _on_module_end(self, module: nn.Module, output: Any, frame: FrameType, is_window_boundary: bool) -> None:
         self._modules.leave(module)
         is_outermost = not self._modules.stack.entries
-        if is_outermost and not (torch.is_grad_enabled() or in_backward()) and self._monitors_gradients_here():
-            padding = self._pipeline.padding
-            self._gradients.on_forward_end(self._step_info(), module, padding.cut(output) if padding else output)
+        if is_outermost and self._follows_modules:
+            self._trace.note_if_captured(module, output)
+        if is_outermost and not in_backward() and self._monitors_gradients_here():
+            real_rows = padding.cut(output) if (padding := self._pipeline.padding) else output
+            self._gradients.on_forward_end(self._step_info(), module, real_rows, self._policy.gradient_bytes())
         if self._records_values_here():
             self._values.on_module_end(module, output)
         if is_window_boundary:
@@ -377,14 +387,18 @@ class CaptureController:
             self._on_boundary()
             self._new_passes.add(self._modules.stack.entries)
         self._last_model = weakref.ref(model)
+        if self._trace.is_on and self._monitors_gradients_here():
+            self._trace.on_model_start(self._step_info(), model, args, frame, self._pipeline.padding)
         self._windows.begin_section(SectionKind.FORWARD, (id(model), grad_enabled))
 
-    def _on_replay(self, graph_id: int) -> None:
+    def _on_replay(self, graph_id: int, outputs: Sequence[View]) -> None:
         """Treat a replay outside any module like a model's forward pass. It runs no hook of the modules in it."""
         if self._modules.current is None and not in_backward() and self._policy.is_on:
             self._dispatcher.bind_thread()
             self._steps.on_replay(graph_id)
             self._on_boundary(may_start_step=True)
+            if self._monitors_gradients_here() and not self._must_leave_alone():
+                self._trace.on_replay(self._step_info(), outputs, self._pipeline.padding, self._policy.gradient_bytes())
             self._windows.begin_section(SectionKind.AFTER_REPLAY)
 
     def _on_optimizer_start(self, optimizer: Any, frame: FrameType, has_closure: bool) -> None:
@@ -467,7 +481,7 @@ class CaptureController:
 
     def _on_backward_end(self, roots: Any, returned: Any) -> None:
         if not in_backward() and self._monitors_gradients_here():
-            self._gradients.on_backward_end(self._step_info(), roots, returned)
+            self._gradients.on_backward_end(self._step_info(), roots, returned, self._policy.gradient_bytes())
         self._windows.on_backward_end()
         self._windows.begin_section(SectionKind.AFTER_BACKWARD)
 
@@ -500,7 +514,7 @@ class CaptureController:
 
     def _end_step(self) -> None:
         was_checked = self._policy.end_step(self._last_optimizer)
-        self._values_thread = None
+        self._values_thread, had_values = None, self._values.is_recording
         if self._new_passes.are_running_elsewhere():
             self._policy.continue_checking()
         if was_checked and not self._has_logged_patterns:
@@ -513,6 +527,9 @@ class CaptureController:
         if was_checked:
             self._pipeline.flush()
         self._values.flush()
+        self._gradients.end_step()
+        if not self._must_leave_alone():
+            self._trace.end_step(is_urgent=was_checked or had_values)
         self._on_step()
 
     def _update_sources(self) -> StepState:
@@ -554,9 +571,12 @@ class CaptureController:
         return (self._values_thread == threading.get_ident() or in_backward()) and not ranks.is_worker_process()
 
     def _monitors_gradients_here(self) -> bool:
-        if not self._checks_gradients or not self._policy.is_on or in_func_transform():
+        if not (self._checks_gradients or self._trace.is_on) or not self._policy.is_on or in_func_transform():
             return False
         return ranks.is_process_checked(self._options.ranks)
+
+    def _must_leave_alone(self) -> bool:
+        return (must_leave_alone := self._pipeline.must_leave_alone) is not None and must_leave_alone()
 
     def _step_info(self) -> StepInfo:
         return StepInfo(self._steps.number, self._is_checking)

@@ -152,7 +152,7 @@ class CapturePipeline:
         # While this returns True, the thread's calls compute nothing or must not be waited for, as in a task update.
         self.must_leave_alone: Callable[[], bool] | None = None
         # Takes the id of a graph that has been replayed. The controller sets it, since a replay can start a step.
-        self.on_replay: Callable[[int], None] = lambda _graph: None
+        self.on_replay: Callable[[int, Any], None] = lambda _graph, _outputs: None
         # Set while a server's batch runs with more rows than it has tokens.
         self.padding: Padding | None = None
         # Most processes need not ask for every call whether they are checked.

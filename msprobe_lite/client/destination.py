@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from msprobe_lite.records.codec.envelope import Bytes
 from msprobe_lite.records.module_values import StepValues, encode_values
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.records.tally import Tally
+from msprobe_lite.records.trace import TraceChunk, encode_trace
 from msprobe_lite.transport.frames import FrameId
 from msprobe_lite.transport.outbox import Outbox
 
@@ -80,9 +82,12 @@ class Destination(ABC):
 
         self.send(lambda sequence: encode_call(call, sequence), call.origin.rank, call.origin.step)
 
-    def send_values(self, values: StepValues, numbers: bytes) -> None:
-        """Queue the sampled values of one step."""
-        self.send(lambda sequence: [encode_values(values, numbers, sequence)], values.rank, values.step, is_call=False)
+    def send_values(self, values: StepValues | TraceChunk, numbers: bytes) -> None:
+        """Queue the sampled values of one step, or a chunk of the trace, which has no `numbers`."""
+        encode = (
+            partial(encode_trace, values) if isinstance(values, TraceChunk) else partial(encode_values, values, numbers)
+        )
+        self.send(lambda sequence: [encode(sequence)], values.rank, values.step, is_call=False)
 
     def send_message(self, message: ControlMessage) -> None:
         """Queue a control message."""

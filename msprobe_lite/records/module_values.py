@@ -15,8 +15,8 @@ from msprobe_lite.records.metadata import DeviceInfo
 
 # How many elements of a tensor are sampled.
 SAMPLE_SIZE = 256
-# How many steps one process may record.
-MAX_VALUE_STEPS = 8
+# How many steps one process may record, and how many it does unless `include` asks for the values.
+MAX_VALUE_STEPS, DEFAULT_VALUE_STEPS = 1024, 8
 MAX_VALUES_BYTES = 32 << 20
 # In place of a module call's number: the code that is in no module.
 OUTSIDE = -1

@@ -11,12 +11,14 @@ from msprobe_lite.records.codec.limits import MAX_MESSAGE_BYTES, MAX_STRING_LENG
 from msprobe_lite.records.metadata import RoutingHeader
 from msprobe_lite.records.module_values import MAX_VALUES_BYTES, ValuesHeader
 from msprobe_lite.records.tally import Tally
+from msprobe_lite.records.trace import TraceHeader
 
 # This many first bytes hold any hello, and the header of nearly any call.
 HEAD_BYTES = 64 << 10
 MAX_RANK = (1 << 20) - 1
 # One number that SQLite cannot store would fail every transaction that it is in.
 _MAX_NUMBER = (1 << 62) - 1
+_VALUES_HEADERS: dict[BodyKind, type[ValuesHeader]] = {BodyKind.VALUES: ValuesHeader, BodyKind.TRACE: TraceHeader}
 
 
 class SpooledMessage(NamedTuple):
@@ -53,7 +55,7 @@ def read_spooled_message(
         FormatError: The body is malformed, exceeds a limit, or is of a kind that no client may send.
     """
     prefix = read_prefix(head)
-    limit = MAX_VALUES_BYTES if prefix.kind is BodyKind.VALUES else MAX_MESSAGE_BYTES
+    limit = MAX_VALUES_BYTES if prefix.kind in _VALUES_HEADERS else MAX_MESSAGE_BYTES
     if prefix.kind is not BodyKind.CALL and entry.size > limit:
         raise FormatError(f"a {prefix.kind.name} has {entry.size} bytes; the limit is {limit}")
     if prefix.header_end > len(head):
@@ -63,8 +65,8 @@ def read_spooled_message(
         _validate_numbers(prefix.sequence, call.origin.step, rank=call.origin.rank)
         may_have_long_strings = prefix.header_bytes > MAX_STRING_LENGTH
         return SpooledMessage(prefix.sequence, truncate_strings(call) if may_have_long_strings else call, entry)
-    if prefix.kind is BodyKind.VALUES:
-        values = read_header(head, ValuesHeader)
+    if prefix.kind in _VALUES_HEADERS:
+        values = read_header(head, _VALUES_HEADERS[prefix.kind])
         _validate_numbers(prefix.sequence, values.step, rank=values.rank)
         return SpooledMessage(prefix.sequence, values, entry)
     message = decode_message(head)

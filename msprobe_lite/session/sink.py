@@ -15,6 +15,7 @@ from msprobe_lite.records.call import Call
 from msprobe_lite.records.codec.control import Hello
 from msprobe_lite.records.module_values import StepValues
 from msprobe_lite.records.tally import Tally
+from msprobe_lite.records.trace import TraceChunk
 from msprobe_lite.session.exit_hooks import CloseAtExit
 from msprobe_lite.session.host_checks import HostChecks
 from msprobe_lite.session.process_log import report_unchecked
@@ -81,8 +82,8 @@ class SessionSink:
         if destination := self._connected(call.device.type):
             destination.send_call(self._host_checks.with_verdict(call))
 
-    def send_values(self, values: StepValues, numbers: bytes) -> None:
-        """Queue the sampled values of one step."""
+    def send_values(self, values: StepValues | TraceChunk, numbers: bytes) -> None:
+        """Queue the sampled values of one step, or a chunk of the trace."""
         if destination := self._connected():
             destination.send_values(values, numbers)
 

@@ -41,7 +41,7 @@ def test_the_server_refuses_too_many_steps_and_too_large_a_step():
     for sequence in [*range(MAX_VALUE_STEPS)] * 2:
         quota.charge(Hello("client", "job"), message._replace(sequence=sequence), 1)
     with pytest.raises(FormatError, match="too many steps' values"):
-        quota.charge(Hello("client", "job"), message._replace(sequence=99), 1)
+        quota.charge(Hello("client", "job"), message._replace(sequence=MAX_VALUE_STEPS), 1)
 
 
 def test_values_are_stored_once_across_a_killed_server(tmp_path):

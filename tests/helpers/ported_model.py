@@ -11,8 +11,11 @@ from torch.nn import functional
 
 from helpers.calls import CapturedCalls, capturing_into
 from msprobe_lite.capture.options import CaptureOptions
+from msprobe_lite.records.codec.control import Hello, encode_message
 from msprobe_lite.records.module_values import encode_values
+from msprobe_lite.records.trace import TraceChunk, encode_trace
 from msprobe_lite.report.diff.values.compare import compare_values
+from msprobe_lite.report.diff.values.run_values import RunValues
 from msprobe_lite.report.store.database import Store
 from msprobe_lite.report.store.rows import ValuesRow
 
@@ -170,9 +173,10 @@ MISTAKES = {
 
 
 class _RecordedValues(CapturedCalls):
-    """Collects the recorded values, and has no room for calls."""
+    """Collects the recorded values, and has no room for calls. The bodies of the trace are in `chunks`."""
 
     backlog = 0
+    chunks = ()
 
     def has_room(self, nbytes):
         return False
@@ -181,7 +185,10 @@ class _RecordedValues(CapturedCalls):
         pass
 
     def add_values(self, values, numbers):
-        self.append(SimpleNamespace(values=values, body=encode_values(values, numbers, len(self) + 1)))
+        if isinstance(values, TraceChunk):
+            self.chunks += (encode_trace(values, 1),)
+        else:
+            self.append(SimpleNamespace(values=values, body=encode_values(values, numbers, len(self) + 1)))
 
 
 @contextlib.contextmanager
@@ -214,11 +221,28 @@ def stored(folder, *ranks):
     folder.mkdir()
     with contextlib.closing(Store.create(folder, None)) as store:
         for rank, recorded in enumerate(ranks):
+            bodies = [(each.values.step, each.body, False) for each in recorded]
+            bodies += [(0, chunk, True) for chunk in getattr(recorded, "chunks", ())]
             rows = [
-                ValuesRow(str(rank), 1, "", rank, each.values.step, lambda body=each.body: body) for each in recorded
+                ValuesRow(str(rank), sequence, "", rank, step, lambda body=body: body, is_trace)
+                for sequence, (step, body, is_trace) in enumerate(bodies)
             ]
             store.write([], {}, {}, rows)
     return store.path
+
+
+def run_values_of(*ranks):
+    """Return the input of a comparison, from the recording of each rank."""
+    clients = (
+        [
+            encode_message(Hello(str(rank), "job")),
+            *(each.body for each in recorded),
+            *recorded.chunks,
+            encode_message(recorded.tally),
+        ]
+        for rank, recorded in enumerate(ranks)
+    )
+    return RunValues.from_bodies(clients)
 
 
 def compared(folder, old, new):

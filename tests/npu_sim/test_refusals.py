@@ -121,12 +121,13 @@ def test_torch_npus_scaler_is_followed():
     assert "even at a loss scale of 1" in message and run(100.0) == []
 
 
-@pytest.mark.parametrize(("dtype", "order"), [(torch.float32, 1), (torch.bfloat16, 1), (torch.float16, math.inf)])
-def test_the_gradient_check_uses_a_norm_that_is_fused_and_cannot_overflow(dtype, order, monkeypatch):
-    orders, norm = {}, torch._foreach_norm
-    monkeypatch.setattr(torch, "_foreach_norm", lambda each, p: orders.update({each[0].dtype: p}) or norm(each, p))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_gradient_check_uses_a_norm_that_is_fused_and_cannot_overflow(dtype, monkeypatch):
+    orders, norm = set(), torch._foreach_norm
+    monkeypatch.setattr(torch, "_foreach_norm", lambda each, p: orders.add((each[0].dtype, p)) or norm(each, p))
     calls = train(1, dtype, lambda y: y[0].float().sum() * 4000)
-    assert orders[dtype] == order and GRADIENT_CHECK_OP not in {call.op for call in calls}
+    assert ((dtype, 2) in orders) == (dtype is not torch.float16)
+    assert GRADIENT_CHECK_OP not in {call.op for call in calls}
 
 
 def test_the_screen_reduces_no_strided_tensor(launched):

@@ -18,6 +18,7 @@ SCREENED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch
 # Long enough to reach a kernel's vector loop.
 _SELF_TEST_LENGTH = 4096
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
+_FOREACH_NORM_HAS_DTYPE = torch.__version__ >= "2.4"
 _SATURATION_NOTE = "The device saturates, so it makes no NaN or infinity, and the screens for them were off."
 _JIT_PROBLEM = (
     "The gradient check and the NaN screen were off, because jit_compile would compile each of their shapes; "
@@ -58,6 +59,19 @@ def magnitudes(tensors: list[Tensor]) -> Tensor:
     # Before the Ascend 950, only orders 1 and 2 take one launch for many tensors. But a sum overflows in fp16.
     order = math.inf if first.dtype is torch.float16 else 1
     return torch.stack(torch._foreach_norm([*map(_in_memory_order, tensors)], order))
+
+
+def two_norms(tensors: list[Tensor]) -> Tensor:
+    """Return the 2-norm of each tensor, in fp32 or more where one launch allows it. They share a dtype and a device."""
+    first = tensors[0]
+    is_npu = first.device.type == "npu"
+    tensors = [*map(_in_memory_order, tensors)] if is_npu else tensors
+    # The NPU's kernel ignores `dtype`.
+    if first.element_size() < 4 and _FOREACH_NORM_HAS_DTYPE and not is_npu:
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+    if first.dtype is torch.float16:  # the result could overflow
+        return torch.stack([torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors])
+    return torch.stack(torch._foreach_norm(tensors, 2))
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
@@ -114,9 +128,10 @@ class ScreenSupport:
         write_min_max(sample, *min_max.unbind())
         min_max_copy = HostCopy(min_max, blocking=False)
         norms_copy = HostCopy(magnitudes([sample, sample]), blocking=False)
+        two_norms_copy = HostCopy(two_norms([sample, sample]), blocking=False)
 
         def read() -> None:
-            if not all(map(math.isnan, [min_max_copy.tolist()[1], *norms_copy.tolist()])):
+            if not all(map(math.isnan, [min_max_copy.tolist()[1], *norms_copy.tolist(), *two_norms_copy.tolist()])):
                 self._failed.add((device, dtype))
                 self._stats.add_problem(
                     f"A NaN in {torch_name(dtype)} could not be seen, because `aminmax` or `_foreach_norm` on the "

@@ -52,11 +52,11 @@ class NonFiniteStep(NamedTuple):
 class StepWarnings:
     """Sends one Warning for each series of consecutive non-finite steps.
 
-    The 1st, 2nd, 4th, 8th, ... Warning is also logged, and calls `on_warning`.
+    The 1st, 2nd, 4th, 8th, ... Warning is also logged, and calls `on_warning`. Unless it `is_on`, none is sent.
     """
 
-    def __init__(self, stats: CaptureStats, on_warning: Callable[[], None]) -> None:
-        self._stats, self._on_warning = stats, on_warning
+    def __init__(self, stats: CaptureStats, on_warning: Callable[[], None], is_on: bool = True) -> None:
+        self._stats, self._on_warning, self._is_on = stats, on_warning, is_on
         self._held: dict[ClearedBy, NonFiniteStep] = {}
         self._reported_steps = range(0)
         self._sent = self._skips = 0
@@ -110,7 +110,7 @@ class StepWarnings:
         return extends
 
     def _warn(self, found: NonFiniteStep) -> None:
-        if self._extends_reported(found):
+        if not self._is_on or self._extends_reported(found):
             return
         number = found.step.number
         message = f"step {number}: {found.description}"

@@ -56,6 +56,13 @@ def no_modes() -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Disable modes, autograd and autocast. Autocast would refuse to concatenate the other 16-bit dtype."""
+    with no_modes(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
 def _without_modes() -> Iterator[None]:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from msprobe_lite.util.interrupts import is_from_signal_handler
+from msprobe_lite.util.secrets import may_name_a_secret
 
 # Where DDP, FSDP, `torch.compile` and the checkpoint wrapper keep the module that they wrap.
 _WRAPPER_ATTRIBUTES = ("module", "_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module")
@@ -62,7 +63,7 @@ def settings_of(module: nn.Module, arguments: dict[str, Any]) -> dict[str, str]:
     settings = (
         (name, repr(value)[:_MAX_SETTING_CHARACTERS])
         for name, value in (*arguments.items(), *vars(module).items())
-        if name[:1] != "_" and _is_setting(value)
+        if name[:1] != "_" and _is_setting(value) and not (isinstance(value, str | tuple) and may_name_a_secret(name))
     )
     return dict(islice(settings, _MAX_SETTINGS))
 
@@ -73,9 +74,9 @@ def _is_setting(value: Any) -> bool:
     return type(value) in _SETTING_TYPES
 
 
-def labelled_tensors(named: dict[str, Any]) -> list[tuple[str, Tensor]]:
+def labelled_tensors(named: dict[str, Any], limit: int = _MAX_TENSORS) -> list[tuple[str, Tensor]]:
     """Return the first tensors in nested sequences, dicts and dataclasses, with labels such as `output.logits`."""
-    return list(islice((found for item in named.items() for found in _tensors_under(*item, _MAX_DEPTH)), _MAX_TENSORS))
+    return list(islice((found for item in named.items() for found in _tensors_under(*item, _MAX_DEPTH)), limit))
 
 
 def _tensors_under(label: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor]]:

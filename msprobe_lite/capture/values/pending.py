@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.devices import CPU
-from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.values.sampling import DeviceSample, SampleBatch
 from msprobe_lite.capture.values.timeline import Timeline
 from msprobe_lite.records.call import torch_name
@@ -24,7 +23,7 @@ class PendingValues:
         positions = [tensor.position for _, tensor in self._tensors]
         sources = [replace(each, position=bisect_left(positions, each.position)) for each in timeline.error_sources]
         self._values = StepValues(
-            rank=current_rank(),
+            rank=timeline.rank,
             step=timeline.step,
             device=devices.describe(next(iter(self._batch.devices - {CPU}), CPU)),
             trained=timeline.trained,

@@ -26,9 +26,10 @@ from msprobe_lite.capture.values.naming import unwrap, unwrapped_path
 from msprobe_lite.capture.values.pending import PendingValues
 from msprobe_lite.capture.values.timeline import Timeline
 from msprobe_lite.operators.schema import Overload
-from msprobe_lite.records.module_values import MAX_VALUE_STEPS, StepValues
+from msprobe_lite.records.module_values import DEFAULT_VALUE_STEPS, MAX_VALUE_STEPS, StepValues
+from msprobe_lite.records.trace import TraceChunk
 
-SendValues = Callable[[StepValues, bytes], None]
+SendValues = Callable[[StepValues | TraceChunk, bytes], None]
 
 
 class ValueRecorder:
@@ -113,7 +114,8 @@ class ValueRecorder:
         """Return whether to record this step. The later steps of `auto` depend on timing, and differ between runs."""
         options, number, recorded = self._options, self._steps.number, self._recorded_steps
         is_named = options.sample_all if options.steps is None else number in options.steps
-        is_in_both_runs = not recorded or (is_named and number not in recorded and len(recorded) < MAX_VALUE_STEPS)
+        limit = MAX_VALUE_STEPS if options.include else DEFAULT_VALUE_STEPS
+        is_in_both_runs = not recorded or (is_named and number not in recorded and len(recorded) < limit)
         return is_in_both_runs and self._send is not None and options.includes(STEP_VALUES)
 
     def _enter(self, timeline: Timeline, module: nn.Module, args: Any, frame: FrameType, is_checked: bool) -> None:

@@ -57,7 +57,7 @@ class ElementSampler:
         if tensor.is_nested:
             return DeviceSample(tensor.dtype, (), sharding)
         dtype, shape, device = tensor.dtype, tuple(tensor.shape), tensor.device
-        if not _has_plain_values(tensor) or devices.is_capturing_graph(device):
+        if not has_plain_values(tensor) or devices.is_capturing_graph(device):
             return DeviceSample(dtype, shape, sharding)
         if dtype.is_complex:
             tensor = torch.view_as_real(tensor)
@@ -73,7 +73,7 @@ class ElementSampler:
         return DeviceSample(dtype, shape, sharding, elements, total)
 
 
-def _has_plain_values(tensor: Tensor) -> bool:
+def has_plain_values(tensor: Tensor) -> bool:
     """Return whether the memory can be read directly. A subclass may have no data, or wait for a collective."""
     is_plain = type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH and tensor.layout is torch.strided
     is_lazy = tensor.is_meta or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()

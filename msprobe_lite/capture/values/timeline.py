@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from msprobe_lite.capture.context.frames import FrameKey, frame_key, is_running
 from msprobe_lite.capture.context.framework_models import gradient_of, is_chunk, named_modules
 from msprobe_lite.capture.kernel import Args, Kwargs
+from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.torch_compat.state import graph_task_id, in_backward, next_sequence_nr
 from msprobe_lite.capture.values import naming
 from msprobe_lite.capture.values.error_sources import OpErrorTraits
@@ -82,7 +83,8 @@ class Timeline:
     """
 
     def __init__(self, step: int, trained: bool, run_guarded: Callable[..., None]) -> None:
-        self.step, self.trained = step, trained
+        # The last step may end after the process has left its group.
+        self.step, self.trained, self.rank = step, trained, current_rank()
         self.calls: list[ModuleCall] = []
         self.tensors: dict[TensorKey, SampledTensor] = {}
         self.error_sources: list[ErrorSource] = []

@@ -9,7 +9,8 @@ import msgspec
 from msprobe_lite.errors import FormatError
 from msprobe_lite.records.codec.escaping import escape_strings
 
-FORMAT_VERSION = 1
+# The latest that this release reads. A body has the oldest version that knows its kind, so older servers read the most.
+FORMAT_VERSION = 2
 MAGIC = b"MSPL"
 # Magic, format version, kind, sequence number, header length.
 PREFIX = struct.Struct(">4sHHQI")
@@ -31,6 +32,7 @@ class BodyKind(IntEnum):
     # The server makes it for its workers, and refuses it from a client.
     BATCH = 6
     VALUES = 7
+    TRACE = 8
 
 
 _KINDS = {kind.value: kind for kind in BodyKind}
@@ -57,7 +59,7 @@ def alignment_padding(offset: int) -> int:
 
 def pack_envelope(kind: BodyKind, sequence: int, header: bytes) -> bytes:
     """Return the prefix and the encoded header, with which every body starts."""
-    return PREFIX.pack(MAGIC, FORMAT_VERSION, kind, sequence, len(header)) + header
+    return PREFIX.pack(MAGIC, 2 if kind is BodyKind.TRACE else 1, kind, sequence, len(header)) + header
 
 
 def read_prefix(body: Bytes) -> Prefix:
@@ -65,7 +67,7 @@ def read_prefix(body: Bytes) -> Prefix:
     if len(body) < PREFIX.size or body[:4] != MAGIC:
         raise FormatError("the body was not written by msprobe_lite")
     _, version, kind, sequence, header_bytes = PREFIX.unpack_from(body)
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise FormatError(
             f"the body has format version {version} and this msprobe_lite reads {FORMAT_VERSION}; upgrade the reader"
         )

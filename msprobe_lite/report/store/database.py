@@ -37,12 +37,14 @@ CREATE TABLE calls (
 );
 PRAGMA user_version = {STORE_VERSION};
 """
-# These two tables are created with their first row.
+# These tables are created with their first row.
 _VALUES_TABLE = """
-CREATE TABLE IF NOT EXISTS step_values (
+CREATE TABLE IF NOT EXISTS {} (
     id INTEGER PRIMARY KEY, client TEXT, sequence INTEGER, role TEXT, rank INTEGER, step INTEGER, body BLOB
 )
 """
+# By whether the table holds the trace.
+_VALUES_TABLE_NAMES = {False: "step_values", True: "traces"}
 _JOB_TABLE = "CREATE TABLE IF NOT EXISTS job (id TEXT PRIMARY KEY, began REAL, written REAL)"
 # The failures that may pass, by a part of SQLite's message, since Python 3.10 does not give us its error code.
 # Any other failure means that the store is damaged.
@@ -160,16 +162,17 @@ class Store:
             for client, sequence, missed in self._database.execute("SELECT * FROM progress")
         }
 
-    def values_entries(self) -> list[ValuesEntry]:
-        """Return an entry for each step whose values are stored, oldest first."""
-        if not self._has_table("step_values"):
+    def values_entries(self, is_trace: bool = False) -> list[ValuesEntry]:
+        """Return an entry for each step whose values are stored, or for each chunk of a trace, oldest first."""
+        if not self._has_table(table := _VALUES_TABLE_NAMES[is_trace]):
             return []
-        rows = self._database.execute("SELECT id, client, role, rank, step FROM step_values")
-        return [ValuesEntry(*row) for row in rows]
+        rows = self._database.execute(f"SELECT id, client, role, rank, step, sequence FROM {table}")
+        return [ValuesEntry._make((*row, is_trace, 0)) for row in rows]
 
     def values_body(self, entry: ValuesEntry) -> bytes:
-        """Return the encoded values of one step."""
-        return bytes(self._database.execute("SELECT body FROM step_values WHERE id = ?", (entry.id,)).fetchall()[0][0])
+        """Return the body that an entry identifies."""
+        query = f"SELECT body FROM {_VALUES_TABLE_NAMES[entry.is_trace]} WHERE id = ?"
+        return bytes(self._database.execute(query, (entry.id,)).fetchall()[0][0])
 
     def write(
         self,
@@ -185,10 +188,11 @@ class Store:
                 self._database.execute(_JOB_TABLE)
                 self._database.execute("INSERT OR IGNORE INTO job VALUES (?, ?, ?)", job)
                 self._database.execute("UPDATE job SET written = ?", (time.time(),))
-            if values:
-                self._database.execute(_VALUES_TABLE)
-                columns = ((*row[:-1], body) for row in values if (body := row.read_body()) is not None)
-                self._database.executemany(f"INSERT INTO step_values VALUES (NULL{', ?' * 6})", columns)
+            for is_trace in {row.is_trace for row in values}:
+                self._database.execute(_VALUES_TABLE.format(table := _VALUES_TABLE_NAMES[is_trace]))
+                own = (row for row in values if row.is_trace == is_trace)
+                columns = ((*row[:5], body) for row in own if (body := row.read_body()) is not None)
+                self._database.executemany(f"INSERT INTO {table} VALUES (NULL{', ?' * 6})", columns)
             self._database.executemany(f"INSERT INTO calls VALUES (NULL{', ?' * 12})", map(to_columns, rows))
             self._database.executemany(
                 "INSERT OR REPLACE INTO clients VALUES (?, ?, ?, ?, ?)",

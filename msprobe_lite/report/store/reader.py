@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 
 from msprobe_lite.errors import FormatError
+from msprobe_lite.records.metadata import RoleRank
+from msprobe_lite.records.trace import Trace
 from msprobe_lite.report.store.database import Store
 from msprobe_lite.report.store.discovery import stores_of_run
 from msprobe_lite.report.store.rows import CallRow, ClientRow, ValuesEntry
@@ -38,17 +40,29 @@ class RunReader:
                     in_this_store.add(key)
             in_earlier_stores |= in_this_store
 
-    def values_entries(self) -> list[ValuesEntry]:
-        """Return an entry for each step whose values are stored, in the order in which they arrived."""
-        return [
-            entry._replace(store_index=index)
+    def values_entries(self, is_trace: bool = False) -> list[ValuesEntry]:
+        """Return an entry for each step whose values are stored, or each chunk of a trace, in the order of arrival."""
+        entries = {
+            (entry.client, entry.sequence): entry._replace(store_index=index)  # two servers may have one body
             for index, store in enumerate(self._stores)
-            for entry in store.values_entries()
-        ]
+            for entry in store.values_entries(is_trace)
+        }
+        return list(entries.values())
 
     def values_body(self, entry: ValuesEntry) -> bytes:
-        """Return the encoded values of one step."""
+        """Return the body that an entry identifies."""
         return self._stores[entry.store_index].values_body(entry)
+
+    def trace(self, process: RoleRank | None = None) -> Trace:
+        """Return the trace of a role and rank, by default the first. Of several starts, it is that of the last.
+
+        Example:
+            losses = {point.step: point.loss for point in run.trace().curve()}
+        """
+        entries = self.values_entries(is_trace=True)
+        last_clients = {(entry.role, entry.rank): entry.client for entry in entries}
+        client = last_clients.get(process or min(last_clients, default=("", 0)))
+        return Trace(self.values_body(entry) for entry in entries if entry.client == client)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ class CallRow(NamedTuple):
 
 
 class ValuesRow(NamedTuple):
-    """The sampled values of one step of one process, on their way into the store."""
+    """The sampled values of one step of one process, or a chunk of its trace, on their way into the store."""
 
     client: str
     sequence: int
@@ -34,16 +34,19 @@ class ValuesRow(NamedTuple):
     step: int
     # Returns None if the body is lost. It is read only when it is written, since a commit may have a thousand.
     read_body: Callable[[], Bytes | None]
+    is_trace: bool = False
 
 
 class ValuesEntry(NamedTuple):
-    """Identifies the stored values of one step of one process."""
+    """Identifies the stored values of one step of one process, or a chunk of its trace."""
 
     id: int
     client: str
     role: str
     rank: int
     step: int
+    sequence: int
+    is_trace: bool
     # Which of the run's stores has them.
     store_index: int = 0
 

@@ -31,7 +31,7 @@ class RunQuota:
         if isinstance(content, RoutingHeader):
             _add(self._ranks, (hello.role, content.origin.rank), RANKS_PER_CLIENT * client_count, "ranks")
             _add(self._operators, content.op, MAX_OPERATORS, "operators")
-        elif isinstance(content, ValuesHeader):
+        elif type(content) is ValuesHeader:  # a trace has any number of chunks
             steps = self._value_steps_by_client.setdefault(hello.client, set())
             _add(steps, message.sequence, MAX_VALUE_STEPS, "steps' values for a client")
 

@@ -16,6 +16,7 @@ from msprobe_lite.records.module_values import ValuesHeader
 from msprobe_lite.records.result import Result
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.records.tally import Tally
+from msprobe_lite.records.trace import TraceHeader
 from msprobe_lite.report.aggregate import aggregate_run
 from msprobe_lite.report.run_writer import RunWriter
 from msprobe_lite.report.store.discovery import stores_of_run
@@ -149,7 +150,8 @@ class Client:
                 report.add(hello.client, sequence, item)
                 self._note_news()
             case ValuesHeader():
-                report.add_values(ValuesRow(hello.client, sequence, hello.role, item.rank, item.step, entry.read))
+                row = ValuesRow(hello.client, sequence, hello.role, item.rank, item.step, entry.read)
+                report.add_values(row._replace(is_trace=isinstance(item, TraceHeader)))
             case Tally():
                 if not hello.launcher:
                     report.set_client(hello.client, self._rank, hello.host, item, finished=False)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.values import sampling, timeline
 from msprobe_lite.records.module_values import (
-    MAX_VALUE_STEPS,
+    DEFAULT_VALUE_STEPS,
 )
 
 pytestmark = pytest.mark.slow
@@ -142,8 +142,8 @@ def test_an_internal_error_is_logged_once_and_training_goes_on(monkeypatch, capl
 
 
 def test_steps_and_samples_are_bounded(monkeypatch):
-    assert [each.values.step for each in trained(model_of(layers=0), steps=MAX_VALUE_STEPS + 2)] == [
-        *range(MAX_VALUE_STEPS)
+    assert [each.values.step for each in trained(model_of(layers=0), steps=DEFAULT_VALUE_STEPS + 2)] == [
+        *range(DEFAULT_VALUE_STEPS)
     ]
     limits = {"_MAX_INNER_SAMPLES": 30, "_MAX_OUTER_SAMPLES": 60, "MAX_WEIGHTS": 20, "MAX_SAMPLES": 130}
     for name, limit in limits.items():

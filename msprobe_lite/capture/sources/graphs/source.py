@@ -186,7 +186,7 @@ class GraphSource(Source):
             after_replay(result)
         if time.perf_counter() >= state.next_look_at_addresses:
             self._look_at_addresses(state)
-        self.pipeline.on_replay(id(graph))
+        self.pipeline.on_replay(id(graph), state.tasks.tape.outputs)
         return result
 
     def _is_turn(self, state: _Graph) -> bool:

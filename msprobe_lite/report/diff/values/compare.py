@@ -1,198 +1,170 @@
-"""Compares the values of two runs, step by step and rank by rank."""
+"""Compares two whole runs, process by process."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from msprobe_lite.records.metadata import RoleRank
-from msprobe_lite.report.diff.values import messages
-from msprobe_lite.report.diff.values.divergence import LARGE_ERROR, DivergenceSearch, StepComparison
-from msprobe_lite.report.diff.values.matching import StepIndex, owner_of
-from msprobe_lite.report.diff.values.weight_updates import unsampled_drift, update_difference
+from msprobe_lite.report.diff.values import messages, trace_messages
+from msprobe_lite.report.diff.values.pairing import CannotJoin, pairings
+from msprobe_lite.report.diff.values.process_comparison import ProcessComparison, first_finding
+from msprobe_lite.report.diff.values.result import AGREE, CANNOT_COMPARE, ValuesDiff
+from msprobe_lite.report.diff.values.run_values import RunValues
+from msprobe_lite.report.diff.values.settings import differing_settings, merged_settings
 from msprobe_lite.report.formatting import format_ranges, format_ranks
-from msprobe_lite.report.store.reader import RunReader, open_run
-from msprobe_lite.report.store.rows import ValuesEntry
-from msprobe_lite.util.text import escape_controls, pluralize
+from msprobe_lite.report.store.reader import open_run
+from msprobe_lite.util.text import pluralize
 
-# The exit statuses.
-AGREE, DIFFER, CANNOT_COMPARE = 0, 1, 2
-_MAX_RANKS = 64
-# The order in which a step's findings on different ranks may have caused each other.
-_UPDATE, _FORWARD, _BACKWARD, _WEIGHT_GRADIENTS, _INCONCLUSIVE = range(5)
-
-# A run's recorded steps, by rank and step number.
-_Steps = dict[tuple[RoleRank, int], ValuesEntry]
-
-
-@dataclass
-class ValuesDiff:
-    """The result of `diff --values`."""
-
-    exit_status: int
-    # The first is the headline.
-    lines: list[str]
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        """The text for a terminal, with control characters escaped."""
-        lines = [self.lines[0], *(f"  {line}" for line in self.lines[1:])]
-        lines += ["", "notes", *(f"  {note}" for note in dict.fromkeys(self.notes))] if self.notes else []
-        return "".join(f"{escape_controls(line)}\n" for line in lines)
+_TRACED = {
+    "batch": "the batch",
+    "input": "the batch",
+    "loss": "the loss",
+    "output": "the output",
+    "gradient": "norms of gradients",
+    "weight": "norms of weights",
+    "learning rate": "the learning rate",
+}
 
 
 def compare_values(old_store: Path, new_store: Path) -> ValuesDiff:
-    """Find the first place where the values of two runs differ by more than rounding explains.
-
-    Args:
-        old_store: The `.sqlite` file of the run that is trusted.
-        new_store: That of the run under test.
-
-    Returns:
-        The place and its likely cause, or what was compared if the runs agree, or why they cannot be compared.
+    """Work like `compare_run_values`, on the `.sqlite` files of two runs.
 
     Example:
         print(compare_values(find_store(Path("gpu_run")), find_store(Path("npu_run"))).text)
     """
     with open_run(old_store) as old, open_run(new_store) as new:
-        notes: list[str] = []
-        old_steps, new_steps = _latest_steps(old, "old", notes), _latest_steps(new, "new", notes)
-        if old_steps.keys() & new_steps.keys():
-            ranks = _choose_ranks(old_steps, new_steps, notes)
-            diff = _compare_steps(old, new, old_steps, new_steps, ranks)
-        else:
-            diff = _nothing_in_common(old_steps, new_steps)
+        return compare_run_values(RunValues.from_store(old), RunValues.from_store(new))
+
+
+def compare_run_values(
+    old: RunValues, new: RunValues, *, old_again: RunValues | None = None, new_again: RunValues | None = None
+) -> ValuesDiff:
+    """Find the first place where two runs differ by more than rounding explains.
+
+    Args:
+        old: The run that is trusted.
+        new: The run under test.
+        old_again: A second run of the old one's command. A difference must also exceed those between the two.
+        new_again: The same for the new one.
+
+    Returns:
+        The place and its likely cause, or what was compared if the runs agree, or why they cannot be compared.
+    """
+    runs = {"old": old, "new": new}
+    notes = [
+        f"the {name} run was started more than once; its last start is compared"
+        for name in runs
+        if runs[name].was_restarted
+    ]
+    try:
+        compared = [ProcessComparison((old, new), each, (old_again, new_again)) for each in pairings(old, new, notes)]
+    except CannotJoin as reason:
+        return ValuesDiff(
+            CANNOT_COMPARE, ["could not compare: the runs are sharded differently", str(reason)], notes=notes
+        )
+    if not (compared := [each for each in compared if each.steps[0] & each.steps[1]]):
+        return _nothing_in_common(runs)
+    finding = first_finding([each.finding for each in compared if each.finding])
+    agreed = set.intersection(*({*each.trace.agreed, *each.value_steps} for each in compared))
+    if finding:
+        diff, ends = finding.diff, [each.finding.step for each in compared if each.finding]
+        diff.agreed_steps = sorted(step for step in agreed if step < min(ends))
+        diff.notes += [f"they agree in step {format_ranges(diff.agreed_steps)}"] if diff.agreed_steps else []
+        _allow_for_unknown_shards(diff, old, new)
+    else:
+        diff = _agreement(compared, sorted(agreed))
+    diff.settings = differing_settings(*(merged_settings(each.settings[run] for each in compared) for run in (0, 1)))
     diff.notes += notes
     return diff
 
 
-def _latest_steps(store: RunReader, name: str, notes: list[str]) -> _Steps:
-    """Return the steps of each rank's last start. Each restart counts from step 0, and the last has the newest code."""
-    entries = store.values_entries()
-    last_clients = {(entry.role, entry.rank): entry.client for entry in entries}
-    latest = [entry for entry in entries if entry.client == last_clients[entry.role, entry.rank]]
-    if len(latest) < len(entries):
-        notes.append(f"the {name} run was started more than once; its last start is compared")
-    return {((entry.role, entry.rank), entry.step): entry for entry in latest}
-
-
-def _nothing_in_common(old: _Steps, new: _Steps) -> ValuesDiff:
-    if not (old and new):
-        which = "the new run has" if old else "the old run has" if new else "both runs have"
-        why = "they are recorded in a checked step that calls a module, unless include or exclude omits Step.values"
+def _nothing_in_common(runs: dict[str, RunValues]) -> ValuesDiff:
+    if empty := [name for name, run in runs.items() if not run.processes]:
+        which = "both runs have" if empty[1:] else f"the {empty[0]} run has"
+        why = "they are recorded in a step that calls a module, unless include or exclude omits Step.values"
         return ValuesDiff(CANNOT_COMPARE, [f"could not compare: {which} no values", why])
     lines = ["could not compare: the runs have no step of one rank in common"]
-    for name, steps in (("old", old), ("new", new)):
-        numbers, ranks = format_ranges({step for _, step in steps}), format_ranks({rank for rank, _ in steps})
-        lines.append(f"the {name} run has step {numbers} of rank {ranks}")
+    for name, run in runs.items():
+        first = run.processes[min(run.processes)]
+        steps = format_ranges(first.values.keys() | first.trace().steps.keys())
+        lines.append(f"the {name} run has step {steps} of rank {format_ranks(run.processes)}")
     return ValuesDiff(CANNOT_COMPARE, [*lines, "run both with the same steps, ranks and role"])
 
 
-def _choose_ranks(old: _Steps, new: _Steps, notes: list[str]) -> list[RoleRank]:
-    """Return the ranks to compare, evenly spaced among those of both runs, and note what is left out."""
-    common = old.keys() & new.keys()
-    common_ranks = sorted({rank for rank, _ in common})
-    chosen = common_ranks[:: -(-len(common_ranks) // _MAX_RANKS)]
-    if chosen != common_ranks:
-        notes.append(f"{len(chosen)} of the {len(common_ranks):,} ranks are compared")
-    for name, steps in (("old", old), ("new", new)):
-        if extra_ranks := {rank for rank, _ in steps} - set(common_ranks):
-            notes.append(f"only the {name} run has rank {format_ranks(extra_ranks)}")
-        if extra_steps := {step for _, step in steps} - {step for _, step in common}:
-            notes.append(f"only the {name} run has step {format_ranges(extra_steps)}")
-    return chosen
+def _allow_for_unknown_shards(diff: ValuesDiff, old: RunValues, new: RunValues) -> None:
+    """Withdraw a difference in the batch or the weights if the runs have different ranks, and no traces to join."""
+    are_traced = all(process.chunks for run in (old, new) for process in run.processes.values())
+    if (
+        not are_traced
+        and old.processes.keys() != new.processes.keys()
+        and diff.first
+        and diff.first.role in ("batch", "weight")
+    ):
+        why = (
+            "could not compare: the runs may be sharded differently, and one has no trace from which to join the shards"
+        )
+        diff.exit_status, diff.lines = CANNOT_COMPARE, [why, *diff.lines[:2], "record both with this release"]
 
 
-def _compare_steps(
-    old: RunReader, new: RunReader, old_steps: _Steps, new_steps: _Steps, ranks: list[RoleRank]
-) -> ValuesDiff:
-    common = old_steps.keys() & new_steps.keys()
-    previous: dict[RoleRank, StepComparison] = {}
-    agreed: dict[int, list[StepComparison]] = {}
-    for step in sorted({step for rank, step in common if rank in ranks}):
-        comparisons = {}
-        for rank in (rank for rank in ranks if (rank, step) in common):
-            old_step = StepIndex(old.values_body(old_steps[rank, step]))
-            new_step = StepIndex(new.values_body(new_steps[rank, step]))
-            drift = unsampled_drift(previous.get(rank), old_step)
-            comparisons[rank] = DivergenceSearch(old_step, new_step, drift).run()
-        found = [
-            (order, rank, diff)
-            for rank, comparison in comparisons.items()
-            for order, diff in _findings(comparison, previous.get(rank), f"step {step}, rank {format_ranks([rank])}")
-        ]
-        if found:
-            _, rank, diff = min(found, key=lambda each: each[:2])
-            diff.notes += messages.structure_notes(comparisons[rank])
-            if agreed:
-                diff.notes.append(f"they agree in step {format_ranges(agreed)}")
-            return diff
-        previous |= comparisons
-        agreed[step] = list(comparisons.values())
-    return _agreement(agreed, ranks)
+def _agreement(compared: list[ProcessComparison], agreed: list[int]) -> ValuesDiff:
+    """Describe runs in which nothing differs: what was compared and what was not, and how large a fault could pass."""
+    joined = [each.pairing.where for each in compared if not each.pairing.process]
+    ranks = [each.pairing.process for each in compared if each.pairing.process]
+    where = "; ".join([*([f"rank {format_ranks(ranks)}"] if ranks else []), *joined])
+    missed = set[int]()
+    for each in compared:
+        missed |= {*each.trace.not_compared, *range(each.untraced_count)} - {*each.trace.agreed, *each.value_steps}
+    # A process may have ended in the middle of its last step.
+    missed -= {max(each.steps[0] & each.steps[1]) for each in compared if agreed and not each.untraced_count}
+    if missed or not agreed:
+        has_trace = not any(each.untraced_count for each in compared)
+        why = (
+            "they have no loss, gradients or output in common there"
+            if has_trace
+            else "one run has no trace; record it with this release"
+        )
+        diff = ValuesDiff(
+            CANNOT_COMPARE, [f"could not compare: step {format_ranges(missed or compared[0].steps[0])}, {where}", why]
+        )
+        diff.lines += [f"the runs agree in step {format_ranges(agreed)}"] if agreed else []
+    else:
+        diff = ValuesDiff(AGREE, [f"the runs agree within rounding error: step {format_ranges(agreed)}, {where}"])
+    diff.agreed_steps = agreed
+    for position, name in enumerate(("old", "new")):
+        if extra := set().union(*(each.steps[position] - each.steps[1 - position] for each in compared)) - missed:
+            diff.lines.append(f"not compared: step {format_ranges(extra)}, which only the {name} run has")
+    diff.lines += [*_trace_lines(compared), *_values_lines(compared)]
+    if first := compared[0].first_step:
+        diff.notes += messages.structure_notes(first)
+    diff.notes += compared[0].notes
+    return diff
 
 
-def _findings(
-    comparison: StepComparison, previous: StepComparison | None, when: str
-) -> Iterator[tuple[tuple[int, ...], ValuesDiff]]:
-    """Yield what one rank's step shows, each with a sort key that puts a cause before its effects."""
-    matching = comparison.matching
-
-    def differ(where: str, *lines: str) -> ValuesDiff:
-        return ValuesDiff(DIFFER, [f"the runs first differ in {where}: {when}", *lines])
-
-    def cannot_compare(why: str, *lines: str) -> ValuesDiff:
-        return ValuesDiff(CANNOT_COMPARE, [f"could not compare: {why}: {when}", *lines])
-
-    if previous and (how := update_difference(previous, comparison)):
-        headline = f"the runs first differ in the optimizer's update of their weights: before {when}"
-        yield (_UPDATE,), ValuesDiff(DIFFER, [headline, how, "look at the optimizer, its groups and its learning rate"])
-    if difference := comparison.first_difference:
-        pair = difference.pair
-        phase = _WEIGHT_GRADIENTS if pair.role == "weight gradient" else _BACKWARD if pair.old.is_gradient else _FORWARD
-        may_be_from_other_rank = matching.is_outermost(pair) and pair.comes_from_caller
-        order = (phase, may_be_from_other_rank, pair.old_position)
-        yield order, differ(*messages.difference_lines(comparison, difference))
-    elif draw := comparison.different_draw:
-        yield (_FORWARD, 0, draw[1].old_position), cannot_compare(*messages.draw_lines(matching, *draw))
-    elif comparison.missing_gradients:
-        label, run = comparison.missing_gradients[0]
-        names = messages.short_list(f"`{label}`" for label, other in comparison.missing_gradients if other == run)
-        where = f"the gradients of the weights of {owner_of(label) or 'the model'}"
-        evidence = f"the {run} run has no gradient for {names}: frozen, or detached"
-        yield (_WEIGHT_GRADIENTS, 0, 0), differ(where, evidence, *messages.tie_lines(matching, label))
-    elif previous is None and comparison.drifted and (matching.old.values.trained or matching.new.values.trained):
-        advice = "that drift would hide a fault; run both with step 0 among their steps"
-        yield (_INCONCLUSIVE,), cannot_compare("the weights are far apart already", advice)
-    elif previous is None and not comparison.compared["output"]:
-        advice = "give attach the same model in both runs, and call the model, not its forward"
-        yield (_INCONCLUSIVE,), cannot_compare("no module's outputs are in both runs", advice)
+def _trace_lines(compared: list[ProcessComparison]) -> list[str]:
+    traces = [each.trace for each in compared]
+    if not (
+        names := dict.fromkeys(name for role, name in _TRACED.items() if any(role in each.roles for each in traces))
+    ):
+        return []
+    lines = [f"compared by the trace: {', '.join(names)}"]
+    if all(each.are_identical for each in traces):
+        lines.append("the traces are the same bit for bit")
+    elif largest := max(filter(None, (each.largest for each in traces)), key=lambda each: each.error, default=None):
+        place = f"{trace_messages.subject(largest.series)} in step {largest.step}"
+        lines.append(f"its largest difference is {messages.percent(largest.error)}, in {place}")
+    return lines
 
 
-def _agreement(agreed: dict[int, list[StepComparison]], ranks: list[RoleRank]) -> ValuesDiff:
-    """Describe runs that agree: what was compared, and how large a fault could have passed."""
-    comparisons = [comparison for each in agreed.values() for comparison in each]
-    counts = sum((comparison.compared for comparison in comparisons), Counter[str]())
+def _values_lines(compared: list[ProcessComparison]) -> list[str]:
+    if not (firsts := [each.first_step for each in compared if each.first_step]):
+        return []
+    counts = sum((each.tensors for each in compared), Counter[str]())
     counts["gradient"] = sum(counts.pop(role) for role in list(counts) if role.endswith("gradient"))
-    lines = [
-        f"the runs agree within rounding error: step {format_ranges(agreed)}, rank {format_ranks(ranks)}",
-        "compared: " + ", ".join(pluralize(counts[role], role) for role in ("weight", "input", "output", "gradient")),
-    ]
-    first_step = min(agreed)
-    worst = max(agreed[first_step], key=lambda comparison: comparison.largest.error)
+    steps = format_ranges({step for each in compared for step in each.value_steps})
+    tensors = ", ".join(pluralize(counts[role], role) for role in ("weight", "input", "output", "gradient"))
+    lines = [f"compared module by module, in step {steps}: {tensors}"]
+    worst = max(firsts, key=lambda comparison: comparison.largest.error)
     if pair := worst.largest.pair:
         error, where = messages.percent(worst.largest.error), messages.tensors_of(worst.matching, pair)
-        lines.append(f"the largest difference in step {first_step} is {error}, in {where}")
-    for step, each in agreed.items():
-        if drifted := max(len(comparison.drifted) for comparison in each):
-            size = f"over {LARGE_ERROR:.0%} in {pluralize(drifted, 'tensor')}"
-            lines.append(f"in step {step}, rounding error grows gradually to {size}; a fault could hide there")
-            break
+        lines.append(f"the largest difference in step {worst.matching.old.values.step} is {error}, in {where}")
     if worst.coarsest_rounding != "float32":
         lines.append(f"the coarsest rounding is that of {worst.coarsest_rounding}; a smaller fault can pass")
-    notes = [*messages.structure_notes(comparisons[0])]
-    for step, each in agreed.items():
-        prefix = f"step {step}: " if len(agreed) > 1 else ""
-        notes += [prefix + note for note in messages.coverage_notes(each[0])]
-    return ValuesDiff(AGREE, lines, notes)
+    return lines

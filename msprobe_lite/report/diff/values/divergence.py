@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from statistics import median
 from typing import NamedTuple
 
 from msprobe_lite.records.module_values import OUTSIDE, ErrorSource
@@ -23,8 +24,15 @@ from msprobe_lite.report.diff.values.tolerance import DriftTolerance, Measuremen
 _MIN_LOSS_SCALE = 2**7
 # After a router, the fraction of the indices that near ties may change.
 _MAX_CHANGED_INDICES = 0.5
+# A gradient that is this much smaller than another in its step has no effect on the update.
+_RESIDUE = 1e-6
 # Tensors with a larger relative error are reported, even if the error grew gradually.
 LARGE_ERROR = 0.25
+# A difference must be this many times those between two runs of one command.
+REPEAT_MARGIN = 4.0
+
+# By the position of a sample, its relative difference from a repeat of its run.
+RepeatErrors = dict[int, float]
 
 
 class NotCompared(Enum):
@@ -35,6 +43,7 @@ class NotCompared(Enum):
     ROUTED_DIFFERENTLY = auto()
     FORWARD_NOT_COMPARED = auto()
     PASSES_DIFFER = auto()
+    BATCH_SPLIT_DIFFERENTLY = auto()
 
 
 class Difference(NamedTuple):
@@ -89,13 +98,24 @@ class DivergenceSearch:
     Args:
         old: The step in the old run.
         new: The same step in the new run.
-        drift: The relative error that the step begins with, if either run has updated its weights before.
+        drift: The relative error that the step begins with, or 0 if neither run has updated its weights before.
+        noise: For each run, how far it is from its repeat.
+        only_weights: The runs divide the batch differently, so only the weights and their gradients can be equal.
     """
 
-    def __init__(self, old: StepIndex, new: StepIndex, drift: float) -> None:
+    def __init__(
+        self,
+        old: StepIndex,
+        new: StepIndex,
+        drift: float,
+        noise: tuple[RepeatErrors, RepeatErrors],
+        *,
+        only_weights: bool,
+    ) -> None:
         self._old, self._new, self._matching = old, new, Matching(old, new)
-        self._is_trained = old.values.trained or new.values.trained
-        self._tolerance = DriftTolerance(self._matching, drift if self._is_trained else 0.0)
+        self._is_trained, self._only_weights = drift > 0, only_weights
+        self._tolerance = DriftTolerance(self._matching, max(drift, self._gradient_noise() if only_weights else 0.0))
+        self._repeat_errors, self._repeat_noise = noise, 0.0
         self._result = StepComparison(self._matching)
         # For each run, the error sources that the search has not reached yet, and the random draws that it has.
         self._sources_ahead = (deque(old.values.error_sources), deque(new.values.error_sources))
@@ -106,6 +126,8 @@ class DivergenceSearch:
         self._agreed: set[tuple[int, str, str]] = set()
         self._uses_fp16 = any(source.name == "float16" for sources in self._sources_ahead for source in sources)
         self._knows_loss_scale = False
+        # The largest of an input's or an output's gradient so far.
+        self._gradient_scale = 0.0
 
     def run(self) -> StepComparison:
         """Search the step, and return what was found."""
@@ -127,6 +149,13 @@ class DivergenceSearch:
         self._end_forward()
         result.coarsest_rounding, result.missing_gradients = self._tolerance.coarsest, list(self._missing_gradients())
         return result
+
+    def _gradient_noise(self) -> float:
+        """Return the usual error of a weight's gradient, as far as rounding can explain it."""
+        pairs = [pair for pair in self._matching.pairs if pair.role == "weight gradient" and _have_same_form(pair)]
+        errors = [_relative_error(*self._matching.numbers(pair)) for pair in pairs]
+        roundoffs = [source.roundoff for run in (self._old, self._new) for source in run.values.error_sources]
+        return min(median(errors or [0.0]), 2 * math.sqrt(max([SAMPLE_ROUNDOFF["float32"], *roundoffs])))
 
     def _compare_remaining_weight(self, pair: Pair) -> None:
         """Go on after the search has ended: weights depend on nothing earlier, nor their gradients on each other."""
@@ -155,19 +184,27 @@ class DivergenceSearch:
         old, new = pair.old, pair.new
         if old.start is None or new.start is None:
             return NotCompared.NOT_SAMPLED
-        if old.sharding != new.sharding:
+        if self._only_weights and not old.role.startswith("weight"):
+            return NotCompared.BATCH_SPLIT_DIFFERENTLY
+        if old.sharding != new.sharding or (self._only_weights and old.shape != new.shape):
             return NotCompared.SHARDED_DIFFERENTLY
         if self._rerouted and old.role != "weight" and not self._rerouted.isdisjoint(self._old.call_stack(pair.call)):
             return NotCompared.ROUTED_DIFFERENTLY
         if old.is_gradient and _forward_key(pair) not in self._agreed:
             return NotCompared.FORWARD_NOT_COMPARED
-        if old.role == "weight gradient" and self._matching.passes_differ:
+        if old.role == "weight gradient" and self._matching.passes_differ and not self._only_weights:
             return NotCompared.PASSES_DIFFER
         return None
 
     def _compare(self, pair: Pair) -> Difference | None:
         """Return the pair's difference, or count it and return None if it agrees."""
         old, new, role = pair.old, pair.new, pair.role
+        positions = zip(self._repeat_errors, (pair.old_position, pair.new_position), strict=True)
+        repeat_error = max(errors.get(position, 0.0) for errors, position in positions)
+        self._repeat_noise = max(self._repeat_noise, repeat_error)
+        if repeat_error and not (pair.is_floating and old.numel == new.numel):
+            self._result.drifted.append(pair)
+            return None
         if old.numel != new.numel:
             return Difference(pair, is_of_form=True)
         is_of_form = old.shape != new.shape or (role != "output" and self._matching.is_replaced(pair.call))
@@ -192,15 +229,19 @@ class DivergenceSearch:
         else:
             measurement = self._tolerance.measure(pair, distance, self._epsilons_differ(pair))
         is_trained_weight = role == "weight" and self._is_trained and not is_of_form and math.isfinite(distance.error)
-        if not (measurement.ratio <= 1 or is_trained_weight):
+        is_noise = measurement.error <= REPEAT_MARGIN * self._repeat_noise and self._repeat_noise
+        if not (measurement.ratio <= 1 or is_trained_weight or is_noise):
             return Difference(pair, measurement, is_of_form and not pair.old.is_gradient)
         self._tolerance.accept(pair, distance, measurement)
         result.compared[role] += 1
-        if not is_trained_weight:
-            if measurement.error > result.largest.error:
-                result.largest = LargestError(measurement.error, pair)
-            if measurement.error > LARGE_ERROR:
-                result.drifted.append(pair)
+        if not is_trained_weight and measurement.error > result.largest.error:
+            result.largest = LargestError(measurement.error, pair)
+        # A gradient that is only rounding error may have any direction, and so may a bias that gets no other.
+        if role in ("input gradient", "output gradient"):
+            self._gradient_scale = max(self._gradient_scale, distance.scale)
+        is_residue = pair.old.is_gradient and distance.scale < _RESIDUE * self._gradient_scale
+        if measurement.error > LARGE_ERROR and not (is_residue or (is_trained_weight and len(pair.old.shape) < 2)):
+            result.drifted.append(pair)
         return None
 
     def _integers_agree(self, pair: Pair) -> bool:
@@ -305,6 +346,31 @@ class DivergenceSearch:
                 is_idle_expert = self._tolerance.routers and owner_of(label) in not_called
                 if is_missing and not is_idle_expert and any(other.numbers(other.samples[position])):
                     yield label, name
+
+
+def repeat_errors(run: StepIndex, repeat: StepIndex | None) -> RepeatErrors:
+    """Return how far each sample of a step is from that of the run's repeat, if there is one."""
+    if repeat is None:
+        return {}
+    matching = Matching(run, repeat)
+    return {
+        pair.old_position: _relative_error(*matching.numbers(pair))
+        if _have_same_form(pair)
+        else float(pair.old.shape != pair.new.shape)
+        for pair in matching.pairs
+    }
+
+
+def _have_same_form(pair: Pair) -> bool:
+    old, new = pair.old, pair.new
+    return (old.shape, old.sharding) == (new.shape, new.sharding) and None not in (old.start, new.start)
+
+
+def _relative_error(old: Numbers, new: Numbers) -> float:
+    if old == new:
+        return 0.0
+    distance = distance_between(old, new)
+    return distance.error / (distance.scale or 1.0)
 
 
 def _forward_key(pair: Pair) -> tuple[int, str, str]:

@@ -19,6 +19,7 @@ _NOT_COMPARED = {
     NotCompared.ROUTED_DIFFERENTLY: "rounding changed a selection, such as a router's, so their modules got other rows",
     NotCompared.FORWARD_NOT_COMPARED: "they are gradients of tensors that were not compared, or differ in form",
     NotCompared.PASSES_DIFFER: "they are gradients that add up a different number of passes in each run",
+    NotCompared.BATCH_SPLIT_DIFFERENTLY: "the runs divide the batch differently, so their activations are other rows",
 }
 
 
@@ -171,7 +172,7 @@ def _place_and_cause(matching: Matching, pair: Pair) -> tuple[str, str]:
         ),
         "weight gradient": (
             f"the gradients of the weights of {module}",
-            "the other gradients agree, so look at its backward, and at what adds up, averages or clips gradients",
+            "all before it agrees, so look at its backward, and at what adds up, averages or clips gradients",
         ),
     }[pair.role]
 

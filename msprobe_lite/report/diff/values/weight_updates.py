@@ -19,9 +19,12 @@ _MAX_ERROR_FOR_COSINE = 0.2
 _UNSAMPLED_DRIFT = 0.25
 
 
-def unsampled_drift(before: StepComparison | None, now: StepIndex) -> float:
-    """Return the relative error that trained weights may have although their samples agree."""
-    updates = list(_relative_updates(before.matching.old, now)) if before else []
+def unsampled_drift(before: StepComparison | None, old: StepIndex, new: StepIndex) -> float:
+    """Return the relative error that trained weights may have although their samples agree, or 0 before training."""
+    # A loop may update the weights without an optimizer.
+    if not (old.values.trained or new.values.trained or (before and before.matching.old.weight_gradients)):
+        return 0.0
+    updates = list(_relative_updates(before.matching.old, old)) if before else []
     return max(SAMPLE_ROUNDOFF["bfloat16"], _UNSAMPLED_DRIFT * median(updates or [0.0]))
 
 
@@ -34,30 +37,30 @@ def _relative_updates(before: StepIndex, now: StepIndex) -> Iterator[float]:
                 yield rms([b - a for a, b in zip(earlier, later, strict=True)]) / scale
 
 
-def update_difference(before: StepComparison, after: StepComparison) -> str:
-    """Return a message that says how the runs' updates between the two steps differ, or "" if they do not.
+def update_difference(before: StepComparison, after: StepComparison) -> tuple[str, str] | None:
+    """Say how the runs' updates between the two steps differ, if they do, and in which weight if it is only one.
 
     Medians decide, since Adam takes a full step even for a gradient that is only rounding error.
     """
     old_run = after.matching.old
     steps = old_run.values.step - before.matching.old.values.step
     if steps > _MAX_STEPS_APART:
-        return ""
+        return None
     ratios, cosines = [], []
     for label, (old, new) in _updates(before, after).items():
         if rms(old) and rms(new):
             ratios.append(rms(new) / rms(old))
             cosines.append(math.fsum(map(math.prod, zip(old, new, strict=True))) / len(old) / rms(old) / rms(new))
         elif len(old_run.samples[old_run.weights[label]].shape) > 1:
-            return f"only the {'old' if rms(old) else 'new'} run changes `{label}`"
+            return f"only the {'old' if rms(old) else 'new'} run changes `{label}`", label
     if not ratios:
-        return ""
+        return None
     weights = pluralize(len(ratios), "weight")
     if not 1 / _MAX_RATIO < median(ratios) < _MAX_RATIO:
-        return f"the new run moves its weights {median(ratios):.2g} times as far (the median of {weights})"
+        return f"the new run moves its weights {median(ratios):.2g} times as far (the median of {weights})", ""
     if steps == 1 and before.largest.error < _MAX_ERROR_FOR_COSINE and median(cosines) < _MIN_COSINE:
-        return f"the runs move their weights in different directions (cosine {median(cosines):.2f}, over {weights})"
-    return ""
+        return f"the runs move their weights in different directions (cosine {median(cosines):.2f}, over {weights})", ""
+    return None
 
 
 def _updates(before: StepComparison, after: StepComparison) -> dict[str, list[list[float]]]:

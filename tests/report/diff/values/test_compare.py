@@ -41,6 +41,10 @@ def diff_of(tmp_path):
     return functools.partial(compared, tmp_path)
 
 
+def without_trace(recorded):
+    return list(recorded)
+
+
 def one_pass(model, *inputs, loss=lambda output: output.float().square().mean()):
     with recording_values(model) as recorded:
         loss(model(*inputs)).backward()
@@ -145,7 +149,7 @@ def test_a_nan_in_only_one_run_is_a_difference(diff_of):
 )
 def test_a_different_optimizer_update_is_found(diff_of, optimizer, words):
     new = trained(model_of(), steps=2, optimizer=optimizer)
-    assert_differ(diff_of(healthy(steps=2), new), "the optimizer's update", words)
+    assert_differ(diff_of(without_trace(healthy(steps=2)), new), "the optimizer's update", words)
 
 
 def test_runs_whose_trained_weights_are_far_apart_cannot_be_compared(diff_of):
@@ -159,7 +163,7 @@ def test_runs_whose_trained_weights_are_far_apart_cannot_be_compared(diff_of):
         return recorded
 
     assert_agree(diff_of(late(), late()))
-    diff = diff_of(late(), late(MISTAKES["transposed weight"][0]))
+    diff = diff_of(without_trace(late()), late(MISTAKES["transposed weight"][0]))
     assert diff.exit_status == 2 and "far apart already" in diff.text
 
 
@@ -279,7 +283,7 @@ def test_each_micro_batch_has_its_data_compared(diff_of):
 
     assert_agree(diff_of(accumulated(0, 1, 2), accumulated(0, 1, 2)))
     assert_differ(diff_of(accumulated(0, 1, 2), accumulated(0, 1, 3)), "the inputs of the model (Model, pass 3)")
-    assert "3 outermost calls in the old run, and 2" in assert_agree(diff_of(accumulated(0, 1, 2), accumulated(0, 1)))
+    assert_differ(diff_of(accumulated(0, 1, 2), accumulated(0, 1)), "the batch", "288 elements in the old run and 192")
 
 
 def test_the_calls_of_a_shared_module_are_told_apart(diff_of):
