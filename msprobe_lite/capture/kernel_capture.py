@@ -10,7 +10,7 @@ from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
 from msprobe_lite.capture.monitors.determinism import can_rerun, rerun_twice
 from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.capture.sampled_call import OnResult, SampledCall, with_skip_verdict
-from msprobe_lite.capture.sampling.sampler import Sampler
+from msprobe_lite.capture.sampling.sampler import UNKNOWN_SITE, Sampler
 from msprobe_lite.capture.snapshot.call import CallSnapshot, SliceBudget, attach_layouts
 from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
 from msprobe_lite.capture.snapshot.rng import RngHistory
@@ -21,6 +21,9 @@ from msprobe_lite.capture.torch_compat.redispatching import autocasts_inside, is
 from msprobe_lite.errors import NotCapturable, SkipCause
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.result import api_name
+
+# A matmul's screen costs twice its capture. Outside a full step, one in so many captures of a signature has it.
+_SCREEN_PERIOD = 4
 
 
 class KernelCapture:
@@ -114,7 +117,9 @@ class KernelCapture:
         if snapshot is not None:
             try:
                 is_suspect = signature.had_nonfinite or signature.key in self._sink.suspects
-                snapshot.copy_outputs(result, suspect=is_suspect, on_error=sampled.internal_error)
+                is_routine = sampled.site == UNKNOWN_SITE and signature.captures and not is_suspect
+                screens = not is_routine or hash((signature.key, signature.captures)) % _SCREEN_PERIOD == 0
+                snapshot.copy_outputs(result, suspect=is_suspect, screens=screens, on_error=sampled.internal_error)
             except Exception as error:
                 call, snapshot = self._skipped(sampled, call, error), None
         if snapshot is not None:
@@ -143,7 +148,7 @@ class KernelCapture:
         try:
             copied_on, nbytes = (snapshot.devices, snapshot.nbytes) if snapshot else (set(), 0)
             # The queue takes an entry of 0 bytes for one that holds no call.
-            self._copy_queue.on_complete(copied_on, send, nbytes + 1)
+            self._copy_queue.on_complete(copied_on, send, nbytes + 1, may_wait=sampled.site == UNKNOWN_SITE)
             # Our threads would compete with this one for the GIL, so the calls of a later step wait for its end.
             if self._sampler.captures_all_new or self._copy_queue.backlog > self._options.call_bytes:
                 self._copy_queue.poll()

@@ -152,19 +152,25 @@ class CallSnapshot:
         return bool(self._rng_states) and self._draw_position is not None and self._first_capture
 
     def copy_outputs(
-        self, result: Any, *, suspect: bool = False, on_error: Callable[[Exception], None] | None = None
+        self,
+        result: Any,
+        *,
+        suspect: bool = False,
+        screens: bool = True,
+        on_error: Callable[[Exception], None] | None = None,
     ) -> None:
         """Copy the result and the arguments that may have changed, and release the call's tensors.
 
         Args:
             result: What the call returned.
             suspect: This signature has had a wrong or non-finite result, so a sliced output is screened for extremes.
+            screens: If False, no screen searches a sliced output.
             on_error: Receives an exception from a screen, and the other slices are kept. Without it, this raises.
         """
         with no_modes():
             self.devices = {tensor.device for tensor in tensors_in([self._arguments, result])}
             if isinstance(self._copy, SlicedSnapshot):
-                self._copy.copy_outputs(result, self._screens(suspect, on_error))
+                self._copy.copy_outputs(result, self._screens(suspect, on_error) if screens else None)
                 draw = self._draw_in(result)
                 if isinstance(draw, Tensor) and draw.is_contiguous():
                     start = draw.view(-1)[: self._draw_bytes // draw.element_size()]

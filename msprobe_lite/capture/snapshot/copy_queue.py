@@ -4,6 +4,7 @@ Only training threads query the device: from another thread, even a query would 
 A signal handler can raise between any two lines here, so an entry leaves one queue only after it has joined the next.
 """
 
+import math
 import queue
 import threading
 import time
@@ -20,6 +21,8 @@ from msprobe_lite.util.affinity import widen_affinity
 
 # How long `finish` waits for a device.
 _DEVICE_TIMEOUT_SECONDS = 60.0
+# How long a callback that may wait does so, if the device never gets behind the host.
+_MAX_HELD_SECONDS = 0.5
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +32,7 @@ class _PendingCopy:
     nbytes: int
     # The bytes of this entry and of all earlier ones.
     bytes_so_far: int
+    may_wait: bool
     # Whether its callback has run, or has been abandoned.
     is_done: bool = False
 
@@ -36,7 +40,7 @@ class _PendingCopy:
 class CopyQueue:
     """Holds callbacks until the device's events say that their copies are complete.
 
-    They start in the order in which they were added.
+    They start in the order in which they were added, except that a quick one does not wait for one that is held.
 
     Args:
         on_error: Receives an exception from a callback. It may raise it again, if the user has to see it.
@@ -52,6 +56,9 @@ class CopyQueue:
         self._on_error = on_error
         self._poll_lock = threading.RLock()
         self._waiting: deque[_PendingCopy] = deque()
+        # Those whose copies are complete and that wait for a better time, and when the first of them began to.
+        self._held: deque[_PendingCopy] = deque()
+        self._held_since = 0.0
         # Those given to the background thread. A training thread frees them: freeing pinned memory calls the device.
         self._submitted: deque[_PendingCopy] = deque()
         self._thread_queue: queue.SimpleQueue[_PendingCopy | None] | None = None
@@ -65,7 +72,9 @@ class CopyQueue:
         """The bytes of the calls whose callbacks have not run yet."""
         return self._bytes_in - self._bytes_out
 
-    def on_complete(self, sources: Iterable[torch.device], callback: Callable[[], None], nbytes: int = 0) -> None:
+    def on_complete(
+        self, sources: Iterable[torch.device], callback: Callable[[], None], nbytes: int = 0, *, may_wait: bool = False
+    ) -> None:
         """Run a callback once the devices have finished all that this thread has launched on them so far.
 
         Args:
@@ -73,19 +82,21 @@ class CopyQueue:
             callback: Reads the copies.
             nbytes: The size of the call that the callback sends; it then runs on a background thread. With 0 it must be
                 quick, and runs on the thread that calls `poll`.
+            may_wait: The callback may start after later ones, at a time when the device has work queued. Our thread
+                competes for the GIL, and that delays the program only while the device waits for the host.
         """
         asynchronous = [device for device in sources if devices.has_events(device)]
         self._devices = self._devices.union(asynchronous)
         events = [*map(devices.record_event, asynchronous)]
         total = self._bytes_in + nbytes
-        self._waiting.append(_PendingCopy(events, callback, nbytes, total))
+        self._waiting.append(_PendingCopy(events, callback, nbytes, total, may_wait and bool(events)))
         self._bytes_in = max(self._bytes_in, total)
 
     def poll(self) -> None:
         """Start the callbacks whose copies are complete. Raises the error of a kernel that has failed meanwhile."""
         if self._errors:
             raise self._errors.pop()
-        if self._waiting or self._submitted:
+        if self._waiting or self._held or self._submitted:
             with self._poll_lock:
                 self._start_ready()
 
@@ -98,8 +109,9 @@ class CopyQueue:
         device_seconds = _DEVICE_TIMEOUT_SECONDS if timeout is None else min(timeout, _DEVICE_TIMEOUT_SECONDS)
         try:
             self.poll()
-            while self._waiting and time.monotonic() - began < device_seconds:
+            while (self._waiting or self._held) and time.monotonic() - began < device_seconds:
                 time.sleep(0.001)
+                self._held_since = -math.inf
                 self.poll()
         except Exception as error:
             self._on_error(error)
@@ -118,6 +130,7 @@ class CopyQueue:
     def abandon(self) -> int:
         """Drop the callbacks that have not run, and return how many calls were not sent."""
         self._drop_all(self._submitted)
+        self._drop_all(self._held)
         self._drop_all(self._waiting)
         lost, self._lost_calls = self._lost_calls, 0
         return lost
@@ -135,13 +148,28 @@ class CopyQueue:
         while submitted and submitted[0].is_done:
             submitted.popleft()
         while waiting and self._is_copied(pending := waiting[0]):
-            if pending.nbytes and (thread_queue := self._start_thread()) is not None:
-                thread_queue.put(pending)
-                submitted.append(pending)
+            if pending.may_wait:
+                self._held_since = self._held_since if self._held else time.monotonic()
+                self._held.append(pending)
             else:
-                self._run(pending)
+                self._start_held(bool(pending.nbytes))
+                self._start(pending)
             if waiting and waiting[0] is pending:
                 waiting.popleft()
+        self._start_held(bool(waiting) or time.monotonic() - self._held_since > _MAX_HELD_SECONDS)
+
+    def _start_held(self, is_time: bool) -> None:
+        while is_time and self._held:
+            self._start(pending := self._held[0])
+            if self._held and self._held[0] is pending:
+                self._held.popleft()
+
+    def _start(self, pending: _PendingCopy) -> None:
+        if pending.nbytes and (thread_queue := self._start_thread()) is not None:
+            thread_queue.put(pending)
+            self._submitted.append(pending)
+        else:
+            self._run(pending)
 
     def _is_copied(self, pending: _PendingCopy) -> bool:
         try:

@@ -5,6 +5,7 @@ import sys
 import threading
 
 import pytest
+import torch
 
 from msprobe_lite.capture.snapshot import copy_queue
 from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
@@ -31,6 +32,31 @@ def test_finish_returns_at_its_timeout_and_counts_what_is_left():
         release.set()
     pending.on_complete((), lambda: ran.append(2), 10)
     assert (pending.finish(), ran) == (0, [2])
+
+
+def test_a_call_that_may_wait_starts_once_the_device_is_behind_or_it_has_waited_long(monkeypatch):
+    class Event:
+        is_done = True
+
+        def query(self):
+            return self.is_done
+
+    events, ran, device = [], [], torch.device("meta")
+    monkeypatch.setattr(copy_queue.devices, "has_events", lambda _device: True)
+    monkeypatch.setattr(copy_queue.devices, "record_event", lambda _device: events.append(Event()) or events[-1])
+    monkeypatch.setattr(CopyQueue, "_start_thread", lambda _self: None)
+    monkeypatch.setattr(copy_queue, "_MAX_HELD_SECONDS", 1e9)
+    pending = CopyQueue(raise_again)
+    pending.on_complete([device], lambda: ran.append("call"), 10, may_wait=True)
+    pending.on_complete([device], lambda: ran.append("norms"))
+    pending.poll()
+    assert (ran, pending.backlog) == (["norms"], 10)
+    pending.on_complete([device], lambda: ran.append("later call"), 10, may_wait=True)
+    events[-1].is_done = False
+    pending.poll()
+    assert ran == ["norms", "call"]
+    events[-1].is_done = True
+    assert (pending.finish(), ran[2:], pending.backlog) == (0, ["later call"], 0)
 
 
 def test_an_exception_at_any_line_loses_no_callback_and_repeats_no_call():
