@@ -8,6 +8,7 @@ from helpers.calls import capturing_everything
 from helpers.npu import DEVICE, randn, same_bits
 from torch import nn
 
+from msprobe_lite.capture.sources.graphs import source as graph_source
 from msprobe_lite.records.result import Status
 from msprobe_lite.testing.npu import registration
 
@@ -137,6 +138,20 @@ def test_an_input_that_is_rebound_in_place_of_being_copied_into_is_named():
         graph.replay()
     (error,) = calls.errors()
     assert error.message.startswith("the graph uses `static_x`, which was freed") and error.origin.module == "embed"
+
+
+def test_a_freed_input_is_named_at_the_next_replay_also_between_turns(monkeypatch):
+    monkeypatch.setattr(graph_source, "_REPLAYS_WITH_LOOKS", 1)
+    monkeypatch.setattr(graph_source, "_SHARE_FOR_ADDRESSES", 1e-12)
+    with capturing_everything(overhead=1e-9) as calls:
+        model, static_x = Decoder(), randn(1, 8)
+        with npu.graph(graph := npu.NPUGraph()):
+            output = model(static_x)
+        for _ in range(5):
+            graph.replay()
+        static_x = output + 1
+        graph.replay()
+    assert [each.message.partition(",")[0] for each in calls.errors()] == ["the graph uses `static_x`"]
 
 
 def test_one_graph_may_read_what_another_has_freed_in_its_pool():

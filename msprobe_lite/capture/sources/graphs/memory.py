@@ -52,6 +52,10 @@ class Memory:
             return storage
         return torch._C._construct_storage_from_data_pointer(self.address, self.device, self.nbytes)
 
+    def when_freed(self, callback: Callable[[], None]) -> None:
+        """Have a function called when the last tensor lets go of the storage. An old torch calls it at once."""
+        self._freed = weakref.ref(self.storage(), lambda _reference: callback())
+
     def note_resize(self, tensor: Tensor) -> None:
         """Follow a storage that a call has grown, as an `out=` call does."""
         self.address, self.nbytes = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()

@@ -38,8 +38,8 @@ _KERNEL = Kernel(CallKind.GRAPH_REPLAY.op("replay"), is_wrapper=True, never_wait
 _COMPILER_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_inductor", "_dynamo", "torchair", "npugraph_ex"))
 # A later check sends this many of a graph's calls to the server, in turn.
 _CALLS_PER_TURN = 256
-# Looking for freed memory takes at most this share of the time.
-_SHARE_FOR_ADDRESSES = 0.002
+# The addresses of a graph are looked at in its first replays, after a tensor is freed, and for this share of the time.
+_REPLAYS_WITH_LOOKS, _SHARE_FOR_ADDRESSES = 64, 0.002
 
 
 @dataclass(eq=False)
@@ -49,6 +49,7 @@ class _Graph:
     # Its turn has come, and the check waits for a replay whose task updates are known.
     is_due: bool = False
     next_look_at_addresses: float = 0.0
+    looks: int = 0
     has_lost_memory: bool = False
 
 
@@ -161,7 +162,9 @@ class GraphSource(Source):
         finally:
             self._capturing_thread = None
         if tasks is not None:
-            _graphs[graph] = _Graph(tasks)
+            _graphs[graph] = state = _Graph(tasks)
+            for memory in tasks.tape.externals:
+                memory.when_freed(partial(_look_at_next_replay, weakref.ref(state)))
         return result
 
     def _stop_noting(self) -> Tasks:
@@ -253,11 +256,18 @@ class GraphSource(Source):
                         lost.append((memory, event))
         except Exception as error:
             self.pipeline.internal_error("a graph replay", error)
-        state.next_look_at_addresses = began + (time.perf_counter() - began) / _SHARE_FOR_ADDRESSES
+        state.looks += 1
+        if state.looks >= _REPLAYS_WITH_LOOKS:
+            state.next_look_at_addresses = began + (time.perf_counter() - began) / _SHARE_FOR_ADDRESSES
         if lost:
             state.has_lost_memory, state.next_look_at_addresses = True, float("inf")
             self._begin_call(state, partial(_report_lost_memory, lost))(None)
         return not lost
+
+
+def _look_at_next_replay(reference: weakref.ref[_Graph]) -> None:
+    if (state := reference()) is not None and not state.has_lost_memory:
+        state.next_look_at_addresses = 0.0
 
 
 def _is_in_graph_pool(memory: Memory) -> bool:
