@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import io
 import multiprocessing
+import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -18,6 +19,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch._inductor.config
 from servers import serving
 
 import msprobe_lite as msprobe
@@ -49,6 +51,11 @@ def train(name, precision, options):
 
 def trial(name, precision, options, server):
     torch.set_num_threads(1)
+    # Atomic sums, and kernels that are chosen by timing them, would change the bits of any two runs.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    torch._inductor.config.deterministic = True
     began, pairs, not_widened, compare = time.perf_counter(), [], [], LocalChecker.compare
 
     def noting(checker, call, got, runs):
@@ -70,7 +77,7 @@ def trial(name, precision, options, server):
     LocalChecker.compare, summary = compare, session.summary
     plain, plain_graphs = train(name, precision, options)
     is_same = all(map(torch.equal, weights, plain)) and graphs == plain_graphs
-    # Atomic sums on a GPU differ between any two runs.
+    # Some kernels have no deterministic form.
     repeats = is_same or all(map(torch.equal, plain, train(name, precision, options)[0]))
     bits = "the same bits" if is_same else "OTHER BITS" if repeats else "does not repeat by itself"
     lines = [

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.config
 from helpers.calls import capturing_everything
 from helpers.models import have_same_bits
 from helpers.wrong_compilers import FAULTS, Model
@@ -11,7 +12,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    yield
+    # Otherwise inductor chooses a reduction's kernel by timing, and two plain runs may differ.
+    with torch._inductor.config.patch(deterministic=True):
+        yield
     torch._dynamo.reset()
 
 
@@ -34,6 +37,14 @@ def test_inductor_is_clean_and_keeps_its_bits(mode, dropout):
         got = train(mode, dropout)
     assert have_same_bits(got, train(mode, dropout))
     assert calls.is_clean() and {each.origin.phase for each in calls.results("compiled")} == {"forward", "backward"}
+
+
+def test_dropout_of_channels_and_convolutions_in_tf32_are_clean():
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(3, 32, 7, 2), nn.BatchNorm2d(32), nn.Dropout2d(0.3), nn.Conv2d(32, 8, 3)).cuda()
+    with capturing_everything(model) as calls:
+        torch.compile(model)(torch.randn(6, 3, 64, 64, device="cuda")).square().mean().backward()
+    assert [each.status.label for each in calls.results("compiled")] == ["pass", "pass"]
 
 
 def replays(function, change=lambda model: None):

@@ -135,6 +135,7 @@ def miscompiled(kernel, old, new):
         finally:
             cache[kernel.fn] = right
         return
+    kernel.create_binder()  # it sets attributes that a kernel lacks until its first launch
     right = dict(vars(kernel))
     vars(kernel).update({name: value for name, value in vars(wrong).items() if name != "fn"})
     try:
