@@ -95,3 +95,19 @@ def clipped_gate(gate: Tensor, value: Tensor, limit: float = 0, alpha: float = 1
     if limit > 0:
         gate, value = gate.clamp(max=limit), value.clamp(-limit, limit)
     return gate * (alpha * gate).sigmoid() * (value + bias)
+
+
+def geglu(input: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False) -> tuple[Tensor, Tensor]:
+    """Multiply the GELU of one half by the other half, and return that GELU too."""
+    gate, value = gate_and_value(input, dim, left=activate_left)
+    activated = gelu(gate, "tanh" if approximate else "none")
+    return activated * value, activated
+
+
+def geglu_grad(
+    grad_output: Tensor, input: Tensor, gelu: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False
+) -> Tensor:
+    """Compute the gradients of both halves from the saved GELU, and join them along `dim`."""
+    gate, value = gate_and_value(input, dim, left=activate_left)
+    halves = [gelu_backward(grad_output * value, gate, "tanh" if approximate else "none"), grad_output * gelu]
+    return torch.cat(halves if activate_left else halves[::-1], dim)

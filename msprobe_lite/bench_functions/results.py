@@ -44,6 +44,10 @@ class PartialOutput:
         return tuple(self.value.shape) if self.select is _whole_tensor else self.shape
 
 
+class Copied(PartialOutput):
+    """An output whose elements are only moved, although other outputs of the call are computed. It must be exact."""
+
+
 class Unspecified:
     """Stands for an output that may hold anything. So may the outputs after those that a reference returns."""
 

@@ -26,6 +26,7 @@ from msprobe_lite.compare.replay.meta import MetaReplay, layout_digest, to_meta_
 from msprobe_lite.compare.replay.operator import Replay, count_outputs, output_label
 from msprobe_lite.compare.replay.size_limit import size_limit_exceeded
 from msprobe_lite.compare.rules.collective import check_members
+from msprobe_lite.compare.rules.fused_collective import check_fused_members
 from msprobe_lite.compare.rules.layout import check_layouts_only, check_output_count
 from msprobe_lite.compare.rules.random.rule import check_random, dropout_scaling_call
 from msprobe_lite.compare.rules.recovered_mask import with_mask_verdict
@@ -101,9 +102,16 @@ def check_collective(calls: Sequence[Call], policy: Policy = _DEFAULT_POLICY) ->
     Returns:
         One verdict for each member, in the same order.
     """
-    verdicts = cache(partial(check_members, calls))
+    verdicts, described = cache(partial(check_members, calls)), lookup(calls[0].op).collective
+
+    @cache
+    def fused_results() -> list[Result]:
+        assert described is not None
+        return check_fused_members(calls, described, partial(check, policy=structs.replace(policy, known_issues=())))
 
     def check_member(position: int) -> Result:
+        if described and described.shared:
+            return fused_results()[position]
         return merge_outputs(calls[position], [verdicts()[position]])
 
     results = []

@@ -6,7 +6,7 @@ from msprobe_lite.records.metadata import CollectivePattern
 
 
 class Collective(NamedTuple):
-    """One of torch's collectives. `input`, `output` and `root_only_list` are names of its arguments."""
+    """One collective. `input`, `output` and `root_only_list` are names of its arguments."""
 
     pattern: CollectivePattern
     input: str
@@ -18,6 +18,11 @@ class Collective(NamedTuple):
     root_only_list: str = ""
     # Whether it sends or receives messages. Each is checked as an all-to-all of its two ends, with one segment.
     is_point_to_point: bool = False
+    # Of a fused operator that also computes: the arguments of each member that its reference needs. It is checked by
+    # that reference and its slicing rule, on the joined slices of all members.
+    shared: tuple[str, ...] = ()
+    # The position of a fused operator's output whose counts show that the members' records are of one call.
+    receipt: int | None = None
 
     @property
     def has_equal_lengths(self) -> bool:

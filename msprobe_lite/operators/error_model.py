@@ -42,6 +42,8 @@ class ErrorModel:
     partial_sums: bool = False
     # Whether the running total is kept in the output, and so is rounded once for each contribution.
     accumulates_in_output: bool = False
+    # Whether the terms of its sum are rounded to the 16 bits of the output, whatever the dtypes of the inputs.
+    rounds_terms: bool = False
     optimizer: bool = False
     underflows_in_fp16: bool = False
     # How many times a value may be rounded to the call's 16-bit dtype before it is quantised to an integer.
@@ -89,6 +91,14 @@ GRADIENT_SUM = ErrorModel(
 )
 SCATTERED_GRADIENT = combined(SCATTER_ADD, GRADIENT_SUM)
 CONVOLUTION_GRADIENT = combined(CONVOLUTION, GRADIENT_SUM)
+SUM_OF_RANKS = combined(
+    MATMUL,
+    ErrorModel(
+        partial_sums=True,
+        rounds_terms=True,
+        reason="Each rank rounds its product to 16 bits, and so does each step of their sum.",
+    ),
+)
 BATCH_NORM_GRADIENT = combined(
     GRADIENT_SUM,
     ErrorModel(

@@ -40,7 +40,7 @@ _NO_KERNEL = re.compile(r"Could not run '.*' with arguments from|not compiled wi
 
 def operator_names(patterns: tuple[str, ...]) -> list[str]:
     """Return the names of the definitions with samples that the patterns select. Those of torch come last."""
-    specs = {name: spec for name, spec in defined_specs().items() if spec.sample_inputs}
+    specs = {name: spec for name, spec in defined_specs().items() if spec.sample_inputs and not spec.collective}
     spellings = {name: (name, spec.name, spec.short_name, *_report_names(spec)) for name, spec in specs.items()}
     selected = (name for name in specs if not patterns or any_match(spellings[name], patterns))
     return sorted(selected, key=lambda name: (specs[name].is_aten, name))

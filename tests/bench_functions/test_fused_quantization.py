@@ -154,3 +154,25 @@ def test_weights_that_are_dequantized_to_16_bits():
         return (x.float() @ weight.float() + (0 if bias is None else bias)).to(x.dtype)
 
     assert_samples_agree("npu::npu_weight_quant_batchmatmul", kernel)
+
+
+def test_packing_int4():
+    def kernel(weight):
+        return (weight[:, ::2] & 15 | weight[:, 1::2] << 4).to(torch.uint8).view(torch.int32)
+
+    assert_samples_agree("npu::npu_convert_weight_to_int4pack", kernel, [torch.float16])
+
+
+def test_geglu_and_its_gradient():
+    def kernel(input, dim=-1, approximate=1, activate_left=False):
+        left, right = input.chunk(2, dim)
+        gelu = functional.gelu(left if activate_left else right, approximate=["none", "tanh"][approximate])
+        return gelu * (right if activate_left else left), gelu
+
+    def gradient(grad_output, input, gelu, **settings):
+        x = input.float().requires_grad_()
+        kernel(x, **settings)[0].backward(grad_output.float())
+        return x.grad.to(input.dtype)
+
+    assert_samples_agree("npu::npu_geglu", kernel)
+    assert_samples_agree("npu::npu_geglu_grad", gradient)

@@ -9,12 +9,15 @@ from helpers.references import (
     Formula,
     call_with_kernel,
     expect,
+    fails,
     for_each,
     gradients,
+    passes,
     randn,
     reference,
     skips,
 )
+from helpers.samples import sample_calls
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -123,3 +126,13 @@ def test_a_value_that_is_not_modelled_is_a_skip_that_names_it(name, value):
 def test_rows_after_the_last_group_may_hold_anything(device):
     call = GROUPED.first_call(group_list=torch.tensor([2, 2, 6]))
     expect(Status.PASS, tampered(call, lambda values: values.index_fill(0, torch.tensor([6]), torch.nan)), device)
+
+
+def test_adding_a_weight_gradient_to_its_total():
+    def kernel(x, weight, total):
+        for row, grad in zip(x.float(), weight.float(), strict=True):
+            total.addr_(row, grad)
+
+    for op, arguments in sample_calls("atb::_npu_matmul_add_fp32", dtype=torch.bfloat16):
+        passes(call_with_kernel(str(op), kernel, **arguments))
+        fails(call_with_kernel(str(op), lambda x, weight, total: kernel(x[1:], weight[1:], total), **arguments))

@@ -83,6 +83,23 @@ def grouped_matmul(
     return [torch.stack(outputs)] if group_type == 2 else [leading_rows(torch.cat(outputs), sum(map(len, x)))]
 
 
+def grouped_matmul_add_(
+    input: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    group_list: Tensor,
+    transpose_x: bool = True,
+    transpose_weight: bool = False,
+    group_type: int = 2,
+    group_list_type: int | None = 0,
+) -> Tensor:
+    """Add each group's transposed rows of `x` times its rows of `weight` to that group's part of the input."""
+    require_defaults(transpose_x=(transpose_x, True), transpose_weight=(transpose_weight, False))
+    require_defaults(group_type=(group_type, 2))
+    products = [x[part].T @ weight[part] for _, part in _groups(group_list, group_list_type or 0, len(x))]
+    return input.add_(torch.stack(products).view(input.shape))
+
+
 def grouped_matmul_swiglu_quant(
     x: Tensor,
     weight: Tensor | list[Tensor],

@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from msprobe_lite.bench_functions.quantization.rounding import quantize_rows
-from msprobe_lite.bench_functions.results import NotModelled, PartialOutput, Unspecified, leading_rows, require_defaults
+from msprobe_lite.bench_functions.results import (
+    Copied,
+    NotModelled,
+    PartialOutput,
+    Unspecified,
+    leading_rows,
+    require_defaults,
+)
 
 
 def init_routing(x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,6 +40,8 @@ def init_routing_v2(
     quant_mode: int = -1,
     active_expert_range: Sequence[int] = (),
     row_idx_type: int = 0,
+    *,
+    row_maxima: Tensor | None = None,
 ) -> list[Tensor | PartialOutput | Unspecified]:
     """Sort tokens by expert for a range of experts, with optional dynamic int8 quantisation, but no dropping."""
     require_defaults(drop_pad_mode=(drop_pad_mode, 0))
@@ -49,13 +58,13 @@ def init_routing_v2(
     active = order[:active_num] if active_num > 0 else order
     tokens = active // expert_idx.shape[1]
 
-    rows: Tensor | PartialOutput
+    rows: PartialOutput
     scales: Tensor | PartialOutput | None
     if quant_mode == 1:
         smoothing = 1 if scale is None else scale if len(scale) == 1 else scale[experts[active]]
-        rows, scales = quantize_rows(x[tokens] * smoothing)
+        rows, scales = quantize_rows(x[tokens] * smoothing, maxima=None if row_maxima is None else row_maxima[tokens])
     elif scale is None or scale.dim() == 1:
-        rows, scales = x[tokens], None if scale is None else scale[tokens]
+        rows, scales = Copied(x[tokens]), None if scale is None else scale[tokens]
     else:
         raise NotModelled("the reference does not model a `scale` by blocks")
     counts = torch.bincount(experts[order], minlength=end - first)
@@ -65,6 +74,29 @@ def init_routing_v2(
         _expert_token_counts(counts, first, expert_tokens_num_type) if expert_tokens_num_flag else Unspecified(),
         Unspecified() if scales is None else leading_rows(scales),
     ]
+
+
+def init_routing_quant(
+    x: Tensor,
+    expert_idx: Tensor,
+    scale: Tensor | None = None,
+    active_num: int = 1024,
+    expert_capacity: int = 0,
+    expert_num: int = 256,
+    drop_pad_mode: int = 0,
+    expert_tokens_num_mode: int = 0,
+    expert_tokens_before_capacity_flag: bool = False,
+    quant_mode: int = 1,
+    *,
+    row_maxima: Tensor | None = None,
+) -> list[Tensor | PartialOutput | Unspecified]:
+    """Sort tokens by expert and quantise each to int8, without dropping or given scales."""
+    require_defaults(quant_mode=(quant_mode, 1))
+    routing = scale, active_num, expert_capacity, expert_num, drop_pad_mode
+    rows, indices, totals, scales = init_routing_v2(x, expert_idx, *routing, 0, True, 1, row_maxima=row_maxima)
+    assert isinstance(totals, Tensor)
+    by_mode: list[Tensor | Unspecified] = [Unspecified(), totals, totals.diff(prepend=totals.new_zeros(1))]
+    return [rows, indices, by_mode[expert_tokens_num_mode], Unspecified(), scales]
 
 
 def _expert_token_counts(counts: Tensor, first: int, kind: int) -> Tensor | PartialOutput:

@@ -11,9 +11,16 @@ from msprobe_lite.bench_functions.quantization.rounding import (
     round_to_integer,
     unpack_int4,
 )
+from msprobe_lite.bench_functions.quantization.small_floats import MX_BLOCK, MX_SCALE_CODE, mx_scaled
 from msprobe_lite.bench_functions.results import NotModelled, PartialOutput, require_defaults
 
 _FLOAT16, _FLOAT32, _BFLOAT16 = 5, 6, 15
+# The values with which these arguments of a matmul say that its scales are MX scales, or say nothing.
+MX_SETTINGS: dict[str, list[Any]] = {
+    "group_sizes": [[], [0, 0, 0], [1, 1, MX_BLOCK]],
+    "x1_scale_dtype": [MX_SCALE_CODE],
+    "x2_scale_dtype": [MX_SCALE_CODE],
+}
 
 TRUNCATED_SCALE = "the scale is truncated to its upper 19 bits"
 FULL_SCALE = "the scale is used whole"
@@ -51,6 +58,22 @@ def quant_matmul(
 def integer_matmul(left: Tensor, right: Tensor) -> Tensor:
     """Return the product in fp64. That is exact, and a GPU has no integer matmul."""
     return left.double() @ right.double()
+
+
+def scaled_matmul(left: Tensor, right: Tensor, left_scale: Tensor | None, right_scale: Tensor | None) -> Tensor:
+    """Multiply two matrices that have no scales, MX scales, or scales for the whole or for each row and column."""
+    if left_scale is not None and right_scale is not None and right_scale.dim() == 3:
+        return mx_scaled(left, left_scale, -1) @ mx_scaled(right, right_scale, -2)
+    is_int8 = left.dtype == right.dtype == torch.int8 and right_scale is not None
+    if not (is_int8 or (left.is_floating_point() and right.is_floating_point())):
+        raise NotModelled("the reference models two float operands, or two int8 operands with a scale")
+    product = integer_matmul(left, right) if is_int8 else left @ right
+    for scale, shape in ((left_scale, (len(left), 1)), (right_scale, (1, right.shape[1]))):
+        if scale is not None:
+            if not scale.is_floating_point() or (scale.numel() > 1 and scale.shape not in (shape, (max(shape),))):
+                raise NotModelled("the reference does not model a packed scale, or a scale for each tile")
+            product = product * (scale.view(shape) if scale.numel() > 1 else scale.view(()))
+    return product
 
 
 def rescale(

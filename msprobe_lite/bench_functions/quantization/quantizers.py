@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions.quantization.rounding import (
+    INT4_PER_WORD,
     INTEGER_DTYPES,
     quantize_rows,
     require_int8,
@@ -49,3 +50,12 @@ def quantize(
 
     term = input / along_axis(scales) if div_mode else input * along_axis(scales)
     return round_to_integer(target, term, None if zero_points is None else along_axis(zero_points))
+
+
+def convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> Tensor:
+    """Pack each eight int4 values of a row into an int32, with the first in the lowest bits."""
+    require_defaults(inner_k_tiles=(inner_k_tiles, 0))
+    if weight.is_floating_point():
+        raise NotModelled("the reference does not model a float `weight`, which is packed as fp4")
+    nibbles = torch.unflatten(weight.long() & 15, -1, (-1, INT4_PER_WORD))
+    return (nibbles << torch.arange(0, 32, 4, device=weight.device)).sum(-1).int()

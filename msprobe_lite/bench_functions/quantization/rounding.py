@@ -14,6 +14,8 @@ INTEGER_DTYPES: dict[object, torch.dtype] = {
     **dict.fromkeys([3, 14, torch.int32, torch.qint32], torch.int32),
 }
 INT4_PER_WORD = 8
+# The argument by which a slice of some columns is given the largest magnitude of each whole row.
+ROW_MAXIMA = "row_maxima"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +48,12 @@ def round_to_integer(
     return Rounded(nearest, ignored=exact.isnan(), exact=exact, term=term, size=size)
 
 
-def quantize_rows(values: Tensor, bias: Tensor | None = None) -> tuple[Rounded, PartialOutput]:
+def quantize_rows(
+    values: Tensor, bias: Tensor | None = None, *, maxima: Tensor | None = None
+) -> tuple[Rounded, PartialOutput]:
     """Quantise each row of `values + bias` symmetrically to int8, and return the rows and their scales."""
-    scale = (values if bias is None else values + bias).abs().amax(-1, keepdim=True) / 127
+    maxima = (values if bias is None else values + bias).abs().amax(-1) if maxima is None else maxima
+    scale = maxima[..., None] / 127
     rows = round_to_integer(torch.int8, values / scale, addend=None if bias is None else bias / scale)
     return replace(rows, has_row_scales=True), row_scales(scale[..., 0])
 

@@ -3,6 +3,7 @@
 These outputs are compared as bytes. A bound of two ulps would hide almost any fault in a float of three bits.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -35,7 +36,7 @@ E4M3, E5M2 = SmallFloat(8, 3, -6, 8, 448.0), SmallFloat(8, 2, -14, 15, 57344.0)
 E2M1, E1M2 = SmallFloat(4, 1, 0, 2, 6.0), SmallFloat(4, 2, 0, 0, 1.75)
 # By torch's codes for dtypes, and by torch_npu's own.
 SMALL_FLOATS = {23: E5M2, 24: E4M3, 291: E5M2, 292: E4M3, 296: E2M1, 297: E1M2}
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "rint": torch.round,
     "floor": torch.floor,
     "round": lambda values: (values.abs() + 0.5).floor() * values.sign(),
@@ -81,8 +82,8 @@ def _ordinals(values: Tensor, target: SmallFloat, round_mode: str) -> Tensor:
     """Round, and number the format's values in order from 0. A magnitude's number is also its bits."""
     values = values.nan_to_num(0).clamp(-target.largest, target.largest)
     exponent = floor_log2(values.abs().clamp(min=2.0**target.min_exponent))
-    steps: Tensor = _ROUNDINGS[round_mode](values / (exponent - target.fraction_bits).exp2())
-    return (steps + values.sign() * (exponent - target.min_exponent) * 2**target.fraction_bits).int()
+    steps = _ROUNDINGS[round_mode](values / (exponent - target.fraction_bits).exp2())
+    return (steps + values.sign() * (exponent - target.min_exponent) * (1 << target.fraction_bits)).int()
 
 
 def _packed(codes: Tensor, target: SmallFloat) -> Tensor:

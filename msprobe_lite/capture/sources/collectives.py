@@ -28,6 +28,7 @@ from msprobe_lite.capture.snapshot.host_copy import HostCopy, is_freed
 from msprobe_lite.capture.snapshot.sliced import rotating_indices
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.collective_context import CollectiveContext, context_of
+from msprobe_lite.capture.sources.collective_fused import capture_slice, named_context
 from msprobe_lite.capture.sources.collective_messages import Message, MessageCounter
 from msprobe_lite.capture.torch_compat.compiler import never_compiled
 from msprobe_lite.capture.torch_compat.state import in_backward, no_modes
@@ -121,12 +122,16 @@ class CollectiveSource(Source):
         if collective.is_point_to_point:
             starts = [self._capture_message(sampled, collective, message) for message in self._messages.starting()]
             return partial(_call_each, chosen) if (chosen := [*filter(None, starts)]) else None
-        context = context_of(arguments)
+        op, device = sampled.kernel.name, sampled.info.device
+        context = named_context(op, arguments, device) if collective.shared else context_of(arguments)
         first = tensors_in([arguments[collective.input], arguments.get(collective.output)])[0]
         if first.layout != torch.strided:
             raise NotCapturable("its sparse tensor cannot be captured")
         if (part := self._choose(collective, context, sampled.header.origin, first, arguments)) is None:
             return None
+        if collective.shared:
+            number = _sequence_number(context.group, first.device)
+            return capture_slice(sampled, arguments, part, number, self._copy_queue)
         if collective.root_only_list:
             arguments = _as_all_to_all(collective, arguments, len(part.members))
         tensors = _pick_from_batch(arguments[collective.input], collective, part)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from msprobe_lite.bench_functions.results import Copied
 from msprobe_lite.compare.batched_read import BatchedRead
 from msprobe_lite.compare.context import CheckContext
 from msprobe_lite.compare.diagnosis.messages import describe_mismatch, worst_index
@@ -46,7 +47,8 @@ class BoundRule(Rule):
     def applies(self, context: CheckContext, output: Output) -> bool:
         """Return whether the output is floating, and either is computed or has a tolerance from the user."""
         is_floating = is_float_or_complex(output.got.dtype)
-        return is_floating and (not context.replay.is_exact or context.tolerance_for(output) is not None)
+        is_exact = context.replay.is_exact or isinstance(context.replay.expected.get(output.label), Copied)
+        return is_floating and (not is_exact or context.tolerance_for(output) is not None)
 
     def check(self, context: CheckContext, output: Output) -> OutputResult:
         """Return the verdict, with the figures of upstream's standard."""

@@ -136,7 +136,9 @@ class Sensitivities:
 
         inputs = [value for _, value in leaves(self._replay.call.arguments) if _gets_noise(value)]
         are_same = all(is_input(value) == is_low_precision_input(value) for value in inputs)
-        return self.to_all if are_same else Sensitivity(self._replay, self._labels, is_low_precision_input)
+        if are_same or spec.error.rounds_terms:
+            return self.to_all
+        return Sensitivity(self._replay, self._labels, is_low_precision_input)
 
     @cached_property
     def to_intermediates(self) -> Sensitivity:

@@ -58,6 +58,17 @@ def _glu_samples(make: SampleMaker) -> Samples:
         yield Sample(3 * make.tensor(6, *make.sizes(1), 16), dim)
 
 
+def _geglu_samples(make: SampleMaker) -> Samples:
+    yield Sample(2 * make.contiguous(6, 32))
+    yield Sample(2 * make.contiguous(6, 3, 16), 0, 0, True)
+
+
+def _geglu_grad_samples(make: SampleMaker) -> Samples:
+    for x, *settings in (sample.args for sample in _geglu_samples(make)):
+        saved = activations.geglu(x.double(), *settings)[1].to(make.dtype)
+        yield Sample(make.contiguous(*saved.shape), x, saved, *settings)
+
+
 def _clipped_swiglu_samples(make: SampleMaker) -> Samples:
     yield Sample(5 * make.contiguous(6, 32))
     yield Sample(5 * make.contiguous(6, 3, 16), dim=0, alpha=1.0, limit=3.0, bias=0.5, interleaved=False)
@@ -302,6 +313,20 @@ define(
     reference=Reference(activations.swiglu_backward),
     slicing=along_dim.keep_other_dims,
     sample_inputs=_glu_backward_samples,
+)
+define(
+    "npu::npu_geglu",
+    flags=OpFlag.ELEMENTWISE,
+    reference=Reference(activations.geglu),
+    slicing=along_dim.keep_other_dims,
+    sample_inputs=_geglu_samples,
+)
+define(
+    "npu::npu_geglu_grad",
+    flags=OpFlag.ELEMENTWISE,
+    reference=Reference(activations.geglu_grad),
+    slicing=along_dim.keep_other_dims,
+    sample_inputs=_geglu_grad_samples,
 )
 define(
     "npu::npu_clipped_swiglu",

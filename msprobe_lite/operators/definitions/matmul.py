@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from msprobe_lite.bench_functions import linear
+from msprobe_lite.bench_functions.moe import weight_gradients
 from msprobe_lite.operators import error_model, matmul_operands
 from msprobe_lite.operators.define import define, define_each
 from msprobe_lite.operators.reference import Reference
@@ -93,6 +94,10 @@ def _npu_linear_samples(make: SampleMaker) -> Samples:
 def _npu_linear_backward_samples(make: SampleMaker) -> Samples:
     rows, columns = make.sizes(2)
     yield Sample(make.tensor(rows, columns), make.tensor(rows, 16), make.tensor(columns, 16))
+
+
+def _matmul_add_samples(make: SampleMaker) -> Samples:
+    yield Sample(make.contiguous(48, 16), make.contiguous(48, 32), make.contiguous(16, 32).to(make.statistic_dtype))
 
 
 def _grouped_mm_samples(make: SampleMaker) -> Samples:
@@ -210,6 +215,14 @@ define(
     reference=Reference(linear.linear_backward),
     slicing=matmul.linear_backward,
     sample_inputs=_npu_linear_backward_samples,
+)
+define(
+    "atb::_npu_matmul_add_fp32",
+    schema="(Tensor x, Tensor weight, Tensor(a!) C) -> ()",
+    error=error_model.MATMUL,
+    reference=Reference(weight_gradients.matmul_add, renames={"C": "total"}, writes={"C"}),
+    slicing=matmul.added_to_total,
+    sample_inputs=_matmul_add_samples,
 )
 
 # Grouped. The rows that belong to no group are not written.

@@ -1,6 +1,6 @@
 """Defines the pybind kernels that MindSpeed builds at their first use. Most have a twin in torch_npu."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,7 @@ from msprobe_lite.operators.definitions.moe import grouped_matmul  # noqa: F401
 from msprobe_lite.operators.npu.behavior import NpuBehavior
 from msprobe_lite.operators.reference import Reference
 from msprobe_lite.operators.samples import Sample, SampleMaker, Samples
-from msprobe_lite.operators.slicing.arguments import BoundArguments
-from msprobe_lite.operators.slicing.plan import WHOLE, SlicePlan
+from msprobe_lite.operators.slicing.rules import matmul
 
 _ROTARY_MODES = {0: "half", 1: "interleave"}
 # The values of `group_type` by which the groups divide the rows, and the inner dimension.
@@ -54,11 +53,6 @@ def _grouped_matmul_add_samples(make: SampleMaker) -> Samples:
     yield Sample(make.contiguous(10, rows), make.contiguous(10, columns), ends, make.contiguous(4, rows, columns))
 
 
-def _by_row_and_column_of_total(args: BoundArguments) -> Iterator[SlicePlan]:
-    inputs = {"x": (None, "row"), "weight": (None, "column"), "group_list": WHOLE}
-    yield SlicePlan(inputs | {"total": (..., "row", "column")}, [])
-
-
 define(
     "extension::npu_rotary_position_embedding",
     schema='(Tensor input, Tensor r1, Tensor r2, str rotary_mode="half") -> Tensor',
@@ -85,7 +79,7 @@ define(
     schema="(Tensor x, Tensor weight, Tensor(a!) total) -> ()",
     error=error_model.MATMUL,
     reference=Reference(weight_gradients.matmul_add, writes={"total"}),
-    slicing=_by_row_and_column_of_total,
+    slicing=matmul.added_to_total,
     sample_inputs=_matmul_add_samples,
 )
 define(
@@ -93,7 +87,7 @@ define(
     schema="(Tensor x, Tensor weight, Tensor group_list, Tensor(a!) total) -> ()",
     error=error_model.MATMUL,
     reference=Reference(weight_gradients.grouped_matmul_add, writes={"total"}),
-    slicing=_by_row_and_column_of_total,
+    slicing=matmul.added_to_total,
     sample_inputs=_grouped_matmul_add_samples,
 )
 

@@ -55,6 +55,12 @@ def _quantized_samples(make: SampleMaker) -> Samples:
         yield Sample([make.contiguous(9, 64)], [packed], antiquant_scale=[steps], antiquant_offset=[offset], **grouping)
 
 
+def _add_samples(make: SampleMaker) -> Samples:
+    for shape in ((4, 16, 32), (64, 32)):
+        total = make.contiguous(*shape).to(make.statistic_dtype)
+        yield Sample(total, make.contiguous(9, 16), make.contiguous(9, 32), torch.tensor(_ENDS))
+
+
 def _swiglu_operands(make: SampleMaker) -> dict[str, Any]:
     return {
         "x": int8(make, 9, 64),
@@ -92,6 +98,14 @@ define(
     reference=Reference(grouped_matmul.grouped_matmul, variants=grouped_matmul.scale_variants),
     slicing=groups.grouped_matmul,
     sample_inputs=_grouped_matmul_samples,
+)
+define(
+    "npu::npu_grouped_matmul_add_",
+    confirmed="op-plugin's `test_npu_grouped_matmul_add.py`",
+    error=error_model.MATMUL,
+    reference=Reference(grouped_matmul.grouped_matmul_add_, writes={"input", "self"}),
+    slicing=groups.grouped_matmul_add,
+    sample_inputs=_add_samples,
 )
 
 _WITH_SWIGLU: dict[str, Any] = {"flags": OpFlag.UNWRITTEN_GAPS, "slicing": groups.grouped_matmul_swiglu_quant}

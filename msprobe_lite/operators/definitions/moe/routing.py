@@ -31,6 +31,12 @@ def _init_routing_v2_samples(make: SampleMaker) -> Samples:
     yield Sample(make.tensor(9, 32), _choices(make), **counting)
     smoothing = make.positive(8, 32).to(make.statistic_dtype)
     yield Sample(make.tensor(9, 32), _choices(make), scale=smoothing, quant_mode=1, **counting).unsliceable()
+    yield Sample(make.tensor(9, 32), _choices(make), quant_mode=1, **counting)
+
+
+def _init_routing_quant_samples(make: SampleMaker) -> Samples:
+    for mode in (1, 2):
+        yield Sample(make.contiguous(9, 32), _choices(make), active_num=18, expert_num=8, expert_tokens_num_mode=mode)
 
 
 def _expert_tokens_samples(make: SampleMaker) -> Samples:
@@ -84,6 +90,15 @@ define(
     reference=Reference(routing.init_routing_v2),
     slicing=routing_slicing.by_column,
     sample_inputs=_init_routing_v2_samples,
+)
+define(
+    "npu::npu_moe_init_routing_quant",
+    confirmed="op-plugin's `test_npu_moe_init_routing_quant.py`",
+    flags=OpFlag.UNWRITTEN_GAPS,
+    reference=Reference(routing.init_routing_quant),
+    slicing=routing_slicing.by_column,
+    unspecified=(3,),
+    sample_inputs=_init_routing_quant_samples,
 )
 define(
     "npu::npu_moe_compute_expert_tokens",

@@ -139,3 +139,11 @@ def grouped_mm(args: BoundArguments) -> Iterator[SlicePlan]:
     require((left.dim(), right.dim()) in layouts and (args["offs"] is None) == (left.dim() == right.dim() == 3))
     left_layout, right_layout, output = layouts[left.dim(), right.dim()]
     yield SlicePlan({"self": left_layout, "mat2": right_layout, "offs": WHOLE}, [output])
+
+
+def added_to_total(args: BoundArguments) -> Iterator[SlicePlan]:
+    """Slice a weight's gradient, which is added to a running total, by the total's row and column."""
+    total = (..., "row", "column")
+    yield SlicePlan(
+        {"x": (None, "row"), "weight": (None, "column"), "group_list": WHOLE, "total": total, "C": total}, []
+    )

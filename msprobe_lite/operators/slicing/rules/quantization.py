@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from msprobe_lite.bench_functions.quantization.block_quantizers import OUTER_BLOCK
+from msprobe_lite.bench_functions.quantization.rounding import INT4_PER_WORD, INTEGER_DTYPES
 from msprobe_lite.bench_functions.quantization.small_floats import MX_BLOCK, SMALL_FLOATS
 from msprobe_lite.operators.slicing.arguments import BoundArguments
 from msprobe_lite.operators.slicing.plan import WHOLE, Blocks, Layout, SlicePlan, axis_per_dim, require
@@ -14,6 +15,17 @@ def dynamic_quant(args: BoundArguments) -> Iterator[SlicePlan]:
     name = args.name_of("input", "self")
     layout = axis_per_dim(args[name].shape, [-1])
     yield SlicePlan({name: layout, "smooth_scales": (..., *layout)}, [layout, layout[:-1]])
+
+
+def quantize(args: BoundArguments) -> Iterator[SlicePlan]:
+    """Slice every dimension. The scales and zero points go with `axis`, or are broadcast."""
+    name = args.name_of("input", "self")
+    layout = axis_per_dim(args[name].shape)
+    require(args["dtype"] in INTEGER_DTYPES and (args["div_mode"] or INTEGER_DTYPES[args["dtype"]].itemsize == 1))
+    axis = args["axis"] if args["div_mode"] else min(args["axis"], -1)
+    parameters = {each: args[each].dim() for each in ("scales", "zero_points") if args[each] is not None}
+    by_axis = {each: (layout[axis],) if dims == 1 else (..., *layout) for each, dims in parameters.items()}
+    yield SlicePlan({name: layout} | by_axis, [layout], prefer_whole=layout[-1])
 
 
 class _Tiles:
@@ -93,3 +105,9 @@ def block_quant(args: BoundArguments) -> Iterator[SlicePlan]:
     sizes = {-2: args["row_block_size"], -1: args["col_block_size"]}
     tiles = _Tiles(args["x"].shape, sizes)
     yield SlicePlan({"x": tiles.layout()}, [tiles.layout(), tiles.layout(sizes)])
+
+
+def int4_pack(args: BoundArguments) -> Iterator[SlicePlan]:
+    """Slice every dimension, the last one by whole words."""
+    tiles = _Tiles(args["weight"].shape, {-1: INT4_PER_WORD})
+    yield SlicePlan({"weight": tiles.layout()}, [tiles.layout({-1: INT4_PER_WORD})])

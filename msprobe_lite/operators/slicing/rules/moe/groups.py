@@ -164,6 +164,29 @@ def grouped_matmul(args: BoundArguments) -> Iterator[SlicePlan]:
     yield plan
 
 
+def grouped_matmul_add(args: BoundArguments) -> Iterator[SlicePlan]:
+    """Slice by row and column of each group's total. The totals may be stacked, or be the rows of one matrix."""
+    name, x, count = args.name_of("input", "self"), args["x"], len(args["group_list"])
+    require(args["transpose_x"] and not args["transpose_weight"] and x.dim() == 2)
+    inputs = {"x": (None, "row"), "weight": (None, "column"), "group_list": WHOLE}
+    if args[name].dim() == 3:
+        yield SlicePlan(inputs | {name: (count, "row", "column")}, [(count, "row", "column")])
+        return
+    derived = {"row of all": row_of_each_part(x.shape[1], count, x.device)}
+    yield SlicePlan(
+        inputs | {name: ("row of all", "column")}, [("row of all", "column")], derived=derived, reusable=True
+    )
+
+
+def row_of_each_part(rows: int, parts: int, device: torch.device) -> DerivedAxis:
+    """Return the axis that takes the indices of the axis "row" from each of several parts of `rows` rows."""
+
+    def indices(context: SliceContext) -> Tensor:
+        return (rows * torch.arange(parts, device=device)[:, None] + context.index("row", device)).flatten()
+
+    return DerivedAxis(indices, (parts, "row"), rows * parts)
+
+
 def grouped_matmul_swiglu_quant(args: BoundArguments) -> Iterator[SlicePlan]:
     """Slice by group and row. A row's scale depends on all the columns."""
     weights, scales = (

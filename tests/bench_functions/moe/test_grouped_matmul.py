@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers.references import call_with_result, expect, passes, skips
+from helpers.references import call_with_kernel, call_with_result, expect, fails, passes, skips
 from helpers.samples import sample_calls
 from helpers.stand_ins import assert_samples_agree, expect_both_ways, int4_values, int8_rows, sliced_call
 from torch.nn import functional
@@ -145,3 +145,14 @@ def test_what_is_not_modelled_is_a_gap():
         ("group_list", torch.tensor([5, 3])),
     ):
         skips(call_with_result(FUSED, result, **arguments | {name: value}), name)
+
+
+def test_adding_each_experts_weight_gradient():
+    def kernel(total, x, weight, group_list):
+        for expert, row, grad in zip(expert_of_each_row(group_list), x, weight, strict=True):
+            total.view(4, 16, 32)[expert] += row.float().outer(grad.float())
+        return total
+
+    for op, arguments in sample_calls("npu::npu_grouped_matmul_add_", dtype=torch.bfloat16):
+        passes(call_with_kernel(str(op), kernel, **arguments))
+        fails(call_with_kernel(str(op), lambda total, *others: kernel(total.zero_(), *others), **arguments))

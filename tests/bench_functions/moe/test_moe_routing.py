@@ -14,7 +14,7 @@ from helpers.references import (
     skips,
 )
 from helpers.samples import sample_calls, samples_of
-from helpers.stand_ins import assert_samples_agree, expect_both_ways
+from helpers.stand_ins import assert_samples_agree, expect_both_ways, int8_rows
 
 from msprobe_lite.records.result import Status
 
@@ -160,3 +160,18 @@ def test_the_gradients_of_permuting_and_unpermuting_are_those_of_autograd():
 
     assert_samples_agree("npu::npu_moe_token_permute_grad_v2", permute_grad)
     assert_samples_agree("npu::npu_moe_token_unpermute_grad_v2", unpermute_grad)
+
+
+def test_routing_that_quantizes_is_sliced_by_column():
+    x, experts = torch.randn(64, 512, dtype=torch.bfloat16), torch.randint(8, (64, 2)).int()
+    order = experts.flatten().argsort(stable=True)
+    (rows, scales), counts = int8_rows(x[order // 2]), experts.flatten().bincount(minlength=8)
+    common = {"x": x, "expert_idx": experts, "expert_num": 8, "quant_mode": 1}
+    for op, settings, unused in (
+        ("npu.npu_moe_init_routing_v2", {"expert_tokens_num_flag": True, "expert_tokens_num_type": 1}, []),
+        ("npu.npu_moe_init_routing_quant", {"expert_tokens_num_mode": 2}, [torch.empty(0)]),
+    ):
+        indices = [order.argsort().int(), counts.int() if unused else counts, *unused]
+        expect_both_ways(Status.PASS, op, [rows, *indices, scales], **common, **settings)
+        expect_both_ways(Status.ERROR, op, [rows, *indices, scales * 1.05], **common, **settings)
+        expect_both_ways(Status.ERROR, op, [rows // 2 * 2, *indices, scales], **common, **settings)

@@ -1,0 +1,1 @@
+"""Computes the fused operators that also exchange data between ranks."""

@@ -1,0 +1,1 @@
+"""Slices the operators that also exchange data between ranks."""
