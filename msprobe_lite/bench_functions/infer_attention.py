@@ -59,6 +59,7 @@ def infer_attention(
     out: list[Tensor] | None = None,
     *,
     sink: Tensor | None = None,
+    bias: Tensor | None = None,
     token_positions: TokenPositions | None = None,
 ) -> list[PartialOutput | Unspecified]:
     """Compute dense, packed or paged attention, with grouped heads, rope inputs and sparse modes 0 to 4.
@@ -97,7 +98,9 @@ def infer_attention(
     ignored = torch.ones_like(statistic, dtype=torch.bool)
     for position, (batch, span) in enumerate(query_spans):
         sequence_query, sequence_key = query[batch, :, span], next(keys)
-        scores = scale * _grouped_matmul(sequence_query, sequence_key.mT)
+        scores = scale * grouped_matmul(sequence_query, sequence_key.mT)
+        if bias is not None:
+            scores = scores + bias[batch % len(bias), :, : scores.shape[1], : scores.shape[2]]
         if atten_mask is not None:
             mask = _mask_of(position, atten_mask, decoding) if sparse_mode < 2 else atten_mask
             # Without rope inputs, a decoding step is documented to ignore the mode and the window.
@@ -110,7 +113,7 @@ def infer_attention(
             weights = scores.softmax(-1)
         else:
             weights = torch.cat([scores, sink.view(-1, 1, 1).expand_as(logsumexp)], -1).softmax(-1)[..., :-1]
-        output[batch, :, span] = _grouped_matmul(weights.masked_fill(fully_masked, 0), values[position])
+        output[batch, :, span] = grouped_matmul(weights.masked_fill(fully_masked, 0), values[position])
         statistic[batch, :, span], ignored[batch, :, span] = logsumexp.masked_fill(fully_masked, 0), fully_masked
 
     results: list[PartialOutput | Unspecified] = [
@@ -181,6 +184,44 @@ def infer_attention_v2(
     )
 
 
+def prompt_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    atten_mask: Tensor | None = None,
+    pse_shift: Tensor | None = None,
+    actual_seq_lengths: Sequence[int] | None = None,
+    num_heads: int = 1,
+    scale_value: float = 1.0,
+    pre_tokens: int = _UNLIMITED,
+    next_tokens: int = 0,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    actual_seq_lengths_kv: Sequence[int] | None = None,
+    sparse_mode: int = 0,
+    *,
+    token_positions: TokenPositions | None = None,
+) -> PartialOutput | Unspecified:
+    """Compute dense attention over a prompt, with a bias that is added to the scaled scores."""
+    return infer_attention(
+        query,
+        key,
+        value,
+        atten_mask,
+        actual_seq_lengths,
+        actual_seq_lengths_kv,
+        num_heads=num_heads,
+        scale=scale_value,
+        pre_tokens=pre_tokens,
+        next_tokens=next_tokens,
+        input_layout=input_layout,
+        num_key_value_heads=num_key_value_heads,
+        sparse_mode=sparse_mode,
+        bias=pse_shift,
+        token_positions=token_positions,
+    )[0]
+
+
 def _to_bnsd(tensor: Tensor, layout: str, heads: int) -> Tensor:
     """Return a tensor of that layout as [batch, heads, tokens, width]."""
     if layout == "BSH":
@@ -231,7 +272,7 @@ def _from_pages(cache: Tensor, heads: int, block_table: Tensor, lengths: Sequenc
         yield read_blocks(pages, block_table[row : row + 1].flatten(), length).flatten(2).transpose(0, 1)
 
 
-def _grouped_matmul(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:
+def grouped_matmul(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:
     """Multiply each query head's matrix by the matrix of its key head."""
     groups = torch.unflatten(per_query_head, 0, (len(per_key_head), len(per_query_head) // len(per_key_head)))
     return torch.einsum("ngij,njk->ngik", groups, per_key_head).flatten(0, 1)

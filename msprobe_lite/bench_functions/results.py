@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -50,6 +50,21 @@ class Copied(PartialOutput):
 
 class Unspecified:
     """Stands for an output that may hold anything. So may the outputs after those that a reference returns."""
+
+
+class Rounding(Protocol):
+    """The keyword `rounding`, with which a reference marks a value that a correct kernel rounds on the way.
+
+    The error bound then allows for that rounding, as far as it reaches each output.
+    """
+
+    def __call__(self, value: Tensor, error: Tensor | None = None) -> Tensor:
+        """Return the value. It is rounded to the call's 16-bit dtype, or else may be off by about `error`."""
+
+
+def no_rounding(value: Tensor, error: Tensor | None = None) -> Tensor:
+    """Return the value as it is. This is the `Rounding` of every run that gives expected values."""
+    return value
 
 
 def mark_unspecified(argument: Tensor, ignored: Tensor) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from msprobe_lite import bench_functions
-from msprobe_lite.bench_functions.results import NotModelled
+from msprobe_lite.bench_functions.results import NotModelled, Rounding, no_rounding
 from msprobe_lite.operators.schema import Arguments
 
 # Takes a call's arguments, and names each behaviour that an operator's documentation and sources leave open for them.
@@ -45,11 +45,16 @@ class Reference:
         """Whether it ships with msprobe_lite. Any other reference is a user's."""
         return self.module.startswith(f"{bench_functions.__name__}.")
 
+    @property
+    def marks_roundings(self) -> bool:
+        """Whether the function takes a `Rounding`."""
+        return self.is_built_in and "rounding" in self._parameters
+
     def accepted_arguments(self, arguments: Arguments) -> Arguments:
         """Return the arguments for which the function has a parameter of that name."""
         return {name: value for name, value in arguments.items() if self.renames.get(name, name) in self._parameters}
 
-    def __call__(self, arguments: Arguments, variant: str = "") -> Any:
+    def __call__(self, arguments: Arguments, variant: str = "", rounding: Rounding = no_rounding) -> Any:
         """Call the function, binding by name because the order of arguments changes between releases.
 
         Raises:
@@ -58,6 +63,8 @@ class Reference:
         """
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         bound: Arguments = {"variant": variant} if variant else {}
+        if self.marks_roundings:
+            bound["rounding"] = rounding
         for name, value in arguments.items():
             # torch_npu also renames `self` to `input`.
             parameter_name = self.renames.get(

@@ -38,11 +38,13 @@ def assert_judges(name, kernel, misread, dtype=torch.bfloat16):
 
     def faulty(**arguments):
         value = arguments[misread]
-        return kernel(**arguments | {misread: value[::-1] if isinstance(value, list) else value.flip(0)})
+        dim = 0 if isinstance(value, list) or len(value) > 1 else 1
+        return kernel(**arguments | {misread: value[::-1] if isinstance(value, list) else value.flip(dim)})
 
     for sample in samples_of(name, dtype=dtype):
         _, arguments = bound_sample(name, sample)
+        if "mask" in arguments:  # the fixed triangles are large, and their corner says as much
+            arguments["mask"] = arguments["mask"][..., :32, :32].clone()
         for slice_bytes in (None, 1 << 20)[: 1 + sample.is_sliceable]:
             passes(captured(name, kernel, arguments, slice_bytes))
-            if len(arguments[misread]) > 1:
-                fails(captured(name, faulty, arguments, slice_bytes))
+            fails(captured(name, faulty, arguments, slice_bytes))

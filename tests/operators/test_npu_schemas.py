@@ -83,11 +83,11 @@ def _normalized(default):
     "name", sorted(name for name in REFERENCES if name.startswith("npu::") or name in EXTRA_SCHEMAS)
 )
 def test_a_reference_fits_its_schemas(name, schemas):
-    function = REFERENCES[name].function
+    function, plain = REFERENCES[name].function, REFERENCES[name].plain_function
     # An overload with a reference of its own never reaches this one.
     own = [s for s in schemas[name] if "." in name or f"{name}.{s.overload_name or 'default'}" not in REFERENCES]
     # A function that serves several operators takes the arguments of them all.
-    served = [s for other, entry in REFERENCES.items() if entry.function is function for s in schemas.get(other, [])]
+    served = [s for other, entry in REFERENCES.items() if entry.plain_function is plain for s in schemas.get(other, [])]
     shared = [argument.name for schema in served for argument in schema.arguments]
     assert not set(disagreements(function, own, shared, REFERENCES[name].renames))
 

@@ -36,7 +36,7 @@ from msprobe_lite.records.result import Status
 from msprobe_lite.records.tree import leaves
 
 # Sequence lengths and the scalars of a foreach call are on the host, even when they are tensors.
-ON_HOST = ("actual_seq_qlen", "actual_seq_kvlen", "scalars")
+ON_HOST = ("actual_seq_qlen", "actual_seq_kvlen", "seq_len", "seqlen", "scalars")
 # The outputs that a slicing rule may leave out.
 NOT_SLICED = {
     "aten::_scaled_dot_product_attention_math": {"output 1"},  # the attention weights

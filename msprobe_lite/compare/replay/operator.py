@@ -4,14 +4,14 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions.results import HiddenDropout, NotModelled, PartialOutput, Unspecified
-from msprobe_lite.compare.floats import is_float_or_complex, is_subnormal, real_dtype, to_fp64
+from msprobe_lite.compare.floats import is_float_or_complex, is_subnormal, real_dtype, to_fp64, unit_roundoff
 from msprobe_lite.errors import CannotCheck, SkipCause
 from msprobe_lite.operators import schema
 from msprobe_lite.operators.reference import Reference
@@ -36,6 +36,8 @@ ReplayOutputs = dict[str, Any]
 Perturbation = Callable[[Any, Any], Any]
 # Passed to a `Perturbation` in place of a recorded argument, for a value that a function has computed on the way.
 INTERMEDIATE: Any = object()
+# The same, for a value that a reference has marked as rounded to 16 bits.
+ROUNDED: Any = object()
 
 
 def output_label(position: int) -> str:
@@ -287,7 +289,7 @@ class Replay:
             arguments = self._build_arguments(precision, device, perturbation)
             with _default_dtype(default_dtype), torch.no_grad():
                 if reference:
-                    result = reference(arguments, self._variant)
+                    result = reference(arguments, self._variant, partial(self._rounded, perturbation))
                 else:
                     result = schema.call_by_name(self._overload, arguments)
         except (MemoryError, RuntimeError) as error:
@@ -299,6 +301,15 @@ class Replay:
             for position, _ in enumerate(leaves(self.call.result)):
                 outputs.setdefault(output_label(position), Unspecified())
         return outputs
+
+    def _rounded(self, perturbation: Perturbation, value: Tensor, error: Tensor | None = None) -> Tensor:
+        """Perturb a value that the reference has marked. Noise counts in 16-bit roundings, so `error` is scaled."""
+        narrow = [unit_roundoff(dtype) for dtype in self.dtypes if dtype.is_floating_point and dtype.itemsize == 2]
+        if perturbation is no_perturbation or not narrow:
+            return value
+        size = value if error is None else error / max(narrow)
+        moved: Tensor = value + (perturbation(ROUNDED, size) - size)
+        return moved
 
     def _build_arguments(
         self, precision: torch.dtype | None, device: torch.device, perturbation: Perturbation

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.compare.floats import is_float_or_complex, is_low_precision
-from msprobe_lite.compare.replay.operator import INTERMEDIATE, Perturbation, Replay
+from msprobe_lite.compare.replay.operator import INTERMEDIATE, ROUNDED, Perturbation, Replay
 from msprobe_lite.operators.spec import OpFlag
 from msprobe_lite.records.call import TensorSnapshot
 from msprobe_lite.records.tree import leaves
@@ -29,7 +29,7 @@ class Sensitivity:
     Args:
         replay: The call.
         labels: The outputs to measure.
-        is_perturbed: Chooses the inputs. It is given a recorded tensor or float, or `INTERMEDIATE`.
+        is_perturbed: Chooses the inputs. It is given a recorded tensor or float, `INTERMEDIATE` or `ROUNDED`.
     """
 
     def __init__(
@@ -79,9 +79,11 @@ class Sensitivity:
             return value
 
         def perturb(recorded: Any, value: Any) -> Any:
-            is_tensor = isinstance(recorded, TensorSnapshot) or (recorded is INTERMEDIATE and isinstance(value, Tensor))
+            is_computed = recorded is INTERMEDIATE or recorded is ROUNDED
+            is_tensor = isinstance(recorded, TensorSnapshot) or (is_computed and isinstance(value, Tensor))
             if is_tensor and is_float_or_complex(value.dtype) and self._is_perturbed(recorded):
-                if value.numel() > self._max_untiled and self._takes_tiles(recorded) and value.is_contiguous():
+                is_large = value.numel() > self._max_untiled and not is_computed
+                if is_large and self._takes_tiles(recorded) and value.is_contiguous():
                     return add_tiles(value)
                 moved, magnitude = value + distance * value * normal(value), value.abs()
                 if value.is_cpu and magnitude.sum().item() < _MAX_PERTURBED:
@@ -130,6 +132,8 @@ class Sensitivities:
         def is_low_precision_input(recorded: TensorSnapshot | float) -> bool:
             if isinstance(recorded, float):
                 return may_round_scalars
+            if recorded is ROUNDED:
+                return True
             return is_input(recorded) and (
                 is_low_precision(recorded.dtype) or (may_round_scalars and not recorded.shape)
             )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from msprobe_lite.bench_functions.attention import TOKEN_POSITIONS
 from msprobe_lite.operators.schema import Arguments
 from msprobe_lite.records.call import TensorSnapshot
 
@@ -26,7 +27,7 @@ class BadAddress(NamedTuple):
     detail: str
 
 
-def _integers(value: Any) -> Tensor | None:
+def integers(value: Any) -> Tensor | None:
     """Return a list or a recorded tensor as int64, or None if it is absent or its values were not recorded."""
     if isinstance(value, TensorSnapshot):
         return value.tensor().long()
@@ -71,13 +72,13 @@ class SlotWrites(Paging):
     """An operator that writes each token, or each sequence's state, to a slot of its own."""
 
     slots: str
-    # Returns how many of the slots are used. The others may hold anything.
-    used: Callable[[Arguments], int | None] = lambda arguments: None
+    # Takes the arguments and the slots, and returns those that the call writes, with -1 in place of any other.
+    counted: Callable[[Arguments, Tensor], Tensor] = lambda arguments, slots: slots.flatten()
 
     def _bad_addresses(self, arguments: Arguments, blocks: int, size: int) -> Iterator[BadAddress]:
-        if (slots := _integers(arguments.get(self.slots))) is None:
+        if (slots := integers(arguments.get(self.slots))) is None:
             return
-        slots = slots.flatten()[: self.used(arguments)]
+        slots = self.counted(arguments, slots)
         for (entry,) in (slots >= blocks * size).nonzero().tolist():
             detail = f"entry {entry} is {int(slots[entry])}, and `{self.caches[0]}` has {blocks * size} slots"
             yield BadAddress(self.slots, "names a slot outside the cache", detail)
@@ -105,11 +106,11 @@ class BlockReads(Paging):
     query_ends: str = ""
 
     def _bad_addresses(self, arguments: Arguments, blocks: int, size: int) -> Iterator[BadAddress]:
-        if arguments.get(self.table) is None or (given := _integers(arguments.get(self.lengths))) is None:
+        if arguments.get(self.table) is None or (given := integers(arguments.get(self.lengths))) is None:
             return
-        table, (rows, width) = _integers(arguments[self.table]), arguments[self.table].shape
+        table, (rows, width) = integers(arguments[self.table]), arguments[self.table].shape
         lengths = given.diff() if arguments.get(self.cumulative_if) else given.flatten()
-        starts, queries = _integers(arguments.get(self.starts)), self._query_counts(arguments)
+        starts, queries = integers(arguments.get(self.starts)), self._query_counts(arguments)
         yield from self._bad_queries(arguments, queries)
         for row, length in enumerate(lengths.tolist() * rows if len(lengths) == 1 else lengths[:rows].tolist()):
             if not length or queries[row : row + 1] == [0] or row >= len(queries) > 0:
@@ -134,16 +135,16 @@ class BlockReads(Paging):
 
     def _query_counts(self, arguments: Arguments) -> list[int]:
         """Return the number of queries of each sequence, or an empty list if the query is not packed."""
-        if (counts := _integers(arguments.get(self.query_lengths))) is not None:
+        if (counts := integers(arguments.get(self.query_lengths))) is not None:
             return list(counts.tolist())
         layout = arguments.get("input_layout") or arguments.get("layout_query") or ""
-        if "T" not in layout or (ends := _integers(arguments.get(self.query_ends))) is None:
+        if "T" not in layout or (ends := integers(arguments.get(self.query_ends))) is None:
             return []
         # An end of 0 after the others marks an unused entry.
         return [end and end - start for start, end in pairwise([0, *ends.tolist()])]
 
     def _bad_queries(self, arguments: Arguments, counts: list[int]) -> Iterator[BadAddress]:
-        if not counts:
+        if not counts or TOKEN_POSITIONS in arguments:  # a slice may hold only some of a sequence's queries
             return
         name = self.query_lengths or self.query_ends
         tokens = arguments["query"].shape[int(str(arguments.get("input_layout")).startswith("NTD"))]

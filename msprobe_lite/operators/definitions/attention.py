@@ -35,13 +35,13 @@ _V2_NAMES = {
 }
 
 # What all attention has in common. After its result, or its three gradients, come padded statistics and workspaces.
-_FORWARD: dict[str, Any] = {
+FORWARD: dict[str, Any] = {
     "flags": OpFlag.ATTENTION,
     "error": error_model.ATTENTION,
     "screened_outputs": 1,
     "amplifies": Amplifier.SOFTMAX,
 }
-_BACKWARD: dict[str, Any] = _FORWARD | {
+_BACKWARD: dict[str, Any] = FORWARD | {
     "flags": OpFlag.ATTENTION | OpFlag.BACKWARD,
     "error": error_model.ATTENTION_GRADIENT,
     "screened_outputs": 3,
@@ -242,6 +242,14 @@ def _infer_attention_v2_samples(make: SampleMaker) -> Samples:
         yield Sample(*first.args, **options)
 
 
+def _prompt_attention_samples(make: SampleMaker) -> Samples:
+    batch, tokens = make.sizes(2)
+    bias = {"pse_shift": make.contiguous(make.choice(1, batch), 4, tokens, tokens)}
+    for layout, options in (("BNSD", bias), ("BSH", {"atten_mask": _causal_mask(), "sparse_mode": 2})):
+        inputs = (_in_layout(make, layout, batch, heads, tokens, 16).contiguous() for heads in (4, 2, 2))
+        yield Sample(*inputs, num_heads=4, num_key_value_heads=2, scale_value=0.25, input_layout=layout, **options)
+
+
 def _rotary_tables(make: SampleMaker, tokens: int, mode: str) -> list[Tensor]:
     """Return the cosines and the sines for heads of width 16."""
     angles = torch.arange(tokens).double().view(1, -1, 1, 1) * 0.5 ** torch.arange(8)
@@ -309,7 +317,7 @@ def _define_backend(
     rule = partial(attention_slicing.forward, may_pad=may_pad)
     forward = fields(attention.scaled_dot_product_attention, rule, **forward_probe)
     backward = fields(attention.scaled_dot_product_attention_backward, backward_rule)
-    define(f"aten::{name}", **_FORWARD, **forward, sample_inputs=forward_samples)
+    define(f"aten::{name}", **FORWARD, **forward, sample_inputs=forward_samples)
     define(f"aten::{name}_backward", **_BACKWARD, **backward, sample_inputs=backward_samples)
 
 
@@ -334,13 +342,13 @@ def _inference_paging(lengths: str, query_ends: str) -> BlockReads:
 # Torch's attention.
 define(
     "aten::scaled_dot_product_attention",
-    **_FORWARD,
+    **FORWARD,
     **_sliced(attention_slicing.forward_with_mask, attention_slicing.weight_count),
     sample_inputs=_sdpa_samples,
 )
 define(
     "aten::_scaled_dot_product_attention_math",
-    **_FORWARD,
+    **FORWARD,
     slicing=partial(attention_slicing.forward, logsumexp=False),
     sample_inputs=_sdpa_samples,
 )
@@ -379,7 +387,7 @@ _define_backend(
     _overrideable_attention_backward_samples,
     may_pad=True,
 )
-define("aten::_native_multi_head_attention", **_FORWARD, unspecified=_weights_unless_needed)
+define("aten::_native_multi_head_attention", **FORWARD, unspecified=_weights_unless_needed)
 define_each(
     "aten::_flash_attention_forward",
     "aten::_flash_attention_forward_no_dropout_inplace",
@@ -388,7 +396,7 @@ define_each(
     "aten::_scaled_dot_product_attention_math_for_mps",
     "aten::_triton_multi_head_attention",
     "aten::_triton_scaled_dot_attention",
-    **_FORWARD,
+    **FORWARD,
 )
 define_each(
     "aten::_flash_attention_backward",
@@ -401,7 +409,7 @@ define_each(
 _FIRST_VERSION = _fusion_slicing("npu.npu_fusion_attention_grad.default")
 _THIRD_VERSION = _fusion_slicing("npu.npu_fusion_attention_grad_v3.default")
 _FUSION_WITH_VARIANTS: dict[str, Any] = {
-    **_FORWARD,
+    **FORWARD,
     "reference": Reference(fusion_attention.fusion_attention, variants=fusion_attention.pse_variants),
     "npu": NpuBehavior(argument_checks=_TRAINING_CHECKS),
 }
@@ -414,7 +422,7 @@ define(
 )
 define(
     "npu::npu_fusion_attention_v2",
-    **_FORWARD,
+    **FORWARD,
     reference=Reference(fusion_attention.fusion_attention),
     **_fusion_slicing(),
     npu=NpuBehavior(argument_checks=_TRAINING_CHECKS),
@@ -448,7 +456,7 @@ define(
 
 # torch_npu's attention for inference.
 _INFERENCE: dict[str, Any] = {
-    **_FORWARD,
+    **FORWARD,
     "flags": OpFlag.ATTENTION | OpFlag.UNWRITTEN_GAPS,
     **_sliced(infer_attention_slicing.by_sequence_and_head, infer_attention_slicing.weight_count),
 }
@@ -468,6 +476,13 @@ define(
     npu=NpuBehavior(argument_checks=_INFERENCE_CHECKS),
     sample_inputs=_infer_attention_v2_samples,
 )
+define(
+    "npu::npu_prompt_flash_attention",
+    **_INFERENCE,
+    reference=Reference(infer_attention.prompt_attention),
+    sample_inputs=_prompt_attention_samples,
+    confirmed="op-plugin's `test_prompt_flash_attention.py`",
+)
 
 # torch_npu's other attention has no reference yet. It is still screened for NaN.
 define_each(
@@ -482,11 +497,10 @@ define_each(
     "npu::npu_nsa_compress_attention_infer",
     "npu::npu_nsa_select_attention",
     "npu::npu_nsa_select_attention_infer",
-    "npu::npu_prompt_flash_attention",
     "npu::npu_quant_fusion_attention",
     "npu::npu_ring_attention_update",
     "npu::npu_sparse_flash_attention",
-    **_FORWARD,
+    **FORWARD,
 )
 define_each(
     "npu::npu_block_sparse_attention_backward",

@@ -33,6 +33,11 @@ _HEAD = Blocks("head", 1)
 _MIN_ROWS = 4
 
 
+def rows_for_group(heads: int) -> int:
+    """Return how many query rows a slice of a long sequence takes, if it has a whole group of this many heads."""
+    return max(_MIN_ROWS, CHOSEN_TOKENS // heads)
+
+
 def _letters(args: BoundArguments) -> tuple[str, str]:
     """Split an `input_layout` such as BNSD_BSND into the query's layout and the output's."""
     names = args["input_layout"].split("_")
@@ -115,8 +120,7 @@ def _plans(args: BoundArguments, *, max_elements: int | None = None) -> Iterator
     group, (queries, keys) = Blocks("head", query_heads // key_heads), _tokens(args, letters, position)
     query_lengths: Any = [queries.length]
     if max_elements is not None and Sequence(query_heads, key_heads, queries, keys).is_long:
-        # The slice has a whole group of heads, so it takes fewer rows of each.
-        queries = replace(queries, count=max(_MIN_ROWS, CHOSEN_TOKENS // group.size))
+        queries = replace(queries, count=rows_for_group(group.size))
         query_lengths = sliced_shape((queries.narrowed_entry,))
     elif not packed:
         queries = Tokens.whole(QUERY_TOKEN, queries.total, query.device)  # with its padding
@@ -127,6 +131,8 @@ def _plans(args: BoundArguments, *, max_elements: int | None = None) -> Iterator
     plan.axes["head"] = key_heads
     plan.derived["sequence"] = fixed_range(position, position + 1, _sequence_count(args), query.device)
     plan.inputs["atten_mask"] = _mask_layout(args, not packed and queries.total == 1, slicing)
+    if args["pse_shift"] is not None:
+        plan.inputs["pse_shift"] = slicing.mask(args["pse_shift"], ("sequence", group))
 
     if args.first(*_QUERY_LENGTHS):
         plan.overrides[args.name_of(*_QUERY_LENGTHS)] = query_lengths

@@ -17,9 +17,9 @@ from msprobe_lite.operators.slicing.plan import Computed, DerivedAxis, SliceCont
 WRITER = "writer"
 
 
-def _writers(slots: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Return for each wanted slot a token that writes it, if any does, and the number of such tokens."""
-    ordered, order = slots.sort()
+def writers_of(slots: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Return for each wanted slot the first token that writes it, if any does, and the number of such tokens."""
+    ordered, order = slots.sort(stable=True)
     first = torch.searchsorted(ordered, wanted)
     return order[first.clamp(max=len(order) - 1)], torch.searchsorted(ordered, wanted, right=True) - first
 
@@ -37,12 +37,12 @@ def plan_writes(args: BoundArguments, writes: SlotWrites, inputs: dict[str, Any]
         slots: Tensor = context.arguments[writes.slots].long()
         chosen = context.gather(slots, ("token",)) // block_size
         # Padding may write one slot of block 0 many times. Its slice has the last block, to which -1 would wrap.
-        _, counts = _writers(slots, torch.arange(block_size, device=slots.device))
+        _, counts = writers_of(slots, torch.arange(block_size, device=slots.device))
         is_padding = (chosen < 0) | ((chosen == 0) & (counts > 1).any())
         return chosen.clamp(max=block_count - 1).masked_fill(is_padding, block_count - 1)
 
     def writers(context: SliceContext) -> tuple[Tensor, Tensor]:
-        return _writers(context.arguments[writes.slots].long(), expand_blocks(context.indices["block"], block_size))
+        return writers_of(context.arguments[writes.slots].long(), expand_blocks(context.indices["block"], block_size))
 
     def renumbered(context: SliceContext, slots: Tensor) -> Tensor:
         _, counts = writers(context)
@@ -163,7 +163,7 @@ def scatter_nd_update(args: BoundArguments) -> Iterator[SlicePlan]:
         columns = whole.long().unbind(1)
         rows = flat_rows(columns)
         invalid = torch.stack([(column < 0) | (column >= size) for column, size in zip(columns, shape, strict=False)])
-        _, counts = _writers(rows, context.gather(rows, ("token",)))
+        _, counts = writers_of(rows, context.gather(rows, ("token",)))
         new_rows = torch.arange(len(counts), dtype=whole.dtype, device=whole.device)
         new_rows = new_rows.masked_fill((counts > 1).any(), 0 if len(new_rows) > 1 else -1)
         return new_rows.masked_fill(invalid.any(), -1)[:, None]
