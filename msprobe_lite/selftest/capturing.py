@@ -1,6 +1,7 @@
 """Captures a block with the pipeline that `attach` uses, and checks its calls in this process."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -73,7 +74,8 @@ class Capture:
         found += [CaseResult(CaseStatus.SKIP, message=problem) for problem in self.problems()]
         nothing = CaseResult(CaseStatus.SKIP, message="no call was captured")
         worst = min(found, key=lambda each: list(CaseStatus).index(each.status), default=nothing)
-        worst.bound_used = max((output.bound_used or 0.0 for each in results for output in each.outputs), default=0.0)
+        shares = (output.bound_used or 0.0 for each in results for output in each.outputs)
+        worst.bound_used = max(filter(math.isfinite, shares), default=0.0)  # JSON has no NaN or infinity
         return worst
 
     def problems(self) -> list[str]:

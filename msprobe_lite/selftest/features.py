@@ -194,6 +194,14 @@ def _attention(device: torch.device) -> None:
             _require_clean(capture)
 
 
+def _recurrent(device: torch.device) -> None:
+    _require(device.type in ("cpu", "cuda"), "only the layers of a CPU and a GPU have references", CaseStatus.ABSENT)
+    layer, batch = nn.LSTM(16, 8).to(device), _randn(device, 5, 3, 16).requires_grad_()
+    with capturing(WHOLE) as capture:
+        layer(batch)[0].square().sum().backward()
+    _require_clean(capture)
+
+
 def _graph_replay(device: torch.device) -> None:
     backend = device_module(device.type)
     graph_type = getattr(backend, f"{device.type.upper()}Graph", None)
@@ -231,6 +239,7 @@ FEATURES: dict[str, Callable[[torch.device], None]] = {
     "nan-screen": _nan_screen,
     "gradient-screen": _gradient_screen,
     "attention": _attention,
+    "recurrent": _recurrent,
     "graph-replay": _graph_replay,
     "server": _server,
     # It comes last, because it changes a switch of the device.

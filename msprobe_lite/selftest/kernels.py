@@ -13,7 +13,7 @@ from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.errors import MsprobeError
 from msprobe_lite.operators.patterns import any_match
 from msprobe_lite.operators.registry import defined_specs
-from msprobe_lite.operators.spec import OpSpec
+from msprobe_lite.operators.spec import OpFlag, OpSpec
 from msprobe_lite.records.result import api_name
 from msprobe_lite.selftest.capturing import WHOLE, AlwaysSliced, capturing
 from msprobe_lite.selftest.device import require_working
@@ -35,7 +35,9 @@ _LOADERS = {
     "vllm": ("vllm_ascend.ops", ""),
 }
 # What torch says when a device, or a build of torch, has no kernel for an operator.
-_NO_KERNEL = re.compile(r"Could not run '.*' with arguments from|not compiled with|overrideable.* not implemented")
+_NO_KERNEL = re.compile(
+    r"Could not run '.*' with arguments from|not compiled with|overrideable.* not implemented|to have CPU Backend"
+)
 
 
 def operator_names(patterns: tuple[str, ...]) -> list[str]:
@@ -62,6 +64,9 @@ def try_operator(name: str, device: torch.device) -> Iterator[Started | CaseResu
     spec = _specs()[name]
     assert spec.sample_inputs is not None
     yield Started(name, is_on_device=False)
+    if spec.has(OpFlag.RECURRENT) and spec.is_backward:
+        yield CaseResult(CaseStatus.ABSENT, message="it needs its forward kernel's workspace, so `recurrent` tries it")
+        return
     _load(name.partition("::")[0])
     try:
         cases = sample_cases({name: spec.sample_inputs}, _DTYPES)

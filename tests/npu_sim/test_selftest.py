@@ -1,5 +1,8 @@
 """The self-test's features and samples on the simulated NPU."""
 
+import math
+
+import msgspec
 import pytest
 import torch
 from helpers.npu import DEVICE
@@ -23,7 +26,7 @@ def results(messages):
     return [message for message in messages if isinstance(message, CaseResult)]
 
 
-@pytest.mark.parametrize("name", [name for name in FEATURES if name != "server"])
+@pytest.mark.parametrize("name", [name for name in FEATURES if name not in ("server", "recurrent")])
 def test_a_feature_passes(name):
     assert results(try_feature(name, DEVICE)) == [CaseResult(CaseStatus.PASS)]
 
@@ -60,6 +63,13 @@ def test_a_wrong_kernel_is_an_error_and_a_right_one_is_also_sliced():
     assert any(case.case.endswith("sliced") for case in results(try_operator("npu::npu_swiglu", DEVICE)))
     with inject("N11"):
         assert {case.status for case in results(try_operator("npu::npu_swiglu", DEVICE))} == {CaseStatus.ERROR}
+
+
+def test_a_result_of_nan_is_an_error_that_can_be_sent():
+    with with_wrong_kernels({"npu_swiglu": lambda op, *args: op(*args) * math.nan}):
+        cases = results(try_operator("npu::npu_swiglu", DEVICE))
+    assert {case.status for case in cases} == {CaseStatus.ERROR}
+    assert msgspec.json.decode(msgspec.json.encode(cases), type=list[CaseResult]) == cases
 
 
 def test_a_kernel_that_stops_the_device_after_it_has_returned_is_noticed():

@@ -23,10 +23,10 @@ def kernels():
 def test_a_segfault_and_a_hang_are_named_and_the_other_operators_are_still_tried(tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN_LIBRARY)
     flags = ["--device", "cpu", "--library", "broken:kernels", "--timeout", "5"]
-    done = run("python", "-m", "msprobe_lite", "selftest", "copies", "abs", "cos", "Aten.exp", *flags, cwd=tmp_path)
+    done = run("python", "-m", "msprobe_lite", "selftest", "recurrent", "abs", "cos", "Aten.exp", *flags, cwd=tmp_path)
     text = (tmp_path / "msprobe_reports" / "selftest.json").read_text()
     report = json.loads(text)
-    assert (done.returncode, report["outcome"], report["features"]) == (1, "wrong", {"copies": {"status": "pass"}})
+    assert (done.returncode, report["outcome"], report["features"]) == (1, "wrong", {"recurrent": {"status": "pass"}})
     statuses = {name: each["status"] for name, each in report["operators"].items()}
     assert statuses == {"aten::abs": "crashed", "aten::cos": "hung", "aten::exp": "pass"}
     assert "Segmentation fault" in text and "bad tiling in <path>" in text and str(tmp_path) not in text
