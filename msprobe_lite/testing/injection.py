@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from msprobe_lite.testing.faults import FAULTS, WrongKernel, new_kernels
 from msprobe_lite.testing.npu.faults import NPU_FAULTS
 from msprobe_lite.testing.npu.install import simulate_npu
+from msprobe_lite.testing.npu.wrong_kernels import WrongKernels
 
 
 class _FaultyDevice(TorchDispatchMode):
@@ -53,7 +54,7 @@ def _with_autograd() -> Any:
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)  # type: ignore[attr-defined,unused-ignore]
 
 
-def inject(fault: str) -> TorchDispatchMode:
+def inject(fault: str) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which the device has a fault.
 
     Args:
@@ -66,7 +67,8 @@ def inject(fault: str) -> TorchDispatchMode:
     faults = FAULTS | NPU_FAULTS
     if fault not in faults:
         raise ValueError(f"there is no fault {fault!r}; choose from {', '.join(faults)}")
-    return with_wrong_kernels(new_kernels(faults[fault]))
+    kernels = new_kernels(faults[fault])
+    return WrongKernels(kernels) if fault in NPU_FAULTS else with_wrong_kernels(kernels)
 
 
 def with_wrong_kernels(kernels: dict[str, WrongKernel]) -> TorchDispatchMode:

@@ -1,6 +1,8 @@
 """A Llama of fused operators, healthy and with each fault, through a TLS server."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +20,11 @@ LAYERS = [
     (llama.packed_attention, llama.SwiGLU),
     (llama.unfused_attention, llama.GeGLU),
 ]
+
+
+# test_serving.py has the other faults.
+SERVING = (workloads.qwen_eager, workloads.qwen_graphs, workloads.deepseek_eager, workloads.deepseek_graphs)
+FAULTS = {key: fault for key, fault in NPU_FAULTS.items() if fault.workload not in SERVING}
 
 
 def state_of(model):
@@ -45,14 +52,14 @@ def test_llama_trains_with_no_error_and_as_it_does_without_attach(server):
     assert findings(session) == {}
 
 
-@pytest.mark.parametrize("workload", dict.fromkeys(fault.workload for fault in NPU_FAULTS.values()))
+@pytest.mark.parametrize("workload", dict.fromkeys(fault.workload for fault in FAULTS.values()))
 def test_a_workload_alone_is_clean(server, workload):
     with attached(server) as session:
         workload("npu")
     assert findings(session) == {}
 
 
-@pytest.mark.parametrize("fault", NPU_FAULTS)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_blamed_on_its_operator_alone(server, fault):
     with inject(fault), attached(server) as session:
         NPU_FAULTS[fault].workload("npu")
@@ -62,7 +69,11 @@ def test_a_fault_is_blamed_on_its_operator_alone(server, fault):
 
 
 def test_every_operator_that_computes_has_a_fault():
-    names = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
-    simulated = {name.removeprefix("npu::").partition(".")[0] for name in names if name.startswith("npu::")}
+    schemas = Path(llama.__file__).with_name("schemas.txt").read_text()
+    simulated = set(re.findall(r"^(?:\w+::)?(\w+)", schemas, re.MULTILINE))
     spoiled = {name for fault in NPU_FAULTS.values() for name in fault.operators}
-    assert simulated - spoiled == {"npu_format_cast", "_npu_format_cast", "get_npu_format"}
+    assert {name for name in simulated - spoiled if "workspace" not in name} == {
+        "npu_format_cast",
+        "_npu_format_cast",
+        "get_npu_format",
+    }

@@ -8,7 +8,18 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.testing.faults import Fault, WrongKernel
-from msprobe_lite.testing.npu.workloads import decoding, dense, experts, packed, padded, unfused
+from msprobe_lite.testing.npu.workloads import (
+    decoding,
+    deepseek_eager,
+    deepseek_graphs,
+    dense,
+    experts,
+    packed,
+    padded,
+    qwen_eager,
+    qwen_graphs,
+    unfused,
+)
 from msprobe_lite.testing.schema import Overload, bind_arguments
 
 npu: Any = torch.ops.npu
@@ -51,6 +62,10 @@ def _reversed_bits(mask: Tensor) -> Tensor:
 
 def _truncated(values: Tensor) -> Tensor:
     return (values.float().view(torch.int32) & -(1 << 16)).view(torch.float32).to(values.dtype)
+
+
+def _row_scales(values: Tensor) -> Tensor:
+    return values.float().abs().amax(-1) / 127
 
 
 def _fraction_counted(given: Any) -> Any:
@@ -252,6 +267,110 @@ _TABLE: dict[str, tuple[str, Callable[[str], None], str, WrongKernel]] = {
         "npu_dynamic_quant",
         _wrong_result(lambda _, given: given.input.float() * 127 / given.input.abs().amax(-1, keepdim=True)),
     ),
+    "N40": (
+        "the sum lacks the residual",
+        qwen_eager,
+        "npu_add_rms_norm_bias",
+        _wrong_result(lambda _, given: given.x1, 2),
+    ),
+    "N41": (
+        "adjacent columns are rotated, and not the two halves",
+        qwen_eager,
+        "npu_rotary_embedding",
+        _wrong_arguments(is_neox_style=lambda given: not given.is_neox_style),
+    ),
+    "N42": (
+        "the keys get the queries' weight",
+        qwen_graphs,
+        "qkv_rmsnorm_rope",
+        _wrong_arguments(k_weight=lambda given: given.q_weight),
+    ),
+    "N43": ("the zero point is left out", qwen_eager, "npu_quantize", _wrong_arguments(zero_points=lambda _: None)),
+    "N44": (
+        "the zero point is subtracted",
+        qwen_graphs,
+        "npu_add_rms_norm_quant",
+        _wrong_arguments(zero_points1=lambda given: -given.zero_points1),
+    ),
+    "N45": (
+        "the scales are 3% too small",
+        deepseek_graphs,
+        "npu_add_rms_norm_dynamic_quant",
+        _wrong_result(lambda scales, _: scales * 0.97, 3),
+    ),
+    "N46": (
+        "the bias is left out of the choice",
+        deepseek_eager,
+        "moe_gating_top_k",
+        _wrong_arguments(bias_opt=lambda _: None),
+    ),
+    "N47": (
+        "the scales are in the order of the tokens, and not of the experts",
+        qwen_eager,
+        "npu_moe_init_routing_v2",
+        _wrong_result(lambda _, given: _row_scales(given.x).repeat_interleave(given.expert_idx.shape[1]), 3),
+    ),
+    "N48": (
+        "every expert gets the first one's scales",
+        qwen_eager,
+        "grouped_matmul_swiglu_quant_weight_nz",
+        _wrong_arguments(weight_scale=lambda given: given.weight_scale[:1].expand_as(given.weight_scale)),
+    ),
+    "N49": (
+        "each int8 row gets the scale of the row before",
+        qwen_eager,
+        "npu_grouped_matmul",
+        _wrong_arguments(per_token_scale=lambda given: [given.per_token_scale[0].roll(1)]),
+    ),
+    "N50": (
+        "a token's last expert is left out",
+        qwen_eager,
+        "npu_moe_token_unpermute",
+        _wrong_arguments(probs=lambda given: _without_last(given.probs, 1)),
+    ),
+    "N51": (
+        "the wrong half is activated",
+        deepseek_eager,
+        "npu_dequant_swiglu_quant",
+        _wrong_arguments(x=lambda given: _swapped(given.x), weight_scale=lambda given: _swapped(given.weight_scale)),
+    ),
+    "N52": (
+        "it rotates the other way",
+        deepseek_eager,
+        "npu_interleave_rope",
+        _wrong_arguments(sin=lambda given: -given.sin),
+    ),
+    "N53": (
+        "a slot of -1 is written to slot 0",
+        deepseek_graphs,
+        "npu_kv_rmsnorm_rope_cache",
+        _wrong_arguments(index=lambda given: given.index.clamp(min=0)),
+    ),
+    "N54": (
+        "the last term of each sum is lost",
+        deepseek_eager,
+        "npu_transpose_batchmatmul",
+        _wrong_arguments(input=lambda given: _without_last(given.input, -1)),
+    ),
+    "N55": (
+        "it starts in a sequence's second block",
+        deepseek_eager,
+        "npu_gather_pa_kv_cache",
+        _wrong_arguments(block_tables=lambda given: given.block_tables.roll(-1, 1)),
+    ),
+    "N56": (
+        "the parts count equally",
+        deepseek_eager,
+        "npu_attention_update",
+        _wrong_arguments(lse=lambda given: [each.where(each.isinf(), 0) for each in given.lse]),
+    ),
+    "N57": (
+        "the newest token is not attended to",
+        deepseek_graphs,
+        "npu_fused_infer_attention_score_v2",
+        _wrong_arguments(actual_seq_kvlen=lambda given: [max(length - 1, 0) for length in given.actual_seq_kvlen]),
+    ),
+    "N58": ("top-p is left out", qwen_eager, "npu_top_k_top_p", _wrong_arguments(p=lambda _: None)),
 }
 
 NPU_FAULTS = {

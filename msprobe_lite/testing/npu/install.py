@@ -1,12 +1,11 @@
 """Installs the simulated NPU in torch."""
 
 import importlib
+import pkgutil
 import sys
 from functools import cache
 
 import torch
-
-_KERNELS = ("attention", "casts", "dropout", "inference", "losses", "matmul", "optimizers", "vector")
 
 
 @cache
@@ -21,13 +20,13 @@ def simulate_npu() -> torch.device:
     from msprobe_lite.testing.npu import backend
 
     backend.register()
-    from msprobe_lite.testing.npu import aten_fallback, autocast, autograd, graphs, memory, registration
+    from msprobe_lite.testing.npu import aten_fallback, autocast, autograd, graphs, kernels, memory, registration
 
     graphs.register()
     memory.allow_bare_storages()
     registration.define_operators()
-    for family in _KERNELS:
-        importlib.import_module(f"{__package__}.kernels.{family}")
+    for family in pkgutil.iter_modules(kernels.__path__):
+        importlib.import_module(f"{kernels.__name__}.{family.name}")
     aten_fallback.register()
     autograd.register()
     autocast.register()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from msprobe_lite.testing.npu.formats import Tiling
 
@@ -85,6 +86,12 @@ def write_back(tensor: Tensor, values: Tensor) -> None:
         run_metadata_kernel(
             _SET, tensor, tensor.untyped_storage(), values.storage_offset(), values.shape, values.stride()
         )
+
+
+def leave_stale(tensor: Tensor, value: float) -> None:
+    """Put a value in a tensor's memory as an earlier use of that memory would, with no call that a mode could see."""
+    with _disable_current_modes():
+        to_host(tensor).fill_(value)
 
 
 def allow_bare_storages() -> None:

@@ -1,4 +1,4 @@
-"""Defines the `npu::` operators, and adapts kernels that are written for CPU tensors to the device."""
+"""Defines the device's own operators, and adapts kernels that are written for CPU tensors to the device."""
 
 import contextlib
 import dataclasses
@@ -15,13 +15,16 @@ from msprobe_lite.testing.npu import backend
 from msprobe_lite.testing.npu.graphs import capturable
 from msprobe_lite.testing.npu.memory import is_on_device, tiling_of, to_device, to_host, write_back
 from msprobe_lite.testing.npu.task_queue import QUEUE
+from msprobe_lite.testing.npu.wrong_kernels import replaceable
 from msprobe_lite.testing.schema import Overload, bind_arguments
 
 Kernel = Callable[..., Any]
 Function = TypeVar("Function", bound=Kernel)
 
 # A registration lasts only as long as its Library object.
-_LIBRARIES = {"aten": Library("aten", "IMPL"), "npu": Library("npu", "FRAGMENT")}
+_LIBRARIES = {"aten": Library("aten", "IMPL")} | {
+    name: Library(name, "FRAGMENT") for name in ("npu", "_C_ascend", "vllm")
+}
 _Key = torch._C.DispatchKey
 _HOST_AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU)
 # Arguments that a device reads on the host.
@@ -41,7 +44,7 @@ _DATA_MOVEMENT = (
     "roll",
     "tri",
 )
-_SELECTION = ("sort", "topk", "max", "min", "amax", "amin", "npu_scatter")
+_SELECTION = ("sort", "topk", "max", "min", "amax", "amin", "npu_scatter", "npu_gather", "npu_top_k")
 
 
 class OnHost(NamedTuple):
@@ -61,7 +64,14 @@ def define_operators() -> None:
     """Define the operators that `schemas.txt` lists."""
     for line in Path(__file__).with_name("schemas.txt").read_text().splitlines():
         if not line.startswith("#"):
-            _LIBRARIES["npu"].define(line)
+            define(line)
+
+
+def define(schema: str) -> Overload:
+    """Define an operator, in the namespace `npu` unless its schema names another, and return it."""
+    namespace, _, rest = schema.rpartition("::")
+    _LIBRARIES[namespace or "npu"].define(rest)
+    return find_overload(schema.partition("(")[0])
 
 
 def implement(op: Overload, function: Kernel, key: str = "PrivateUse1") -> None:
@@ -178,4 +188,4 @@ def on_host(op: Overload, function: Kernel) -> Kernel:
         return result
 
     # An allocation is not a launch.
-    return launch if schema.name.startswith(("aten::empty", "aten::resize")) else capturable(launch)
+    return launch if schema.name.startswith(("aten::empty", "aten::resize")) else capturable(replaceable(op, launch))

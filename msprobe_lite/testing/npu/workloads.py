@@ -1,4 +1,4 @@
-"""Trains and serves the small Llama in bf16. The workloads of `NPU_FAULTS` take the device to run on."""
+"""Trains and serves the small models in bf16. The workloads of `NPU_FAULTS` take the device to run on."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -141,3 +141,30 @@ def decoding(device: str) -> None:
     attention.qkv = _Int8Linear(attention.qkv.weight)
     prompt = _counting_tokens().to(device)
     model(model(prompt)[:, -1:].argmax(-1), prompt.shape[1])
+
+
+def _serve(model: str, *, graphs: bool) -> None:
+    # These modules need the simulated NPU, which may not be there when this one is imported.
+    from msprobe_lite.testing.npu.serving import models, runner
+
+    runner.ModelRunner(getattr(models, model)(), graphs=graphs).serve()
+
+
+def qwen_eager(_device: str) -> None:
+    """Serve the model like Qwen3-MoE, without graphs."""
+    _serve("qwen3_moe", graphs=False)
+
+
+def qwen_graphs(_device: str) -> None:
+    """Serve the model like Qwen3-MoE, compiled and with graphs."""
+    _serve("qwen3_moe", graphs=True)
+
+
+def deepseek_eager(_device: str) -> None:
+    """Serve the model like DeepSeek V3, without graphs."""
+    _serve("deepseek_v3", graphs=False)
+
+
+def deepseek_graphs(_device: str) -> None:
+    """Serve the model like DeepSeek V3, compiled and with graphs."""
+    _serve("deepseek_v3", graphs=True)

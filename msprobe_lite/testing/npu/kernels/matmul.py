@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.testing.npu import backend
-from msprobe_lite.testing.npu.kernels.primitives import matmul_operand, tiled_matmul, to_fp32
+from msprobe_lite.testing.npu.kernels.casts import DTYPES
+from msprobe_lite.testing.npu.kernels.primitives import matmul_operand, tiled_matmul, to_fp32, unwritten
 from msprobe_lite.testing.npu.registration import kernel
 
 _SIZES, _INNER_AXIS = 1, 2
@@ -85,16 +86,26 @@ def grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
     bias: list[Tensor] | None,
+    scale: list[Tensor] | None,
+    per_token_scale: list[Tensor] | None,
     group_list: Tensor | list[int] | None,
     split_item: int,
     group_type: int | None,
     group_list_type: int,
+    output_dtype: int | torch.dtype | None,
 ) -> list[Tensor]:
     """Multiply each group of rows, or each part of the inner axis, separately."""
     if group_list_type > _SIZES:
         raise NotImplementedError("the simulated npu_grouped_matmul takes `group_list` as ends or as sizes")
     listed = group_list.tolist() if isinstance(group_list, Tensor) else group_list or []
     spans = [slice(*ends) for ends in pairwise([0, *(accumulate(listed) if group_list_type == _SIZES else listed)])]
+    if x[0].dtype == torch.int8:
+        if bias or output_dtype is None or len(x) + len(weight) > 2 or not (scale and scale[0].is_floating_point()):
+            raise NotImplementedError("the simulated int8 npu_grouped_matmul takes single tensors and a float `scale`")
+        dtype = DTYPES[output_dtype] if isinstance(output_dtype, int) else output_dtype
+        return [_grouped_int8(x[0], weight[0], scale[0], per_token_scale[0] if per_token_scale else None, spans, dtype)]
+    if scale or per_token_scale or output_dtype is not None:
+        raise NotImplementedError("the simulated npu_grouped_matmul takes scales and `output_dtype` only for int8")
     if group_type == _INNER_AXIS:
         return [torch.stack([mm(x[0][:, span], weight[0][span]) for span in spans])]
     inputs = [x[0][span] for span in spans] if spans and len(x) == 1 else x
@@ -102,6 +113,25 @@ def grouped_matmul(
     biases = [None] * len(inputs) if not bias else bias[0].unbind() if bias[0].dim() == 2 else bias
     results = [linear(rows, matrix.mT, shift) for rows, matrix, shift in zip(inputs, weights, biases, strict=True)]
     return [torch.cat(results)] if split_item >= 2 else results
+
+
+def _grouped_int8(
+    x: Tensor, weight: Tensor, scale: Tensor, row_scale: Tensor | None, spans: list[slice], dtype: torch.dtype
+) -> Tensor:
+    result = unwritten((len(x), weight.shape[2]), dtype)
+    for span, matrix, column_scale in zip(spans, weight, scale, strict=True):
+        product = tiled_matmul(x[span].int(), matrix.int()) * to_fp32(column_scale)
+        result[span] = product if row_scale is None else product * row_scale[span, None]
+    return result
+
+
+@kernel("npu_transpose_batchmatmul")
+def transpose_batchmatmul(
+    input: Tensor, weight: Tensor, perm_x1: list[int] | None, perm_x2: list[int] | None, perm_y: list[int] | None
+) -> Tensor:
+    """Multiply batches of matrices, and return the result with its rows first."""
+    product = mm(input.permute(perm_x1 or (0, 1, 2)), weight.permute(perm_x2 or (0, 1, 2)))
+    return product.permute(perm_y or (1, 0, 2)).contiguous()
 
 
 @kernel("aten::convolution_overrideable")

@@ -1,5 +1,8 @@
 """Simulates the chip's two arithmetic units: the cube unit for matmuls, and the vector unit for the rest."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -8,11 +11,17 @@ from msprobe_lite.testing.npu import backend
 
 _DEPTH, _LANES = 16, 16
 _HF32_DROPPED_BITS = 13
+_STALE_INTEGER = 85
 
 
 def to_fp32(values: Tensor) -> Tensor:
     """Convert 16-bit floats to fp32, and leave other dtypes unchanged."""
     return values.float() if values.is_floating_point() and values.itemsize < 4 else values
+
+
+def unwritten(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return a result that the kernel does not write. It holds what would do the most harm if it were read."""
+    return torch.full(tuple(shape), math.nan if dtype.is_floating_point else _STALE_INTEGER, dtype=dtype)
 
 
 def matmul_operand(values: Tensor, hf32: bool) -> Tensor:

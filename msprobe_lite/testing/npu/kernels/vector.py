@@ -40,6 +40,16 @@ def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple
     return normed.to(x1.dtype), rstd, total.to(x1.dtype)
 
 
+@kernel("_C_ascend::npu_add_rms_norm_bias")
+def add_rms_norm_bias(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Run `add_rms_norm` and add `beta`. Like vllm-ascend's kernel, it rounds the sum and the norm before `gamma`."""
+    total = x1 + x2
+    normed, rstd = rms_norm(total, torch.ones_like(gamma), epsilon)
+    return (to_fp32(normed) * to_fp32(gamma) + (0 if beta is None else to_fp32(beta))).to(x1.dtype), rstd, total
+
+
 def _partners(width: int, rotary_mode: str) -> tuple[Tensor, Tensor]:
     """Return, for each column, the column that is rotated into it and that column's sign."""
     column = torch.arange(width)
