@@ -19,7 +19,7 @@ from msprobe_lite.selftest.messages import (
 from msprobe_lite.selftest.process import WorkerProcess
 from msprobe_lite.selftest.report import Entry, Report
 
-# Importing torch_npu and opening its device can take minutes on a shared file system.
+# Importing torch_npu or a library of kernels can take minutes on a shared file system.
 _MIN_START_SECONDS = 300
 # It gets the report so far, a line about what is running, and the entry that has just been finished, if one has.
 Progress = Callable[[Report, str, Entry | None], None]
@@ -101,10 +101,11 @@ class _Supervisor:
         self.progress(self.report, entry.name, None)
         entry.cases, running = [], Started(entry.name, is_on_device=False)
         while True:
+            seconds = max(self.options.timeout, 0 if running.is_on_device else _MIN_START_SECONDS)
             try:
-                message = worker.receive(self.options.timeout)
+                message = worker.receive(seconds)
             except TimeoutError:
-                reason = f"it did not return in {self.options.timeout} s; raise --timeout if it is only slow"
+                reason = f"it did not return in {seconds} s; raise --timeout if it is only slow"
                 self._finish(entry, _failure(running, CaseStatus.HUNG, reason))
                 return False
             match message:
