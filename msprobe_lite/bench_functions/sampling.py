@@ -47,6 +47,9 @@ def _dropped_by_top_p(ascending: Tensor, p: Tensor) -> list[Tensor]:
     narrow = (torch.float16, torch.bfloat16)
     thresholds = [torch.where((p.to(each) == p)[:, None], threshold.to(each), threshold) for each in narrow]
     candidates = torch.stack([threshold, *thresholds])
-    margin = (32 + 2 * math.sqrt(ascending.shape[1])) * _FP32_ROUNDOFF
+    # Equal terms all round one way, and logits that were once 16-bit values have long runs of them.
+    run_lengths = torch.searchsorted(ascending, ascending, right=True) - torch.searchsorted(ascending, ascending)
+    coherent = run_lengths.masked_fill(ascending == -math.inf, 0).sum(1, keepdim=True).double().sqrt() / 2
+    margin = (32 + 2 * math.sqrt(ascending.shape[1]) + coherent) * _FP32_ROUNDOFF
     limits = threshold, candidates.amin(0) - margin, candidates.amax(0) + margin
     return [(totals <= limit).sum(1, keepdim=True) for limit in limits]

@@ -90,6 +90,13 @@ def test_a_scale_that_is_off_by_less_than_the_bound_is_found_by_its_lean():
     expect(Status.ERROR, call_with_result(op, (steps, None, total, scale, None), **arguments), words="of the rows")
 
 
+def test_a_rows_scale_has_the_roundings_of_its_largest_element():
+    x1, x2, gamma = torch.tensor([[2.65625, 0.671875], [0.3828125, 1.3515625], [1.3359375, 1.5]]).bfloat16()
+    arguments = {"x1": x1[None], "x2": x2[None], "gamma": gamma}
+    result = dynamic_kernel(**arguments, rounds=True)
+    passes(call_with_result("npu.npu_add_rms_norm_dynamic_quant", result, **arguments))
+
+
 def test_padded_rows_raise_no_alarm():
     op, arguments = "npu.npu_add_rms_norm_dynamic_quant", large_norm() | {"beta": None}
     for name in ("x1", "x2"):

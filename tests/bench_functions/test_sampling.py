@@ -31,6 +31,13 @@ def test_a_whole_vocabulary_with_requests_that_filter_nothing():
     expect_both_ways(Status.ERROR, OP, kernel(**arguments | {"p": arguments["p"] / 2}), **arguments)
 
 
+def test_equal_probabilities_that_all_round_one_way():
+    logits, p = torch.zeros(1, 100_000), torch.tensor([0.1])
+    totals = torch.from_numpy(logits.softmax(1).numpy().cumsum(1))  # torch's own cumsum adds in fp64
+    passes(call_with_result(OP, logits.masked_fill(totals <= 1 - p, OUT), logits=logits, p=p))
+    fails(call_with_result(OP, logits.masked_fill(totals <= 0.99 - p, OUT), logits=logits, p=p))
+
+
 def test_ties_and_the_limits_of_both_filters():
     def call(kept, **arguments):
         logits = torch.tensor([[4.0, 1.0, 1.0, 2.0]]).log()

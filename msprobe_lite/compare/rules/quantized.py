@@ -82,7 +82,10 @@ def _allowed_errors(replay: Replay, rounded: Rounded) -> tuple[Tensor, Tensor]:
     narrow = [unit_roundoff(dtype) for dtype in replay.dtypes if dtype.is_floating_point and dtype.itemsize == 2]
     roundings = replay.spec.error.roundings_before_quantizing * max(narrow, default=0)
     size = rounded.size.double()
-    return 0.5 + roundoff * size, 0.5 + (roundoff + roundings) * size
+    least = 0.5 + roundoff * size
+    if rounded.has_row_scales:  # the scale comes from the row's largest element, which was rounded as often
+        size = size + rounded.term.abs()
+    return least, least + roundings * size
 
 
 def _describe_lean(rounded: Rounded, excess: Tensor) -> str:
