@@ -158,7 +158,9 @@ def main():
     if not args.compile:  # MindSpeed turns it off too
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
     import megatron.core.models.gpt  # noqa: F401 (imported once, before the ranks are forked)
+    from megatron.core.transformer.moe import moe_utils
 
+    vars(moe_utils).setdefault("te_general_gemm", None)  # Megatron leaves it undefined without Transformer Engine
     if args.device == "cpu":
         import cuda_on_cpu
 
