@@ -46,7 +46,7 @@ class Trial(NamedTuple):
 
 
 # F05 is in layer_norm's forward pass. F14 and F07 are in the backward pass; from step 2 on, only windows can find them.
-NORM, SOFTMAX, MM, NAN = "Aten.native_layer_norm", "Aten._softmax_backward_data", "Aten.mm", "Step.gradients"
+NORM, SOFTMAX, MM = "Aten.native_layer_norm", "Aten._softmax_backward_data", "Aten.mm"
 ON_CPU = [
     Trial("megatron tensor", "--tensor 2"),
     Trial("megatron tensor, fault", "--tensor 2 --fault F05", NORM, modules="decoder.*layernorm", steps=2),

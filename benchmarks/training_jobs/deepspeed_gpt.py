@@ -103,6 +103,7 @@ def main():
     os.environ.update(DS_ACCELERATOR=args.device, MASTER_ADDR="127.0.0.1")
     import deepspeed
 
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it asks for a CPU with fp16 instructions
     if not args.shared_memory:  # it takes a minute to compile
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     ranks.run_ranks(train, args)

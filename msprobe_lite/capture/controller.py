@@ -412,6 +412,8 @@ class CaptureController:
         self._optimizer_has_closure = has_closure
         if is_outermost and not has_closure:
             self._on_gradients_ready(optimizer)
+            if self._is_checking and self._dispatcher.sees_calls and not in_backward():
+                self._pipeline.unseen_writes.on_optimizer_start(optimizer)
         if is_outermost and not self._steps.update_name:
             self._windows.begin_section(SectionKind.OPTIMIZER, id(optimizer), ends_backward_windows=not has_closure)
 
@@ -419,6 +421,8 @@ class CaptureController:
         if self._optimizer_has_closure:  # the closure has only now computed the gradients
             self._on_gradients_ready(optimizer)
         self._steps.on_optimizer_end(optimizer, frame)
+        if not self._steps.in_torch_optimizer:
+            self._pipeline.unseen_writes.on_optimizer_end()
         self._last_optimizer = id(optimizer)
         self._on_boundary(in_optimizer_hook=True)
         if not self._steps.optimizer_name:

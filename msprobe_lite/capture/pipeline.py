@@ -358,15 +358,18 @@ class CapturePipeline:
         """Return the totals so far. Any thread may call this, so each collection is copied before it is read."""
         stats, sampler, call_filter = self._stats, self._sampler, self._call_filter
         blind_spots = self._blind_spots.copy()
+        # What follows the last update, such as logging, does not count as a step.
+        end = self._steps.completed if self._steps.is_after_training else sys.maxsize
+        full_steps, window_steps = sampler.steps_before(end)
         return Tally(
             sent=stats.sent,
             not_sampled=stats.not_sampled,
             dropped=stats.dropped,
             passed_over={reason.value: count for reason, count in stats.passed_over.copy().items()},
             capture_faults=stats.internal_errors,
-            steps=max(self._steps.completed, sampler.step + 1, sampler.full_steps + sampler.window_steps),
-            watched_steps=sampler.full_steps + sampler.window_steps,
-            window_steps=sampler.window_steps,
+            steps=max(self._steps.completed, min(sampler.step + 1, end), full_steps + window_steps),
+            watched_steps=full_steps + window_steps,
+            window_steps=window_steps,
             module_coverage=self._coverage.by_module(),
             unseen=tuple(sorted(kind.value for kind in blind_spots)),
             excluded_gaps=tuple(api_name(kind.op) for kind in blind_spots if self.options.excludes(kind.op)),

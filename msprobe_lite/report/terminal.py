@@ -57,14 +57,18 @@ def print_findings(
 
 
 def _findings_to_list(summary: Summary) -> list[Finding]:
-    """Return the findings, except those that a gap's line already describes."""
+    """Return the findings, except those that a gap's line already describes, and collectives that were not sampled."""
     gap_names = {gap.name for gap in summary.gaps}
 
     def is_a_gap(finding: Finding) -> bool:
         has_no_verdict = finding.status == "SKIP" or CallKind.of(finding.operator) is CallKind.STEP_CHECK
         return has_no_verdict and finding.operator in gap_names
 
-    return [finding for finding in summary.findings if not is_a_gap(finding)]
+    def is_routine(finding: Finding) -> bool:
+        # The ranks of a long step stop checking it at different microbatches.
+        return finding.status == "SKIP" and CallKind.of(finding.operator) is CallKind.COLLECTIVE
+
+    return [finding for finding in summary.findings if not (is_a_gap(finding) or is_routine(finding))]
 
 
 def _table(findings: list[Finding], describe_location: Callable[[Finding], str]) -> Table:

@@ -122,6 +122,8 @@ class ModuleStack:
         if name is None and parent is None:
             name = self._name_new_root(module)
         path = name.path if name else parent.path if parent else ""
+        if name and parent and path != parent.path and not path.startswith(f"{parent.path}."):
+            path = self._path_as_child(parent, module) or path
         was_in_model, is_model = bool(parent and parent.in_model), bool(name and name.is_model)
         graph_task = graph_task_id()
         running = RunningModule(id(module), path, was_in_model or is_model, graph_task, frame_key(frame))
@@ -179,6 +181,13 @@ class ModuleStack:
     def last_in_model(self, paths: Iterable[str]) -> str:
         """Return the path that comes last in the model, or an empty string if there is none."""
         return max(paths, key=lambda path: self._positions.get(path, -1), default="")
+
+    def _path_as_child(self, parent: RunningModule, module: nn.Module) -> str:
+        """Return the path under its running parent of a module that several layers share, or an empty string."""
+        name = self._names.get(parent.module_id)
+        holder = name.reference() if name and not name.is_main_model else None
+        children = holder._modules.items() if holder is not None else ()
+        return next((f"{parent.path}.{key}" for key, child in children if child is module), "")
 
     def _name_new_root(self, root: nn.Module) -> _ModuleName | None:
         is_model = not self._models_given and next(root.parameters(), None) is not None

@@ -64,6 +64,11 @@ class StepTracker:
         self._forget_failed_optimizer()
         return bool(self._optimizer_name) and not (self._has_closure and torch.is_grad_enabled())
 
+    @property
+    def is_after_training(self) -> bool:
+        """Whether an optimizer has ended the last step, and no model has run since. That is no step of its own yet."""
+        return bool(self._optimizers_stepped) and not (self._is_manual or self._reopened)
+
     def mark(self, number: int | None, started: bool) -> None:
         """End the step at the user's request.
 

@@ -1,7 +1,8 @@
 """Notices tensors that were computed outside the dispatcher, as by a pybind or ctypes kernel.
 
 Such a kernel fills a tensor that `empty` has made, or returns memory of its own. So a call reads a tensor that no call
-has written. A kernel that only updates a written tensor in place is noticed only if it adds to Megatron's `main_grad`.
+has written. A kernel that updates a written tensor in place is noticed only as an optimizer's, or in Megatron's
+`main_grad`.
 """
 
 import itertools
@@ -16,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from msprobe_lite.capture.context.callee import is_inside_torch_function
-from msprobe_lite.capture.context.framework_models import is_placeholder
+from msprobe_lite.capture.context.framework_models import gradient_of, is_placeholder
 from msprobe_lite.capture.context.location import Location
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
 from msprobe_lite.capture.torch_compat.state import current_autograd_node, next_sequence_nr, owns_memory, storage_id
@@ -33,6 +34,10 @@ _FUSED_ACCUMULATION = CallKind.EXTENSION.op("gradient_accumulation")
 _FUSED_ACCUMULATION_REASON = (
     "a kernel outside the dispatcher adds this weight's gradient to `main_grad`. To check it, pass "
     '--no-gradient-accumulation-fusion, or give it a reference with @msprobe.bench("extension::NAME", writes=...)'
+)
+_FUSED_OPTIMIZER_REASON = (
+    "no operator uses the gradients in this optimizer's step, so its kernel runs outside the dispatcher. To check it, "
+    "use torch's own optimizer, or pass the function that it calls to msprobe.watch"
 )
 
 # A tensor's storage, its offset there, and its number of elements.
@@ -90,6 +95,8 @@ class UnseenWrites:
         # The views that were written, and those that stand behind an uninitialised gradient, with its allocation.
         self._written_views: set[_View] = set()
         self._promised_views: dict[_View, UnseenWrite] = {}
+        # While an optimizer steps and has used none of its gradients in sight: their storages, and the gap.
+        self._unused_gradients: tuple[set[int], UnseenWrite] | None = None
 
     def reset(self) -> None:
         """Forget what is unwritten, because calls have run that were not shown."""
@@ -99,6 +106,7 @@ class UnseenWrites:
         if not self._written_views.isdisjoint(self._promised_views):
             self._promised_views = {}
         self._check_promised_views()
+        self._unused_gradients = None
         self._first_nodes = {threading.get_ident(): next_sequence_nr()}
 
     def mark(self) -> int:
@@ -124,6 +132,7 @@ class UnseenWrites:
     def mark_written(self, values: Any) -> None:
         """Treat these tensors as written in sight."""
         number = self.mark()
+        self._note_use(values)
         if len(self._written) >= _MAX_STORAGES:
             self.reset()
         for tensor in _plain_tensors(values):
@@ -141,6 +150,20 @@ class UnseenWrites:
         """Record that a known kernel runs on this tensor without a check."""
         if len(self.found) < _MAX_FOUND and (write := self._here(tensor, is_known=True)) is not None:
             self.found.append(write._replace(op=op, reason=reason))
+
+    def on_optimizer_start(self, optimizer: Any) -> None:
+        """Expect some call to use the optimizer's gradients."""
+        parameters = [each for group in optimizer.param_groups for each in group["params"] if each.is_leaf]
+        gradients = _plain_tensors([[each.grad, gradient_of(each)] for each in parameters])
+        if gradients and (write := self._here(gradients[0], is_known=True)) is not None:
+            gap = write._replace(op=CallKind.EXTENSION.op(type(optimizer).__name__), reason=_FUSED_OPTIMIZER_REASON)
+            self._unused_gradients = {*map(storage_id, gradients)}, gap
+
+    def on_optimizer_end(self) -> None:
+        """Record a kernel without a check if no call has used the gradients."""
+        if self._unused_gradients is not None:
+            self.found.append(self._unused_gradients[1])
+            self._unused_gradients = None
 
     def take_since(self, mark: int) -> list[UnseenWrite]:
         """Remove and return what this thread has found since `mark`, and forget what it has allocated since."""
@@ -170,6 +193,10 @@ class UnseenWrites:
         # A window can open in the middle of a watched function, which then does not know of it.
         return [each for each in found if each not in inside and each.op not in self._covered_ops]
 
+    def _note_use(self, values: Any) -> None:
+        if (unused := self._unused_gradients) and not unused[0].isdisjoint(map(storage_id, _plain_tensors(values))):
+            self._unused_gradients = None
+
     def _note_dummy_gradient(self, node: Any, args: Args) -> None:
         """Note a gradient that reaches a weight unwritten. Some kernel has to add the real one to `main_grad`."""
         if isinstance(main_grad := getattr(getattr(node, "variable", None), "main_grad", None), Tensor):
@@ -194,6 +221,7 @@ class UnseenWrites:
         named = kernel.named_arguments(args, kwargs)
         outputs = [result, *map(named.get, kernel.written)]
         inputs = _plain_tensors(_arguments_read(kernel, named))
+        self._note_use(inputs)
         unseen = [self._unseen_source(tensor) for tensor in inputs]
         if any(unseen) and (spec.prepares_data or spec.kind is OpKind.SCATTER):
             # Moving unwritten memory is harmless, and some of it is usual, as in padding.

@@ -138,6 +138,10 @@ class Sampler:
             self._window_step, self.window_steps = step, self.window_steps + 1
             self._bytes, self.captures_all_new = 0, False
 
+    def steps_before(self, step: int) -> tuple[int, int]:
+        """Return how many steps before this one were checked in full, and how many only in windows."""
+        return self.full_steps - (self.step >= step), self.window_steps - (self._window_step >= step)
+
     def reset_call_limit(self) -> None:
         """Count towards the limit from 0 again, so that the next part of the step is checked too."""
         self._calls_at_reset = self.calls

@@ -43,6 +43,17 @@ def test_without_an_optimizer_a_step_ends_at_the_next_forward_and_includes_its_b
     assert steps_of(calls, "tanh") == steps_of(calls, "tanh_backward") == [0, 1, 2]
 
 
+@pytest.mark.parametrize("sample_all", [True, False])
+def test_what_follows_the_last_update_is_checked_and_is_no_step(model, sample_all):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with capturing(sample_all=sample_all) as calls:
+        for _ in range(2):
+            learn(model)
+            optimizer.step()
+        torch.ones(2).sinh()
+    assert calls.named("sinh") and (calls.tally.steps, calls.tally.watched_steps) == (2, 2)
+
+
 def test_chained_optimizers_share_a_step(model):
     optimizers = [torch.optim.SGD(model[0].parameters(), lr=0.1), torch.optim.Adam(model[2].parameters())]
     with capturing(model, steps={1}) as calls:

@@ -107,6 +107,31 @@ def test_a_ctypes_kernel_is_a_gap_with_its_function_its_line_and_the_line_to_pas
     assert gap.message.endswith("copy_with_ctypes = msprobe.watch(copy_with_ctypes, reference=plain_copy_with_ctypes)")
 
 
+def descend_with_numpy(weight, grad):
+    weight.detach().numpy()[...] -= 0.1 * grad.numpy()
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_an_optimizer_whose_kernel_is_outside_the_dispatcher_is_a_gap_unless_that_is_watched(is_watched):
+    def reference(weight, grad):
+        weight -= 0.1 * grad
+
+    kernel = msprobe.watch(descend_with_numpy, reference=reference) if is_watched else descend_with_numpy
+
+    class FusedSGD(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                torch.zeros_like(weight.grad)
+                kernel(weight, weight.grad)
+
+    model = nn.Linear(2, 2)
+    with capturing_everything(model) as calls:
+        model(torch.ones(2)).sum().backward()
+        FusedSGD(model.parameters(), 0.1).step()
+    assert [gap.op for gap in gaps(calls)] == ["extension.FusedSGD.default"] * (not is_watched)
+
+
 def test_that_line_closes_the_gap():
     with capturing_everything() as calls:
         run_in_model(msprobe.watch(copy_with_ctypes, reference=lambda x: x.clone()))
