@@ -13,6 +13,7 @@ from typing import Any
 from msprobe_lite.capture.sampling.kinds import Batch
 from msprobe_lite.capture.torch_compat.imports import ImportHook
 from msprobe_lite.capture.torch_compat.patching import Patch
+from msprobe_lite.stacks.vllm_weights import follow_packed_weights
 from msprobe_lite.stacks.worker import graph_size, name_replica, worker
 
 _BATCH_METHODS = ("execute_model", "sample_tokens")
@@ -36,6 +37,7 @@ _SAMPLING_DEFAULTS: dict[str, tuple[Any, ...]] = {
 def install() -> None:
     """Patch the workers' wrapper once it has been imported. A forked worker inherits the patches."""
     ImportHook("vllm.v1.worker.worker_base", _patch_wrapper, worker.report_error)
+    ImportHook("vllm._custom_ops", follow_packed_weights, worker.report_error)
 
 
 def _patch_wrapper(module: Any) -> None:

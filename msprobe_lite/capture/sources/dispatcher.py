@@ -14,6 +14,7 @@ from msprobe_lite.capture import composites
 from msprobe_lite.capture.context.graph import nodes_made_in
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs, kernel_of
 from msprobe_lite.capture.pipeline import CapturePipeline
+from msprobe_lite.capture.sampled_call import Capture, OnResult
 from msprobe_lite.capture.sampling.signature import bucket_key
 from msprobe_lite.capture.sources import wrappers
 from msprobe_lite.capture.sources.base import Source
@@ -26,6 +27,9 @@ from msprobe_lite.capture.torch_compat.state import next_sequence_nr
 from msprobe_lite.operators.higher_order import handles_random_state
 from msprobe_lite.records.gaps import UnseenWork
 from msprobe_lite.records.tree import tensors_in
+
+# By `Kernel.name`, for an operator that takes a handle in place of a tensor. Each is given the usual capture first.
+CAPTURE_ADAPTERS: dict[str, Callable[..., OnResult | None]] = {}
 
 
 class DispatcherSource(Source):
@@ -165,7 +169,9 @@ class DispatcherSource(Source):
         if key:
             run = partial(composites.run_inside, self._threads.current, op, args, kwargs, key)
             return wrappers.run_wrapper(pipeline, kernel, args, kwargs, run, is_chosen)
-        capture = collectives.capture if kernel.collective else None
+        capture: Capture | None = collectives.capture if kernel.collective else None
+        if kernel.name in CAPTURE_ADAPTERS:
+            capture = partial(CAPTURE_ADAPTERS[kernel.name], pipeline.default_capture)
         pending = pipeline.begin(kernel, args, kwargs, capture, is_chosen=is_chosen)
         result = op._op(*args, **kwargs) if pending.can_call_directly else redispatch(op, args, kwargs)
         pending.finish(result)

@@ -1,0 +1,1 @@
+"""References for the kernels that vLLM itself registers under `_C`."""

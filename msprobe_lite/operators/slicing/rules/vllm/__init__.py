@@ -1,0 +1,1 @@
+"""Slicing rules for the kernels that vLLM itself registers under `_C`."""
