@@ -1,10 +1,10 @@
 """Puts a fault into one of vLLM's CPU kernels, in one layer. A worker loads this as `--worker-extension-cls`.
 
-VLLM_FAULT is `NAME LAYER LAYERS`. The fault lies beneath the dispatcher, where a real one would.
+VLLM_FAULT is `KERNEL... LAYER`. The fault lies beneath the dispatcher, where a real one would.
 """
 
-import itertools
 import os
+import sys
 
 import torch
 from vllm.platforms import current_platform
@@ -33,15 +33,25 @@ FAULTS = {
 library = torch.library.Library("_C", "FRAGMENT")
 
 
-def inject(name, layer, layers):
-    original, calls = torch.library.get_kernel(f"_C::{name}", "CPU"), itertools.count()
+def running_layer():
+    """Return the name of the attention layer that the calling code works for."""
+    frame = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name.startswith("unified_"):
+            return getattr(frame.f_locals["layer_name"], "value", frame.f_locals["layer_name"])
+        if frame.f_code.co_name == "forward" and hasattr(frame.f_locals.get("self"), "attn"):
+            return frame.f_locals["self"].attn.layer_name
+    return ""
+
+
+def inject(name, layer):
+    original = torch.library.get_kernel(f"_C::{name}", "CPU")
 
     def kernel(*args, **kwargs):
         return original.call_boxed(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
 
     def faulty(*args, **kwargs):
-        # Each layer calls each of these once in a forward pass.
-        is_wrong = next(calls) % layers == layer
+        is_wrong = f".layers.{layer}." in running_layer()
         return FAULTS[name](kernel, *args, **kwargs) if is_wrong else kernel(*args, **kwargs)
 
     library.impl(name, faulty, "CPU", allow_override=True)
@@ -52,6 +62,6 @@ class Extension:
 
 
 current_platform.import_kernels()
-*names, wrong_layer, layer_count = os.environ["VLLM_FAULT"].split()
+*names, wrong_layer = os.environ["VLLM_FAULT"].split()
 for each in names:
-    inject(each, int(wrong_layer), int(layer_count))
+    inject(each, wrong_layer)

@@ -187,9 +187,13 @@ def expect(holds, description):
 
 def check_healthy(plain, run, is_compiled):
     calls, results = run.calls, []
-    passed = calls[calls.status == "pass"]
+    # Without AVX-512, vLLM's kernels do round to bf16 in that way, and the report is right to say so.
+    truncates = (calls.status == "Warning") & calls.message.str.contains("rounding is always toward zero")
+    passed = calls[(calls.status == "pass") | truncates]
     statuses = ", ".join(f"{count:,} {status}" for status, count in calls.status.value_counts().items())
     results.append(expect(run.status == 0 and len(passed) == len(calls), f"clean: status {run.status}, {statuses}"))
+    if truncates.any():
+        print(f"      {truncates.sum():,} warnings: {', '.join(calls.operator[truncates].unique())} round toward zero")
     count, times = sum(map(len, run.tokens)), f"{run.seconds:.1f} s, and {plain.seconds:.1f} s without us"
     results.append(expect(run.tokens == plain.tokens, f"the same {count:,} tokens, in {times}"))
     # The compiler turns the norms and the rotary embedding into kernels of its own, which are checked with their graph.
@@ -250,7 +254,7 @@ def run_trials(options, further_flags, folder):
     with ThreadPoolExecutor(3 if options.quick else 1) as pool:
         plain = pool.submit(serve, "plain", flags, requests, folder, is_checked=False)
         healthy = pool.submit(serve, "healthy", flags, requests, folder)
-        faults = [f"{' '.join(group)} {layer} {layers}" for group in groups]
+        faults = [f"{' '.join(group)} {layer}" for group in groups]
         faulty = [
             pool.submit(serve, fault.split()[0], flags, requests[:12], folder, fault=fault, stop=signal.SIGINT)
             for fault in faults

@@ -258,8 +258,13 @@ class CaptureController:
 
     @property
     def has_unsent_calls(self) -> bool:
-        """Whether `finish` has captured calls to wait for, or the screens of a full step."""
-        return self._copy_queue.backlog > 0 or self._flushed_step < self._sampler.step
+        """Whether `finish` has captured calls to wait for."""
+        return self._copy_queue.backlog > 0
+
+    @property
+    def has_unsent_full_step(self) -> bool:
+        """Whether a step has been checked in full since the last `finish`."""
+        return self._flushed_step < self._sampler.step
 
     def request_step(self) -> None:
         """Check one of the next steps in full."""

@@ -99,10 +99,11 @@ class Destination(ABC):
             self._tally_sent_at = time.monotonic()
             self.send_message(tally())
 
-    def flush_idle(self, tally: Callable[[], Tally]) -> bool:
+    def flush_idle(self, tally: Callable[[], Tally], may_be_killed_now: bool = False) -> bool:
         """Report that this process is idle, and so may be killed without a goodbye.
 
-        Returns whether a report was needed. It is not if nothing was sent since the last one.
+        Returns whether a report was needed. It is not if nothing was sent since the last one. With
+        `may_be_killed_now`, a connection waits longer for its frames to be acknowledged.
         """
         if self._last_sequence == self._idle_at_sequence:
             return False

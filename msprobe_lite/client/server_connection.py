@@ -168,9 +168,9 @@ class ServerConnection(Destination):
             if finding.calls > (known := earlier.get((finding.operator, finding.status), 0))
         ]
 
-    def flush_idle(self, tally: Callable[[], Tally]) -> bool:
+    def flush_idle(self, tally: Callable[[], Tally], may_be_killed_now: bool = False) -> bool:
         """Report that this process is idle, and wait briefly for the server to acknowledge everything."""
-        seconds = self.timeouts.step_verdicts if self._sample_all else self.timeouts.idle_flush
+        seconds = self.timeouts.step_verdicts if self._sample_all or may_be_killed_now else self.timeouts.idle_flush
         if (was_needed := super().flush_idle(tally)) and self._is_responsive(seconds):
             self._frame_client.wait_for_acks(seconds)
         return was_needed

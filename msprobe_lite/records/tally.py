@@ -66,6 +66,8 @@ class Tally(msgspec.Struct, frozen=True):
     # How often the windows have covered a whole step, and how many steps that took the last time.
     rotations: int = 0
     rotation_steps: int = 0
+    # The process is the worker of an inference server, which is killed in the end, and delivers each full step at once.
+    serves: bool = False
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":

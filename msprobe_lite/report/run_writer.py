@@ -153,8 +153,8 @@ class RunWriter:
         An idle process needs no goodbye, unless it is still `connected` and so may compute again.
         """
         for client, row in list(self.clients.items()):
-            if client in connected and row.rank is not None and not row.finished and row.tally.at_rest:
-                self.set_client(client, row.rank, row.host, replace(row.tally, at_rest=False), False)
+            if client in connected and row.rank is not None and not row.finished and row.is_complete(0):
+                self.set_client(client, row.rank, row.host, replace(row.tally, at_rest=False, serves=False), False)
         calls = self._counts.calls_by_client
         unfinished = (row for client, row in self.clients.items() if not row.is_complete(calls[client]))
         return sorted({row.rank for row in unfinished if row.rank is not None})

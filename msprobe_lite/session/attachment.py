@@ -37,7 +37,7 @@ class Attachment:
         self, models: Sequence[nn.Module], options: AttachOptions, *, launched: bool = False, suspended: bool = False
     ) -> None:
         self.options, self.launched = options, launched
-        self.is_closing = False
+        self.is_closing = self._serves = False
         self._final_summary: Summary | None = None
         self._pid = os.getpid()
         self.sink = SessionSink(options, self.close)
@@ -66,14 +66,23 @@ class Attachment:
         """End the current step, and begin the one with that number, or else the next one."""
         self.controller.mark_step(number)
 
+    def end_batch(self) -> None:
+        """End a server's batch. If it was checked in full, deliver it, since the worker may be killed at any time."""
+        if self.controller.batch is not None:
+            self._serves = True
+            self.controller.end_batch()
+            if self.controller.has_unsent_full_step:
+                self.rest()
+
     def rest(self) -> None:
         """Send all that has been captured, with counts that are final if the process is killed before it goes on."""
         if self.is_closing:
             return
-        if self.controller.has_unsent_calls:
+        is_full_step = self.controller.has_unsent_full_step
+        if is_full_step or self.controller.has_unsent_calls:
             self.controller.finish()
         if destination := self.sink.destination:
-            destination.flush_idle(self.controller.tally)
+            destination.flush_idle(self._tally, may_be_killed_now=is_full_step)
 
     def close(self, timeout: float | None = None) -> None:
         """Stop capturing, send the calls that are still being copied, wait for the verdicts, and print the table."""
@@ -130,4 +139,4 @@ class Attachment:
 
     def _tally(self) -> Tally:
         # The sink's count is exact even if a signal handler has interrupted a send.
-        return replace(self.controller.tally(), sent=self.sink.sent)
+        return replace(self.controller.tally(), sent=self.sink.sent, serves=self._serves)

@@ -34,7 +34,7 @@ class _Regions:
         self._attach(options)
         self.step_number = 0
         self._is_started = self._has_connected = False
-        self._is_left_out = False
+        self._is_left_out = self._has_batches = False
 
     def start(self, models: list[nn.Module], rank_id: int | None, batch: Batch | None) -> None:
         if not self._has_connected:
@@ -46,20 +46,26 @@ class _Regions:
             controller.resume()
             controller.enter_thread()
         if batch is not None:
+            self._has_batches = True
             controller.begin_batch(batch)
 
     def stop(self) -> None:
         if self._is_started:
             self._is_started = False
             self.attachment.controller.suspend()
-            self.attachment.controller.end_batch()
-            self.attachment.rest()
+            self.attachment.end_batch()
+            self._deliver()
 
     def begin_step(self, number: int) -> None:
         self.step_number = number
-        self.attachment.controller.end_batch()
+        self.attachment.end_batch()
         self.attachment.step(number)
         if not self._is_started:
+            self._deliver()
+
+    def _deliver(self) -> None:
+        """Prepare for being killed, as Ray's actors are. A server has done so, and must not wait for its device."""
+        if not self._has_batches:
             self.attachment.rest()
 
     def _attach(self, options: AttachOptions) -> None:

@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from msprobe_lite.capture.context.frames import frames
 from msprobe_lite.capture.sampling.kinds import Batch
 from msprobe_lite.capture.torch_compat.imports import ImportHook
 from msprobe_lite.capture.torch_compat.patching import Patch
@@ -38,12 +39,15 @@ def install() -> None:
     """Patch the workers' wrapper once it has been imported. A forked worker inherits the patches."""
     ImportHook("vllm.v1.worker.worker_base", _patch_wrapper, worker.report_error)
     ImportHook("vllm._custom_ops", follow_packed_weights, worker.report_error)
+    # A spawned worker loads its plug-ins inside that method, too late for the patch.
+    if any(frame.f_code.co_name == "init_worker" for frame in frames()):
+        worker.suspend()
 
 
 def _patch_wrapper(module: Any) -> None:
     wrapper = module.WorkerWrapperBase
-    Patch(wrapper, "init_worker", _init_worker)
-    Patch(wrapper, "init_device", _pass_over)
+    Patch(wrapper, "init_worker", _pass_over)
+    Patch(wrapper, "init_device", _init_device)
     Patch(wrapper, "initialize_from_config", _pass_over)
     Patch(wrapper, "shutdown", _shutdown)
     Patch(wrapper, "__getattr__", _get_method)
@@ -54,14 +58,14 @@ def _pass_over(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
 
 
-def _init_worker(method: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+def _init_device(method: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     worker.start()
-    result = _pass_over(method, wrapper, *args, **kwargs)
+    worker.resume()
     with worker.guard("reading vLLM's configuration"):
         parallel = wrapper.vllm_config.parallel_config
         # The replicas of a mixture of experts share one process group, and keep their `data_parallel_size`.
         name_replica(getattr(parallel, "data_parallel_index", 0) * (parallel.data_parallel_size == 1))
-    return result
+    return _pass_over(method, wrapper, *args, **kwargs)
 
 
 def _shutdown(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

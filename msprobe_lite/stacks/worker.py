@@ -72,8 +72,8 @@ class Worker:
 
     def end_batch(self) -> None:
         """End the step of the running batch, if there is one."""
-        if controller := _controller():
-            controller.end_batch()
+        if attachment := current_attachment():
+            attachment.end_batch()
 
     def rest(self) -> None:
         """Send all that has been captured, because the worker is idle or about to end, and may be killed."""

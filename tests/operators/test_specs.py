@@ -168,7 +168,8 @@ def test_slicing_reads_no_value(name):
 
     random.seed(0)
     for op, real in (call for seed in range(2) for call in sliceable_calls(name, seed)):
-        arguments = {key: value if key in ON_HOST else to_meta(value) for key, value in real.items()}
+        on_host = ON_HOST + ("query_start_loc", "seq_lens") * name.startswith("_C::cpu_")
+        arguments = {key: value if key in on_host else to_meta(value) for key, value in real.items()}
         result = None if name in NO_CPU_KERNEL else to_meta(run_reference(op, real))
         slicers = slicers_of(op, arguments, random_position(op, arguments))
         assert slicers, op

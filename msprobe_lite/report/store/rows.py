@@ -61,8 +61,8 @@ class ClientRow(NamedTuple):
     finished: bool
 
     def is_complete(self, stored_calls: int) -> bool:
-        """Return whether the client has said goodbye, or has stayed idle since it sent its last tally."""
-        return self.finished or (self.tally.at_rest and stored_calls <= self.tally.sent)
+        """Return whether the client has said goodbye, or has stayed idle since its last tally, or was serving."""
+        return self.finished or self.tally.serves or (self.tally.at_rest and stored_calls <= self.tally.sent)
 
 
 class JobRow(NamedTuple):

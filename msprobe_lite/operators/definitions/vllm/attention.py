@@ -1,10 +1,13 @@
 """Defines the slot mapping, the cache write and the paged attention of vLLM's CPU backend."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from msprobe_lite.bench_functions.vllm import vllm_attention
 from msprobe_lite.operators import error_model
+from msprobe_lite.operators.attention.paging import BlockReads, SlotWrites
 from msprobe_lite.operators.define import define
 from msprobe_lite.operators.reference import Reference
 from msprobe_lite.operators.samples import Sample, SampleMaker, Samples
@@ -14,6 +17,7 @@ from msprobe_lite.operators.spec import Amplifier, OpFlag, OpKind
 
 _BLOCKS, _KV_HEADS, _BLOCK_SIZE, _WIDTH = 12, 2, 32, 32
 _CACHES = ("key_cache", "value_cache")
+_WRITES = SlotWrites(caches=_CACHES, block_size=2, slots="slot_mapping")
 _CACHE_TYPE = 'float k_scale=1., float v_scale=1., str kv_cache_dtype="auto"'
 
 
@@ -72,7 +76,8 @@ define(
     f"{_CACHE_TYPE}) -> ()",
     kind=OpKind.EXACT,
     reference=Reference(vllm_attention.reshape_and_cache, writes={*_CACHES}),
-    slicing=kv_cache_slicing.paged_write,
+    slicing=partial(kv_cache_slicing.paged_write, writes=_WRITES),
+    paging=_WRITES,
     sample_inputs=_cache_write_samples,
 )
 define(
@@ -86,6 +91,7 @@ define(
         vllm_attention.attention_with_kv_cache, writes={"output"}, variants=vllm_attention.cache_layouts
     ),
     slicing=slicing.attention_with_kv_cache,
+    paging=BlockReads(caches=_CACHES, block_size=2, lengths="seq_lens"),
     amplifies=Amplifier.SOFTMAX,
     sample_inputs=_attention_samples,
 )

@@ -18,6 +18,7 @@ from msprobe_lite.operators.slicing.plan import (
     fixed_range,
     require,
 )
+from msprobe_lite.operators.slicing.rules.kv_cache import used_blocks
 
 
 def _requests_with_queries(args: BoundArguments) -> list[int]:
@@ -37,10 +38,6 @@ def _one_request(args: BoundArguments) -> Iterator[SlicePlan]:
     def tokens(context: SliceContext) -> Tensor:
         return context.index("token", context.arguments["query"].device)
 
-    def blocks(context: SliceContext) -> Tensor:
-        used: Tensor = context.arguments["block_table"][request, :count].long()
-        return used
-
     def starts(context: SliceContext, whole: Tensor) -> Tensor:
         return torch.arange(context.size("token") + 1, dtype=whole.dtype, device=whole.device)
 
@@ -48,10 +45,10 @@ def _one_request(args: BoundArguments) -> Iterator[SlicePlan]:
         return (length - is_causal * (end - start - 1 - tokens(context))).to(whole.dtype)
 
     def table(context: SliceContext, whole: Tensor) -> Tensor:
-        row = torch.arange(count, dtype=whole.dtype, device=whole.device)
-        return row.masked_fill((blocks(context) < 0) | (blocks(context) >= size), -1).repeat(context.size("token"), 1)
+        return row.function(context, whole).repeat(context.size("token"), 1)
 
-    size, heads = len(cache), Blocks("head", args["query"].shape[1] // cache.shape[1])
+    blocks, row = used_blocks("block_table", request, count, len(cache))
+    heads = Blocks("head", args["query"].shape[1] // cache.shape[1])
     inputs = {
         **dict.fromkeys(("query", "output"), ("row", heads)),
         **dict.fromkeys(("key_cache", "value_cache"), ("block", "head")),
@@ -64,7 +61,7 @@ def _one_request(args: BoundArguments) -> Iterator[SlicePlan]:
     }
     derived = {
         "row": DerivedAxis(lambda context: start + tokens(context), ("token",), len(args["query"])),
-        "block": DerivedAxis(lambda context: blocks(context).clamp(0, size - 1), (count,), size),
+        "block": blocks,
     }
     yield SlicePlan(inputs, [], axes={"token": end - start}, derived=derived)
 
