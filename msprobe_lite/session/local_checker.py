@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from msprobe_lite.capture.padding import Padding
 from msprobe_lite.capture.sources.function import Recompute
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.policy import Policy
@@ -26,9 +27,13 @@ class LocalChecker:
         return check_function(call, recompute, autocast, self.policy, labels)
 
     def compare(self, call: Call, got: Outputs, runs: ShadowRuns) -> Result:
-        """Return the verdict on the outputs of some work, given other runs of it."""
+        """Return the verdict on the outputs of some work, given other runs of it. Padded rows are left out."""
         from msprobe_lite.compare.shadow import compare_with_shadows
 
+        if call.padding and runs.index_of is None:
+            cut, whole = Padding(*call.padding).cut, runs
+            got, native = cut(got), cut(whole.native)
+            runs = ShadowRuns(whole.name, native, lambda: cut(whole.wide()), lambda *how: cut(whole.perturbed(*how)))
         return compare_with_shadows(call, got, runs, self.policy)
 
     def run_in_fp64(self, call: Call, recompute: Recompute) -> Mapping[str, Any]:

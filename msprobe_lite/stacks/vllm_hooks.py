@@ -7,6 +7,7 @@ which Ray's compiled graphs call directly.
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from msprobe_lite.capture.torch_compat.patching import Patch
 from msprobe_lite.stacks.vllm_weights import follow_packed_weights
 from msprobe_lite.stacks.worker import graph_size, name_replica, worker
 
+_AOT_VARIABLE = "VLLM_USE_AOT_COMPILE"
 _BATCH_METHODS = ("execute_model", "sample_tokens")
 # The fields of a request's sampling parameters that select kernels, each with the values for which it does not.
 _SAMPLING_DEFAULTS: dict[str, tuple[Any, ...]] = {
@@ -37,6 +39,8 @@ _SAMPLING_DEFAULTS: dict[str, tuple[Any, ...]] = {
 @functools.cache
 def install() -> None:
     """Patch the workers' wrapper once it has been imported. A forked worker inherits the patches."""
+    # Otherwise vLLM compiles ahead of time or loads the result from disk, and the graph's source is never seen.
+    os.environ.setdefault(_AOT_VARIABLE, "0")
     ImportHook("vllm.v1.worker.worker_base", _patch_wrapper, worker.report_error)
     ImportHook("vllm._custom_ops", follow_packed_weights, worker.report_error)
     # A spawned worker loads its plug-ins inside that method, too late for the patch.

@@ -82,8 +82,13 @@ class Kept:
 
     def take(self) -> list[Tensor]:
         """Return the copies on their device, and let go of them."""
-        copies, self._copies = self._copies, []
+        copies, self._copies = self.peek(), []
         self._on_devices.discard(self)
+        return copies
+
+    def peek(self) -> list[Tensor]:
+        """Return the copies on their device, and keep them. They must not be written."""
+        copies = self._copies
         moved = list(compress(copies, self._moved))
         MemoryGuard(self._device).reserve(sum(map(stored_bytes, moved)))
         returned = iter(copy_tensors(moved, device=self._device))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from msprobe_lite.capture.composites import are_plain
+from msprobe_lite.capture.padding import Padding
 from msprobe_lite.capture.sampled_call import SampledCall
 from msprobe_lite.capture.shadow.isolation import Settings, ShadowChecker, out_of_memory_as_gap, run_isolated
 from msprobe_lite.capture.shadow.memory import Kept, MemoryGuard, copy_tensors
@@ -23,8 +24,9 @@ from msprobe_lite.capture.sources.compiled.gradients import GraphGradients
 from msprobe_lite.capture.sources.compiled.narrowing import Suspects, Trace
 from msprobe_lite.capture.sources.compiled.program import Node, Program
 from msprobe_lite.capture.sources.compiled.sketches import Observer, match_tolerance
+from msprobe_lite.capture.sources.compiled.stateful import StatefulCalls, is_argument
 from msprobe_lite.capture.sources.function_gradients import InputGradients, OutputGradients
-from msprobe_lite.capture.torch_compat.state import no_modes
+from msprobe_lite.capture.torch_compat.state import no_modes, storage_id
 from msprobe_lite.errors import NotCapturable
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.result import OutputResult, Result, RuleName, Status, api_name
@@ -91,6 +93,10 @@ class GraphCheck:
             if position in self._program.written or graph.writes_any_input or stored_bytes(tensor) <= _SMALL_BYTES
         }
         copies = self._copy(tensors, self._writable)
+        if not wanted:  # a record has no gradients
+            uncopied = {storage_id(tensor) for position, tensor in tensors.items() if position not in copies}
+            padding = sampled.header.padding
+            self.observer.stateful = StatefulCalls(uncopied, Padding(*padding) if padding else None)
         before = [copies.get(position, value) for position, value in enumerate(inputs)]
         self._runs = eager.EagerRuns(
             self._program, before, self._writable, wanted, Settings(self._device), self.observer, begin_call
@@ -138,7 +144,14 @@ class GraphCheck:
             raise NotCapturable(
                 f"it cannot be run a second time, because {op} in it draws from Python's or NumPy's generator"
             )
+        if stateful := self.observer.stateful:
+            if stateful.error:
+                raise stateful.error
+            got |= stateful.arguments
         native = self._run_with_best_draws(got)
+        # Which of a call's arguments are inputs of the graph, or views of them, is the compiler's choice.
+        for label in filter(is_argument, got.keys() ^ native.keys()):
+            del (got if label in got else native)[label]
         if missing := sorted(got.keys() ^ native.keys()):
             message = f"{missing[0]} is missing from either its results or those of eager code"
             wrong = OutputResult("", Status.ERROR, RuleName.LAYOUT, message)
@@ -219,6 +232,8 @@ class GraphCheck:
             message = f"{self._describe(suspects, in_backward)}; {verdict.message}"
             verdict = structs.replace(verdict, origin=origin, message=message)
         call = replace(header, origin=origin, verdict=verdict)
+        if self.observer.stateful and self.observer.stateful.arguments:  # a reproducer would lack the state
+            return call
         return with_evidence(call, self._graph.backend, self._runs, blamed, got, native)
 
     def _describe(self, suspects: Suspects, in_backward: bool) -> str:

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from msprobe_lite.capture.sources.compiled.draws import InductorDraws, is_replac
 from msprobe_lite.capture.sources.compiled.narrowing import Trace
 from msprobe_lite.capture.sources.compiled.program import Node, Program, Ref
 from msprobe_lite.capture.sources.compiled.sketches import Observer, match_tolerance, sketch_of
+from msprobe_lite.capture.sources.compiled.stateful import StandIn, is_stateful
 from msprobe_lite.capture.sources.function_reference import ModuleCloner
 from msprobe_lite.capture.torch_compat.state import current_autograd_node, next_sequence_nr, no_modes, storage_id
 from msprobe_lite.errors import NotCapturable
@@ -118,7 +120,7 @@ class EagerRuns:
                     return self._gradients([*outputs, *inputs], leaves)
         labelled = {output_label(position): value for position, value in enumerate(outputs)}
         labelled |= {input_label(self.program, position): inputs[position] for position in self._writable}
-        return as_outputs(labelled)
+        return as_outputs(labelled | (mode.stand_in.arguments if mode.stand_in else {}))
 
     def _run_wide(self) -> Outputs | None:
         """Run the graph in the widest dtype that the device has and that fits. Return None if there is none."""
@@ -247,6 +249,7 @@ class _GraphMode(ShadowMode):
         self._runs, self._facts, self._run_precision, self._trace = runs, runs.facts, precision, trace
         self.is_native = precision is None and perturbation is None
         self._draws: InductorDraws | None = None
+        self.stand_in = runs.observer.stateful and StandIn(runs.observer.stateful, protected, precision)
         # For each node so far, its position and the sequence number of the first autograd node that it can have made.
         self._positions: list[int] = []
         self._first_numbers: list[int] = []
@@ -315,7 +318,13 @@ class _GraphMode(ShadowMode):
             number = autograd_node._sequence_nr()
             self._select(self._positions[max(bisect_right(self._first_numbers, number) - 1, 0)])
             self.precision = None if number in self.conversions else self.precision
+        if self.stand_in and is_stateful(op, args, kwargs):
+            return self.stand_in.run(op, args, kwargs, partial(self._trace_copy, op))
         return super().dispatch(op, types, args, kwargs)
+
+    def _trace_copy(self, op: OpOverload, source: Tensor, target: Tensor) -> None:
+        if self._trace is not None:
+            self._trace.add(self.position, str(op), False, [source], [target])
 
     def _select(self, position: int) -> None:
         self.position = position

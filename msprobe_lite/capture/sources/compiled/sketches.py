@@ -15,6 +15,7 @@ from msprobe_lite.capture import devices
 from msprobe_lite.capture.composites import are_plain
 from msprobe_lite.capture.kernel import Args, Kwargs
 from msprobe_lite.capture.shadow.generators import python_generator_states
+from msprobe_lite.capture.sources.compiled.stateful import StatefulCalls, is_stateful
 from msprobe_lite.capture.torch_compat.capture_mode import CaptureMode, is_wrapper_subclass
 from msprobe_lite.capture.torch_compat.redispatching import redispatch
 from msprobe_lite.capture.torch_compat.state import no_modes
@@ -94,6 +95,8 @@ class Observer:
         self.draws_in_python = ""
         # The compiler is about to capture the run in a device graph.
         self.has_seen_warm_up = False
+        # Set if the calls that cannot be made twice are to be recorded.
+        self.stateful: StatefulCalls | None = None
         self._mode = CaptureMode(self._dispatch)
         self._mode.is_observer = True
 
@@ -149,6 +152,10 @@ class Observer:
         if not lookup(op).computes or lookup(op).collective:
             return redispatch(op, args, kwargs)
         self.add(args, reader=str(op))
+        if self.stateful is not None and is_stateful(op, args, kwargs):
+            result = self.stateful.record(op, args, kwargs, partial(redispatch, op, args, kwargs))
+            self.add([result, args], api_name(str(op)))
+            return result
         states = python_generator_states() if lookup(op).is_third_party else None
         result = redispatch(op, args, kwargs)
         if states and states != python_generator_states():
