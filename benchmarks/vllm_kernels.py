@@ -2,8 +2,8 @@
 
     .environments/vllm/bin/python benchmarks/vllm_kernels.py
 
-`vllm_serving.py` makes that environment. The exit status is 1 if a call is wrong or has no verdict. A warning is expected
-without AVX-512, where vLLM's kernels round to bf16 toward zero.
+`vllm_serving.py` makes that environment. The exit status is 1 if a call is wrong or has no verdict.
+A warning is expected without AVX-512, where vLLM's kernels round to bf16 toward zero.
 """
 
 import sys

@@ -214,10 +214,8 @@ class DispatcherSource(Source):
         return self._kernels.get(id(op)) or self._kernels.setdefault(id(op), kernel_of(op))
 
     def _run_higher_order(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        # A compiler wraps an operator that writes its arguments in one that copies them first.
-        implementation = getattr(op, "py_kernels", {}).get(torch._C.DispatchKey.CompositeExplicitAutograd)
-        if self.is_active and implementation and args and isinstance(args[0], OpOverload):
-            return composites.run_under(self._threads.current, partial(implementation, *args, **kwargs))
+        if self.is_active and (inside := wrappers.inside_of_functional_form(op, args, kwargs)):
+            return composites.run_under(self._threads.current, inside)
         if self.is_active:
             if not handles_random_state(op):  # that is checked with its compiled graph
                 self.pipeline.report_blind_spot(UnseenWork.COMPILED_CODE, f"the inside of {op} is not checked")

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch._C import DispatchKey
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from msprobe_lite.capture import devices
@@ -31,6 +33,13 @@ def key_to_enter(kernel: Kernel, args: Args, kwargs: Kwargs) -> Any:
     if device_type == "meta" or operator_with_cpu_kernel(kernel.name, device_type) is not None:
         return None
     return python_kernel_key(kernel.op, device_type)
+
+
+def inside_of_functional_form(op: Any, args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
+    """Return the work of a higher-order operator in which a compiler has wrapped one that writes its arguments."""
+    implementation = getattr(op, "py_kernels", {}).get(DispatchKey.CompositeExplicitAutograd)
+    is_functional_form = args and isinstance(args[0], OpOverload)
+    return partial(implementation, *args, **kwargs) if implementation and is_functional_form else None
 
 
 def run_wrapper(

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from msprobe_lite.capture import devices
+from msprobe_lite.capture import composites, devices
 from msprobe_lite.capture.composites import are_plain
 from msprobe_lite.capture.kernel import Args, Kwargs
 from msprobe_lite.capture.shadow.generators import python_generator_states
+from msprobe_lite.capture.sources import wrappers
 from msprobe_lite.capture.sources.compiled.stateful import StatefulCalls, is_stateful
 from msprobe_lite.capture.torch_compat.capture_mode import CaptureMode, is_wrapper_subclass
 from msprobe_lite.capture.torch_compat.redispatching import redispatch
@@ -145,6 +146,8 @@ class Observer:
 
     def _dispatch(self, op: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
         if not isinstance(op, OpOverload):
+            if self.stateful is not None and (inside := wrappers.inside_of_functional_form(op, args, kwargs)):
+                return composites.run_under(self._mode, inside)
             self.add(result := op(*args, **kwargs))
             return result
         if any(map(is_wrapper_subclass, types)):

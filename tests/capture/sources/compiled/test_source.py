@@ -225,22 +225,24 @@ def test_an_operator_that_the_graph_calls_is_checked_by_itself():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="needs custom_op")
-def test_an_operator_that_may_have_an_effect_is_not_run_again():
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_an_operator_that_may_have_an_effect_is_not_run_again(has_gradients):
     runs = []
 
-    @torch.library.custom_op("compiled_tests::count", mutates_args=["x"])
+    @torch.library.custom_op(f"compiled_tests::count_{has_gradients}", mutates_args=["x"])
     def count(x: torch.Tensor, name: str) -> None:
         runs.append(name)
         x.mul_(2)
 
     def function(x):
-        count(y := x.sin(), "once")
-        return y
+        count(y := x.detach().sin(), "once")
+        return y * x
 
     with capturing_everything() as calls:
-        torch.compile(function, backend="aot_eager")(torch.ones(3))
+        torch.compile(function, backend="aot_eager")(torch.ones(3, requires_grad=has_gradients))
     assert runs == ["once"] and calls.named("mul_") and not calls.tally.unseen
-    assert "Compiled_tests.count in it may have an effect" in calls.results("compiled.")[0].message
+    result = calls.results("compiled.")[0]
+    assert "in it may have an effect" in result.message if has_gradients else result.status is Status.PASS
 
 
 def test_without_memory_for_the_gradients_the_outputs_are_still_checked(monkeypatch):
