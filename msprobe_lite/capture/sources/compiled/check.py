@@ -85,7 +85,8 @@ class GraphCheck:
         tensors = {position: value for position, value in enumerate(inputs) if isinstance(value, Tensor)}
         if len(tensors) < len(tensors_in(inputs)) or not are_plain([*tensors.values()]):
             raise NotCapturable("one of its inputs is a list, a sparse tensor or a tensor subclass")
-        self.observer, self._backward_observer = Observer(self._device), Observer(self._device)
+        padding = Padding(*sampled.header.padding) if sampled.header.padding else None
+        self.observer, self._backward_observer = Observer(self._device, padding), Observer(self._device)
         wanted = {position for position, each in tensors.items() if each.requires_grad and torch.is_grad_enabled()}
         self._writable = {
             position
@@ -95,8 +96,7 @@ class GraphCheck:
         copies = self._copy(tensors, self._writable)
         if not wanted:  # a record has no gradients
             uncopied = {storage_id(tensor) for position, tensor in tensors.items() if position not in copies}
-            padding = sampled.header.padding
-            self.observer.stateful = StatefulCalls(uncopied, Padding(*padding) if padding else None)
+            self.observer.stateful = StatefulCalls(uncopied, padding)
         before = [copies.get(position, value) for position, value in enumerate(inputs)]
         self._runs = eager.EagerRuns(
             self._program, before, self._writable, wanted, Settings(self._device), self.observer, begin_call
@@ -220,7 +220,7 @@ class GraphCheck:
             return replace(header, verdict=verdict)
         if self._runs.unseen_draws:
             raise NotCapturable("it differs from eager code, but it may have drawn other random numbers")
-        trace, in_backward = Trace(), bool(self._runs.output_gradients)
+        trace, in_backward = Trace(observer.padding), bool(self._runs.output_gradients)
         native = self._runs.run(trace=trace)
         wrong = [native[each.label] for each in verdict.outputs if each.status is Status.ERROR]
         observer.add([*got.values()])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from msprobe_lite.capture.padding import Padding
 from msprobe_lite.capture.sources.compiled.sketches import Seen, Sketch, sketch_of
 from msprobe_lite.capture.torch_compat.state import storage_id
 
@@ -49,7 +50,8 @@ class Suspects(NamedTuple):
 class Trace:
     """The values of an eager run, with what each was computed from."""
 
-    def __init__(self) -> None:
+    def __init__(self, padding: Padding | None = None) -> None:
+        self._padding = padding
         self._values: list[_Value] = []
         self._by_storage: dict[int, _Value] = {}
 
@@ -58,7 +60,7 @@ class Trace:
         found = [self._by_storage.get(storage_id(tensor)) for tensor in inputs]
         depends_on_inputs = in_backward or any(each is None or each.depends_on_inputs for each in found)
         for tensor in outputs:
-            if (sketch := sketch_of(tensor)) is not None:
+            if (sketch := sketch_of(tensor, self._padding)) is not None:
                 value = _Value(node, op, in_backward, [*filter(None, found)], depends_on_inputs, [sketch])
                 self._values.append(value)
                 self._by_storage[storage_id(tensor)] = value
@@ -66,7 +68,9 @@ class Trace:
     def add_view(self, tensor: Tensor) -> None:
         """Record that a value may also appear with its elements in another order."""
         value = self._by_storage.get(storage_id(tensor))
-        if value and tensor.numel() == value.sketches[0].numel and (sketch := sketch_of(tensor)):
+        is_whole = value and (self._padding or tensor.numel() == value.sketches[0].numel)
+        sketch = sketch_of(tensor, self._padding) if is_whole else None
+        if value and sketch and sketch.numel == value.sketches[0].numel:
             value.sketches.append(sketch)
 
     def forget(self, tensor: Tensor) -> None:

@@ -3,8 +3,8 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -116,6 +116,14 @@ def module_of(node: Node, variables: dict[str, Any]) -> nn.Module | None:
     return module
 
 
+def path_of_node(node: Node, variables: dict[str, Any], path_of: Callable[[nn.Module], str]) -> str:
+    """Return the path of a node's module. One that layers share is named after the layer that calls it."""
+    module, parent = module_of(node, variables), module_of(replace(node, module=node.module[:-1]), variables)
+    if module is None or parent is None or parent is module or len(node.module) <= 2:
+        return "" if module is None else path_of(module)
+    return f"{path_of(parent)}.{node.module[-1]}" if path_of(parent) else path_of(module)
+
+
 def _is_checkpoint(node: Any) -> bool:
     return isinstance(node, torch.fx.Node) and is_checkpoint(node.target)
 
@@ -130,7 +138,16 @@ def _copy_node(node: torch.fx.Node, prefix: str, args: Any, kwargs: Any) -> Node
     paths = [path for path, *_ in node.meta.get("nn_module_stack", {}).values()]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     filename, line = next((frame for frame in reversed(frames) if is_user_file(frame[0])), ("", 0))
-    return Node(node.name, node.op, target, args, kwargs, _words(paths[-1]) if paths else (), filename, int(line))
+    return Node(node.name, node.op, target, args, kwargs, _innermost(paths), filename, int(line))
+
+
+def _innermost(paths: list[str]) -> tuple[str, ...]:
+    """Return the words of the last of nested modules. Dynamo gives one that layers share the path of its first use."""
+    words: tuple[str, ...] = ()
+    for inner in map(_words, paths):
+        is_shared = len(inner) == len(words) + 1 > 2 and inner[0] == words[0] and inner[:-1] != words
+        words = (*words, inner[-1]) if is_shared else inner
+    return words
 
 
 def _words(path: str) -> tuple[str, ...]:

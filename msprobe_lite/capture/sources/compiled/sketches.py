@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 from msprobe_lite.capture import composites, devices
 from msprobe_lite.capture.composites import are_plain
 from msprobe_lite.capture.kernel import Args, Kwargs
+from msprobe_lite.capture.padding import Padding
 from msprobe_lite.capture.shadow.generators import python_generator_states
 from msprobe_lite.capture.sources import wrappers
 from msprobe_lite.capture.sources.compiled.stateful import StatefulCalls, is_stateful
@@ -62,11 +63,11 @@ def match_tolerance(dtype: torch.dtype) -> float:
     return float(torch.finfo(dtype).eps) * (_MATCH_IN_16_BITS if dtype.itemsize < 4 else _MATCH_IN_32_BITS)
 
 
-def sketch_of(tensor: Tensor) -> Sketch | None:
-    """Return a tensor's sketch on the host, or None if it has none. Call this with dispatch modes off."""
+def sketch_of(tensor: Tensor, padding: Padding | None = None) -> Sketch | None:
+    """Return the host sketch of a tensor's real rows, or None if it has none. Call this with dispatch modes off."""
     if not are_plain([tensor]) or tensor.is_meta or not tensor.numel() or tensor.is_complex():
         return None
-    sums, offset = [], 0
+    sums, offset, tensor = [], 0, padding.cut(tensor) if padding else tensor
     for chunk in _chunks(tensor.detach()):
         flat = chunk.float().nan_to_num(0.0).clamp_(-_MAX_MAGNITUDE, _MAX_MAGNITUDE)
         start, offset = offset, (offset + len(flat)) % (2 * _SUMS)
@@ -89,8 +90,8 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
 class Observer:
     """Collects the sketches of what one compiled run shows: the tensors of its operators and generated kernels."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, padding: Padding | None = None) -> None:
+        self._device, self.padding = device, padding
         self.seen: list[Seen] = []
         # The name of an operator that has moved Python's or NumPy's generator, or empty.
         self.draws_in_python = ""
@@ -107,14 +108,15 @@ class Observer:
             return
         try:
             with no_modes(), torch.no_grad():
-                self.seen += [Seen(each, kernel, reader) for each in map(sketch_of, tensors_in(values)) if each]
+                sketches = (sketch_of(tensor, self.padding) for tensor in tensors_in(values))
+                self.seen += [Seen(each, kernel, reader) for each in sketches if each]
         except Exception as error:
             if devices.must_reach_user(error):
                 raise
 
     def has_seen(self, tensor: Tensor, tolerance: float = 0.0) -> bool:
         """Return whether the run has shown a tensor like this one, up to a relative difference."""
-        sketch = sketch_of(tensor)
+        sketch = sketch_of(tensor, self.padding)
         alike = (each.sketch for each in self.seen if sketch and each.sketch.numel == sketch.numel)
         return sketch is not None and any(sketch.distance(each) <= tolerance for each in alike)
 

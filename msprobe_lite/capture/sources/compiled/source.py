@@ -22,7 +22,7 @@ from msprobe_lite.capture.sampling.signature import bucket_key, signature_key
 from msprobe_lite.capture.shadow.isolation import ShadowChecker
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.compiled.check import CompiledGraph, GraphCheck, name_of
-from msprobe_lite.capture.sources.compiled.program import Node, Program, module_of
+from msprobe_lite.capture.sources.compiled.program import Node, Program, path_of_node
 from msprobe_lite.capture.sources.compiled.sketches import current_observer, run_inductor_graph
 from msprobe_lite.capture.sources.graphs.source import GraphSource
 from msprobe_lite.capture.torch_compat.imports import ImportHook
@@ -108,8 +108,8 @@ class CompiledSource(Source):
         try:
             variables = _variables_of_compiled_frame()
             name, module = name_of(graph, variables)
-            modules = {node.module: module_of(node, variables) for node in graph.program.nodes}
-            paths = {words: pipeline.path_of(each) for words, each in modules.items() if each is not None}
+            nodes = {node.module: node for node in graph.program.nodes}
+            paths = {words: path_of_node(node, variables, pipeline.path_of) for words, node in nodes.items()}
             place = pipeline.place()
             place = place._replace(
                 location=((module is not None and pipeline.path_of(module)) or place.location[0], *place.location[1:])

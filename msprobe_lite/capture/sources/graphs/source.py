@@ -15,6 +15,7 @@ from msgspec import structs
 from msprobe_lite.capture.context.frames import frames
 from msprobe_lite.capture.context.modules import is_capture_disabled
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
+from msprobe_lite.capture.padding import Padding
 from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.sampled_call import OnResult, SampledCall
 from msprobe_lite.capture.shadow.isolation import ShadowChecker
@@ -206,7 +207,7 @@ class GraphSource(Source):
         return self._look_at_addresses(state)
 
     def _start_check(self, state: _Graph) -> OnResult:
-        began, tasks = time.perf_counter(), state.tasks
+        began, tasks, padding = time.perf_counter(), state.tasks, self.pipeline.padding
 
         def capture(sampled: SampledCall, _args: Args, _kwargs: Kwargs) -> OnResult:
             sampled.charge()
@@ -226,7 +227,7 @@ class GraphSource(Source):
             check.calls = list(tasks.tape.calls)
             # A short run checks every replay, and a long one need not read the updates in between.
             tasks.follows_updates = self.is_active
-            self._deferred.append(partial(self._run_check, state, check))
+            self._deferred.append(partial(self._run_check, state, check, padding))
 
         return self._begin_call(state, capture)
 
@@ -235,7 +236,7 @@ class GraphSource(Source):
         arguments = {"device": tape.device, "graph": str(id(state))}
         return self.pipeline.begin(_KERNEL, (), arguments, capture, is_chosen=True, place=self.pipeline.place()).finish
 
-    def _run_check(self, state: _Graph, check: ReplayCheck) -> None:
+    def _run_check(self, state: _Graph, check: ReplayCheck, padding: Padding | None) -> None:
         began, calls = time.perf_counter(), check.calls
         start, positions = state.checks * _CALLS_PER_TURN, set(range(len(calls)))
         if not (self.pipeline.options.sample_all or (self.is_active and self.pipeline.is_full_step and not start)):
@@ -243,7 +244,12 @@ class GraphSource(Source):
             signatures = {(call.run, *(view.shape for view in call.views())): n for n, call in enumerate(calls)}
             positions.update(signatures.values() if not start else ())
         state.checks += 1
-        check.finish(self.pipeline, self._checker, positions)
+        # A later batch may be running by now.
+        current, self.pipeline.padding = self.pipeline.padding, padding
+        try:
+            check.finish(self.pipeline, self._checker, positions)
+        finally:
+            self.pipeline.padding = current
         self.pipeline.charge_turn(state, None, time.perf_counter() - began)
 
     def _look_at_addresses(self, state: _Graph) -> bool:
