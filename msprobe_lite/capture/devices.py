@@ -18,7 +18,7 @@ from msprobe_lite.capture.torch_compat.state import no_modes
 from msprobe_lite.capture.torch_compat.versions import cuda_allows_tf32, device_module
 from msprobe_lite.errors import MsprobeError
 from msprobe_lite.records.call import torch_name
-from msprobe_lite.records.metadata import DeviceInfo
+from msprobe_lite.records.metadata import REDUCED_CONVOLUTIONS, REDUCED_PRODUCTS, DeviceInfo
 from msprobe_lite.util import interrupts
 from msprobe_lite.util.text import first_line, to_halfwidth
 
@@ -134,21 +134,21 @@ def _is_saturating() -> bool:
 _SWITCHES = {
     "cuda": [
         _Switch(
-            "reduced products",
+            REDUCED_PRODUCTS,
             "TF32 (torch.backends.cuda.matmul.allow_tf32)",
             lambda: cuda_allows_tf32("matmul", lambda: torch.backends.cuda.matmul.allow_tf32),
         ),
         _Switch(
-            "reduced convolutions",
+            REDUCED_CONVOLUTIONS,
             "TF32 (torch.backends.cudnn.allow_tf32)",
             lambda: cuda_allows_tf32("conv", lambda: torch.backends.cudnn.allow_tf32),
         ),
     ],
     "npu": [
-        _Switch("reduced products", "HF32 (torch.npu.matmul.allow_hf32)", lambda: _npu().matmul.allow_hf32),
-        _Switch("reduced convolutions", "HF32 (torch.npu.conv.allow_hf32)", lambda: _npu().conv.allow_hf32),
-        _Switch("reduced products", "torch.npu.matmul.cube_math_type", _cube_lowers_precision),
-        _Switch("reduced products", "a first-generation chip, which multiplies fp32 in fp16", _is_first_generation),
+        _Switch(REDUCED_PRODUCTS, "HF32 (torch.npu.matmul.allow_hf32)", lambda: _npu().matmul.allow_hf32),
+        _Switch(REDUCED_CONVOLUTIONS, "HF32 (torch.npu.conv.allow_hf32)", lambda: _npu().conv.allow_hf32),
+        _Switch(REDUCED_PRODUCTS, "torch.npu.matmul.cube_math_type", _cube_lowers_precision),
+        _Switch(REDUCED_PRODUCTS, "a first-generation chip, which multiplies fp32 in fp16", _is_first_generation),
         _Switch(
             "tanh gelu",
             "the NPU's gelu, which is always the tanh form unless TORCH_NPU_USE_COMPATIBLE_IMPL=1",

@@ -7,6 +7,8 @@ import msgspec
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
 # Identifies a process within a run. The role may be empty.
 RoleRank = tuple[str, int]
+# Keys of `DeviceInfo.modes`: the device may round the fp32 operands of these operators.
+REDUCED_PRODUCTS, REDUCED_CONVOLUTIONS = "reduced products", "reduced convolutions"
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -6,11 +6,10 @@ from torch import Tensor
 from msprobe_lite.compare.floats import max_finite, to_fp64
 from msprobe_lite.compare.replay.operator import Replay
 from msprobe_lite.records.call import Call
+from msprobe_lite.records.metadata import REDUCED_CONVOLUTIONS, REDUCED_PRODUCTS
 
-# Keys of `DeviceInfo.modes`.
+# A key of `DeviceInfo.modes`.
 SATURATION = "saturation"
-_REDUCED_MATMULS = "reduced products"
-_REDUCED_CONVOLUTIONS = "reduced convolutions"
 
 
 def reduced_precision_switch(replay: Replay, dtype: torch.dtype) -> str:
@@ -20,9 +19,9 @@ def reduced_precision_switch(replay: Replay, dtype: torch.dtype) -> str:
     spec, modes = replay.spec, replay.call.device.modes
     # A user's function or operator may contain anything. A convolution may be computed as a matmul.
     may_convolve = spec.is_convolution or spec.is_third_party
-    if may_convolve and (switch := modes.get(_REDUCED_CONVOLUTIONS)):
+    if may_convolve and (switch := modes.get(REDUCED_CONVOLUTIONS)):
         return switch
-    return modes.get(_REDUCED_MATMULS, "") if may_convolve or spec.is_matmul else ""
+    return modes.get(REDUCED_PRODUCTS, "") if may_convolve or spec.is_matmul else ""
 
 
 def saturation_switch(call: Call, got: Tensor, expected: Tensor, wrong: Tensor) -> str:

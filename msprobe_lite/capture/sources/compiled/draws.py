@@ -26,7 +26,7 @@ def is_replaced(spec: OpSpec, arguments: Kwargs) -> bool:
     """Return whether inductor computes this draw in a kernel of its own, in a way that `InductorDraws` repeats."""
     if spec.draw is None or not spec.is_aten or not spec.is_random(arguments):
         return False
-    if spec.draw.distribution is Distribution.BERNOULLI:  # as dropout on a CPU calls it
+    if spec.draw.distribution is Distribution.BERNOULLI:  # as dropout on a CPU calls it, and that of whole channels
         return spec.has(OpFlag.IN_PLACE) and isinstance(arguments.get("p"), float)
     is_plain = spec.draw.distribution in (Distribution.UNIFORM, Distribution.NORMAL) and "mean" not in arguments
     return spec.is_dropout or (is_plain and not spec.has(OpFlag.IN_PLACE) and "from" not in arguments)
@@ -65,7 +65,8 @@ class InductorDraws:
             mask = self._mask(values, arguments["p"], like.dtype)
             return like * mask * (1 / (1 - arguments["p"]) if arguments["p"] < 1 else 0), mask
         if spec.draw.distribution is Distribution.BERNOULLI:
-            return like.copy_(self._mask(values, 1 - arguments["p"], like.dtype))
+            rate = arguments["p"]
+            return like.copy_(self._mask(values, 1 - rate, like.dtype) if like.is_cpu else values < rate)
         return values.to(arguments.get("dtype") or like.dtype)
 
     def _mask(self, values: Tensor, rate: float, dtype: torch.dtype) -> Tensor:

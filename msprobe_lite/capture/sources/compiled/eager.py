@@ -13,6 +13,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_flatten, tree_map
 
+from msprobe_lite.capture import devices
 from msprobe_lite.capture.kernel import Args, Kwargs
 from msprobe_lite.capture.sampled_call import OnResult
 from msprobe_lite.capture.shadow.isolation import Settings, out_of_memory_as_gap
@@ -29,7 +30,8 @@ from msprobe_lite.errors import NotCapturable
 from msprobe_lite.operators.higher_order import registers_hook
 from msprobe_lite.operators.output_rules import Distribution
 from msprobe_lite.operators.registry import lookup
-from msprobe_lite.operators.spec import OpFlag, OpKind
+from msprobe_lite.operators.spec import OpFlag, OpKind, OpSpec
+from msprobe_lite.records.metadata import REDUCED_CONVOLUTIONS, REDUCED_PRODUCTS
 from msprobe_lite.records.shadow import Outputs, ShadowRuns
 from msprobe_lite.records.tree import tensors_in
 from msprobe_lite.util.text import first_line
@@ -49,6 +51,8 @@ class _Facts:
     # The nodes that must run in their own dtypes: those that draw, and the operators of other libraries.
     native_nodes: set[int] = field(default_factory=set)
     can_widen: bool = True
+    # The nodes whose fp32 operands the device may round, as TF32 does. A compiler's layouts select other kernels.
+    reduced_nodes: set[int] = field(default_factory=set)
     index_ranges: IndexRanges = field(default_factory=dict)
     # How many draws inductor would make in kernels of its own.
     replaced_draws: int = 0
@@ -212,6 +216,7 @@ class EagerRuns:
             # A copy in the node's own dtype would take the write.
             facts.can_widen &= position not in facts.native_nodes or not mode.has_written(tensors_in([args, kwargs]))
             dtypes_returned = {tensor.dtype for tensor in tensors_in(result)}
+            dtypes_returned |= {torch.float16} if position in facts.reduced_nodes else set()  # it has as many digits
             facts.roundings[position] = next((d for d in _NARROW_FIRST if d in dtypes_returned), torch.float32)
         return result
 
@@ -294,7 +299,12 @@ class _GraphMode(ShadowMode):
             return
         if spec.computes:
             names = [*arguments][spec.has(OpFlag.SHAPE_ONLY_INPUT) :]
-            self._trace.add(self.position, str(op), in_backward, tensors_in([*map(arguments.get, names)]), outputs)
+            inputs = tensors_in([*map(arguments.get, names)])
+            # A compiler may leave the bias to the next kernel, so the product alone is a right value too.
+            for product in _without_bias(spec, arguments, outputs):
+                self._trace.add(self.position, str(op), in_backward, inputs, [product])
+                self._trace.forget(product)
+            self._trace.add(self.position, str(op), in_backward, inputs, outputs)
         else:
             for tensor in outputs:
                 (self._trace.add_view if spec.kind is OpKind.VIEW else self._trace.forget)(tensor)
@@ -308,6 +318,10 @@ class _GraphMode(ShadowMode):
             is_mask = spec.draw is not None and spec.draw.distribution in (Distribution.BERNOULLI, Distribution.DROPOUT)
             tolerance = match_tolerance(drawn[0].dtype) if drawn and drawn[0].is_floating_point() and not is_mask else 0
             self._runs.unseen_draws += not (drawn and self._runs.observer.has_seen(drawn[0], tolerance))
+        if (spec.is_matmul or spec.is_convolution) and any(each.dtype is torch.float32 for each in outputs):
+            modes = devices.describe(outputs[0].device).modes
+            if REDUCED_PRODUCTS in modes or (spec.is_convolution and REDUCED_CONVOLUTIONS in modes):
+                facts.reduced_nodes.add(self.position)
         if spec.computes and (draws or not spec.is_aten or spec.has(OpFlag.DEPENDS_ON_DTYPE)):
             facts.native_nodes.add(self.position)
         is_bit_cast = spec.kind is OpKind.VIEW and isinstance(arguments.get("dtype"), torch.dtype)
@@ -330,6 +344,14 @@ class _GraphMode(ShadowMode):
         self.position = position
         self.precision = None if position in self._facts.native_nodes else self._run_precision
         self.rounding = self._facts.roundings.get(position)
+
+
+def _without_bias(spec: OpSpec, arguments: Kwargs, outputs: list[Tensor]) -> list[Tensor]:
+    """Return the result of a matmul or a convolution without its bias, or nothing if it has none."""
+    if spec.is_convolution and isinstance(bias := arguments.get("bias"), Tensor):
+        return [outputs[0] - bias.view(-1, *[1] * (outputs[0].dim() - 2))]
+    matmuls = spec.matmul_operands(arguments) if spec.is_aten and not spec.has(OpFlag.IN_PLACE) else []
+    return [outputs[0] - each.beta * each.bias for each in matmuls[:1] if each.bias is not None]
 
 
 def output_label(position: int) -> str:

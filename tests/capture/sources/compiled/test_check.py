@@ -14,11 +14,14 @@ import torch
 from helpers import processes
 from helpers.calls import capturing_everything
 from helpers.models import small_model, wrong_kernel
+from helpers.wrong_compilers import Model, becomes, is_, rewriting
 from torch.nn import functional as F
 
+from msprobe_lite.capture import devices
 from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.shadow.generators import PrivateGenerators
 from msprobe_lite.capture.sources.compiled import sketches
+from msprobe_lite.records.metadata import REDUCED_CONVOLUTIONS
 from msprobe_lite.records.result import Status
 
 pytestmark = [
@@ -182,3 +185,27 @@ def test_the_run_before_a_compilers_capture_is_left_alone_and_its_operators_are_
     expected = {None: set(), "addmm": {("addmm", "forward", "up")}, "mm": {("mm", "backward", "up")}}[wrong]
     errors = {(each.op.split(".")[1], each.origin.phase, each.origin.module) for each in calls.errors()}
     assert errors >= expected and (wrong or calls.is_clean())
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_convolutions_with_rounded_operands_pass_only_if_the_device_declares_that(is_allowed, monkeypatch):
+    def rounded_convolution(x, weight, *others):
+        return F.conv2d(x.half().float(), weight.half().float(), *others)
+
+    switch = devices._Switch(REDUCED_CONVOLUTIONS, "TF32", lambda: is_allowed)
+    monkeypatch.setitem(devices._SWITCHES, "cpu", [switch])
+    backend = rewriting(is_(torch.conv2d), becomes(rounded_convolution))
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 5), torch.nn.BatchNorm2d(16)).requires_grad_(False)
+    with capturing_everything(model) as calls:
+        torch.compile(model, backend=backend)(torch.randn(4, 3, 16, 16))
+    assert [each.status for each in calls.results("compiled")] == [Status.PASS if is_allowed else Status.ERROR]
+
+
+def test_a_product_whose_bias_is_added_later_is_not_blamed():
+    def backend(module, inputs):
+        rewriting(is_(F.linear), becomes(lambda x, weight, bias: x @ weight.T + bias))(module, inputs)
+        return rewriting(is_(torch.tanh), becomes(torch.sin))(module, inputs)
+
+    with capturing_everything(model := Model()) as calls:
+        torch.compile(model, backend=backend)(torch.randn(8, 16))
+    assert calls.errors()[0].message.startswith("the first wrong value is in the node `squashed`")
