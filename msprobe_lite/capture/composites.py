@@ -21,7 +21,6 @@ from msprobe_lite.records.tree import tensors_in
 
 _COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 _BACKEND_KEYS = {"cpu": "CPU", "cuda": "CUDA", "npu": "PrivateUse1"}
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def should_decompose(op: Overload, args: Args, kwargs: Kwargs) -> bool:
@@ -54,7 +53,13 @@ def run_under(mode: TorchDispatchMode, run: Callable[[], Any]) -> Any:
 
 def are_plain(tensors: list[torch.Tensor]) -> bool:
     """Return whether the tensors are all dense and of torch's own types, so that their device selects the kernel."""
-    return all(type(tensor) in _PLAIN_TYPES and not _has_own_kernels(tensor) for tensor in tensors)
+    return all(_is_plain_type(type(tensor)) and not _has_own_kernels(tensor) for tensor in tensors)
+
+
+def _is_plain_type(kind: type[torch.Tensor]) -> bool:
+    # vLLM's parameters are subclasses that only know how to load themselves.
+    is_parameter = issubclass(kind, torch.nn.Parameter) and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return kind is torch.Tensor or is_parameter
 
 
 def _has_own_kernels(tensor: torch.Tensor) -> bool:

@@ -239,11 +239,6 @@ class CaptureController:
             self._policy.resume()
         self._run_guarded(self._update_sources)
 
-    @property
-    def is_suspended(self) -> bool:
-        """Whether a `suspend` is in force."""
-        return self._policy.state is StepState.SUSPENDED
-
     def begin_batch(self, batch: Batch) -> None:
         """Begin a step of an inference server on the calling thread, and check it in full if it is of a new kind."""
         self._run_guarded(self._on_batch_start, batch)

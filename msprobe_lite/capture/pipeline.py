@@ -3,11 +3,12 @@
 `CapturePipeline.begin` and `PendingCall.finish` run for every call, so they are written for speed.
 """
 
+import contextlib
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
-from types import FrameType
+from types import FrameType, MappingProxyType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import is_grad_enabled, nn
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.call_filter import CallFilter
+from msprobe_lite.capture.composites import are_plain
 from msprobe_lite.capture.context.framework_models import is_placeholder
 from msprobe_lite.capture.context.location import Location, LocationTracker, origin_at, user_frame
 from msprobe_lite.capture.context.modules import ModuleStack
@@ -40,7 +42,7 @@ from msprobe_lite.capture.snapshot.whole import MAX_CALL_BYTES
 from msprobe_lite.capture.stats import CaptureStats, PassedOver, Sink
 from msprobe_lite.capture.step_policy import StepPolicy
 from msprobe_lite.capture.step_state import StepState
-from msprobe_lite.capture.torch_compat.state import in_fake_mode
+from msprobe_lite.capture.torch_compat.state import in_fake_mode, storage_id
 from msprobe_lite.capture.values.recorder import ValueRecorder
 from msprobe_lite.capture.windows.cost import CostMeter
 from msprobe_lite.records.call import Call
@@ -64,6 +66,8 @@ class _Enclosing(threading.local):
     op = ""
     # The layer that the wrapper's arguments name, and how many modules were running when it was called.
     layer, depth = "", 0
+    # While a compiled graph runs: the module that holds each of its weights, by the weight's storage.
+    owners: Mapping[int, str] = MappingProxyType({})
 
 
 class PendingCall:
@@ -276,6 +280,20 @@ class CapturePipeline:
         """Return the name that reports give a module, or an empty string if it has none."""
         return self._modules.path_of(module)
 
+    @contextlib.contextmanager
+    def locating_by_weights(self, inputs: Args) -> Iterator[None]:
+        """Give each call of the thread that reads one of these weights the module that holds the weight."""
+        weights = [each for each in inputs if isinstance(each, nn.Parameter) and are_plain([each])]
+        outer = self.enclosing.owners
+        self.enclosing.owners = {storage_id(each): self._modules.owner_of(each) for each in reversed(weights)}
+        # Flat parameters share one storage.
+        if len(self.enclosing.owners) < len({*map(id, weights)}):
+            self.enclosing.owners = outer
+        try:
+            yield
+        finally:
+            self.enclosing.owners = outer
+
     def report_unchecked(self, op: str, place: Place, reason: str) -> None:
         """Send a SKIP row for a kernel that has run at `place` without a check, once for each such place."""
         if (op, place.location) in self._reported_kernels or not is_process_checked(self.options.ranks):
@@ -469,6 +487,9 @@ class CapturePipeline:
         location = location or self._locations.locate(phase, args, self._steps.optimizer_name, caller)
         if self.enclosing.layer and self.enclosing.depth == self.module_depth:
             location = (self.enclosing.layer, *location[1:])
+        elif owners := self.enclosing.owners:
+            found = (owners.get(storage_id(each)) for each in tensors_in(args) if are_plain([each]))
+            location = (next(filter(None, found), location[0]), *location[1:])
         if kernel.is_loss_scaler_op:
             self.note_loss_scaler()
         if self._call_filter.is_active:

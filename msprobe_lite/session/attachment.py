@@ -37,7 +37,11 @@ class Attachment:
         self, models: Sequence[nn.Module], options: AttachOptions, *, launched: bool = False, suspended: bool = False
     ) -> None:
         self.options, self.launched = options, launched
-        self.is_closing = self._serves = False
+        self.is_closing = False
+        # Whether the last step was a server's batch.
+        self._serves = self._is_ending_batch = False
+        # The debugger ends a batch's step later, in its own `step`.
+        self._is_debugged = suspended
         self._final_summary: Summary | None = None
         self._pid = os.getpid()
         self.sink = SessionSink(options, self.close)
@@ -69,8 +73,9 @@ class Attachment:
     def end_batch(self) -> None:
         """End a server's batch. If it was checked in full, deliver it, since the worker may be killed at any time."""
         if self.controller.batch is not None:
-            self._serves = True
+            self._is_ending_batch = self._serves = True
             self.controller.end_batch()
+            self._is_ending_batch = False
             if self.controller.has_unsent_full_step:
                 self.rest()
 
@@ -110,6 +115,7 @@ class Attachment:
 
     def _on_step(self) -> None:
         """Send the counts at the end of a step, and pass on a request from `msprobe-lite ask`."""
+        self._serves &= self._is_ending_batch or self._is_debugged
         if self.sink.destination or self._is_selected(current_rank()):
             self.sink.end_step(self._tally)
         if (destination := self.sink.destination) and destination.step_requested:

@@ -48,7 +48,6 @@ def _run_batch(run: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, 
     if getattr(getattr(batch, "forward_mode", None), "name", "") in _DUMMY_MODES:
         with worker.passing_over():
             return run(scheduler, batch, *args, **kwargs)
-    worker.resume()
     worker.begin_batch(lambda: _describe(scheduler, batch))
     try:
         return run(scheduler, batch, *args, **kwargs)
@@ -57,7 +56,7 @@ def _run_batch(run: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, 
 
 
 def _on_idle(on_idle: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not worker.is_passing_over:
+    if not worker.is_suspended:
         worker.suspend()
         worker.rest()
     return on_idle(*args, **kwargs)

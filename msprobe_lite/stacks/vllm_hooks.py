@@ -19,6 +19,9 @@ from msprobe_lite.stacks.vllm_weights import follow_packed_weights
 from msprobe_lite.stacks.worker import graph_size, name_replica, worker
 
 _AOT_VARIABLE = "VLLM_USE_AOT_COMPILE"
+# The class and the main function of each process that vLLM starts for itself.
+_OWN_PROCESSES = {"vllm.v1.engine.core": "EngineCoreProc", "vllm.v1.executor.multiproc_executor": "WorkerProc"}
+_OWN_MAINS = ("run_engine_core", "worker_main")
 _BATCH_METHODS = ("execute_model", "sample_tokens")
 # The fields of a request's sampling parameters that select kernels, each with the values for which it does not.
 _SAMPLING_DEFAULTS: dict[str, tuple[Any, ...]] = {
@@ -43,9 +46,25 @@ def install() -> None:
     os.environ.setdefault(_AOT_VARIABLE, "0")
     ImportHook("vllm.v1.worker.worker_base", _patch_wrapper, worker.report_error)
     ImportHook("vllm._custom_ops", follow_packed_weights, worker.report_error)
-    # A spawned worker loads its plug-ins inside that method, too late for the patch.
-    if any(frame.f_code.co_name == "init_worker" for frame in frames()):
+    for module, name in _OWN_PROCESSES.items():
+        ImportHook(module, functools.partial(_patch_own_process, name), worker.report_error)
+    # A spawned process loads its plug-ins when it has already begun, too late for the patches.
+    if _is_called_by(*_OWN_MAINS, "init_worker"):
         worker.suspend()
+
+
+def _is_called_by(*functions: str) -> bool:
+    return any(frame.f_code.co_name in functions for frame in frames())
+
+
+def _patch_own_process(name: str, module: Any) -> None:
+    Patch(getattr(module, name), "__init__", _start_own_process)
+
+
+def _start_own_process(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Check nothing before the first batch. An engine whose workers are other processes never has one."""
+    worker.suspend()
+    return init(*args, **kwargs)
 
 
 def _patch_wrapper(module: Any) -> None:
@@ -64,7 +83,8 @@ def _pass_over(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _init_device(method: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     worker.start()
-    worker.resume()
+    if not _is_called_by(*_OWN_MAINS):  # the process may also train
+        worker.resume()
     with worker.guard("reading vLLM's configuration"):
         parallel = wrapper.vllm_config.parallel_config
         # The replicas of a mixture of experts share one process group, and keep their `data_parallel_size`.

@@ -24,6 +24,7 @@ class Worker:
         self.has_started = False
         # The controller that `suspend` has suspended.
         self._suspended: CaptureController | None = None
+        self._blocks_passed_over = 0
 
     def start(self) -> None:
         """Note that this process serves, so that `msprobe-lite run` takes a signal for the command's usual end."""
@@ -35,15 +36,17 @@ class Worker:
         """Check nothing in the block. Graphs that are compiled or captured in it are noted for their later runs."""
         if controller := _controller():
             controller.suspend()
+        self._blocks_passed_over += 1
         try:
             yield
         finally:
+            self._blocks_passed_over -= 1
             if controller:
                 controller.resume()
 
     def suspend(self) -> None:
-        """Check nothing until `resume`. A second call changes nothing."""
-        if self._suspended is None and (controller := _controller()):
+        """Check nothing until `resume`, or until the next batch. A second call changes nothing."""
+        if not self.is_suspended and (controller := _controller()):
             self._suspended = controller
             controller.suspend()
 
@@ -56,7 +59,12 @@ class Worker:
     @property
     def is_passing_over(self) -> bool:
         """Whether a batch that runs now is part of some other work, such as a warm-up."""
-        return (controller := _controller()) is None or controller.is_suspended
+        return self._blocks_passed_over > 0
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether `suspend` is in force."""
+        return self._suspended is not None and self._suspended is _controller()
 
     def add_model(self, get_model: Callable[[], nn.Module]) -> None:
         """Name the modules of the model that has been loaded."""
@@ -66,6 +74,7 @@ class Worker:
 
     def begin_batch(self, describe: Callable[[], Batch]) -> None:
         """Begin the step of a real batch."""
+        self.resume()
         with self.guard("reading the server's batch"):
             if controller := _controller():
                 controller.begin_batch(describe())

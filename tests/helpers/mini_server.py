@@ -25,11 +25,16 @@ library.impl("attend", _attend, "CPU")
 library.impl("attend", lambda query, output, layer_name: None, "Meta")
 
 
+class LoadableParameter(nn.Parameter):
+    pass
+
+
 class Layer(nn.Module):
     def __init__(self, name, shared):
         super().__init__()
         self.name, self.rotary = name, shared
         self.project, self.out = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.project.weight = LoadableParameter(self.project.weight.data, requires_grad=False)
 
     def forward(self, x):
         output = torch.empty_like(x)

@@ -118,7 +118,7 @@ def test_a_graph_that_was_compiled_in_the_warm_up_is_checked_around_its_attentio
     if is_wrong:
         assert (result.status, result.origin.module) == (Status.ERROR, "layers.0") and "`mul`" in result.message
     else:
-        assert calls.is_clean()
+        assert calls.is_clean() and "layers.1.project" in {call.origin.module for call in calls.named("addmm")}
 
 
 @pytest.mark.e2e

@@ -95,7 +95,8 @@ class CompiledSource(Source):
             return compiled(*args)
         writes = pipeline.unseen_writes
         mark = writes.mark()
-        result = self._run_checked(graph, compiled, variant, args) if is_turn else compiled(*args)
+        with pipeline.locating_by_weights(args):
+            result = self._run_checked(graph, compiled, variant, args) if is_turn else compiled(*args)
         writes.take_since(mark)
         writes.mark_written([args, result])
         return result
