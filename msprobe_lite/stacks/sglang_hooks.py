@@ -10,7 +10,8 @@ from typing import Any
 
 from msprobe_lite.capture.ranks import current_rank
 from msprobe_lite.capture.sampling.kinds import Batch
-from msprobe_lite.stacks.worker import graph_size, name_replica, worker
+from msprobe_lite.stacks.batches import graph_size, sampling_features
+from msprobe_lite.stacks.worker import name_replica, worker
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 # The other forward modes keep their own names.
@@ -38,8 +39,8 @@ def _load_model(load: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any
         result = load(runner, *args, **kwargs)
     worker.add_model(lambda: runner.model)
     with worker.guard("reading sglang's configuration"):
-        # With data-parallel attention, the replicas share one process group.
-        if runner.server_args.dp_size > 1 and not runner.server_args.enable_dp_attention:
+        # Before release 1.0, `dp_size` also counted the groups of data-parallel attention, which share their ranks.
+        if runner.server_args.dp_size > 1 and not getattr(runner.server_args, "enable_dp_attention", False):
             name_replica(runner.gpu_id - current_rank())
     return result
 
@@ -75,15 +76,10 @@ def _describe(scheduler: Any, batch: Any) -> Batch:
     graphs = getattr(scheduler.tp_worker.model_runner, "decode_cuda_graph_runner", None)
     # With speculation, a request has several rows, so a graph's size does not tell which of them are padding.
     sizes = getattr(graphs, "capture_bs", []) if mode == "DECODE" and batch.spec_algorithm.is_none() else []
-    sampling = batch.sampling_info
-    is_greedy = getattr(sampling, "all_greedy", getattr(sampling, "is_all_greedy", True))
-    features = {"temperature": not is_greedy, "logprobs": batch.return_logprob}
-    return Batch(
-        _PHASES.get(mode, mode.lower()),
-        tokens,
-        graph_size(tokens, sizes),
-        frozenset(name for name, is_on in features.items() if is_on),
-    )
+    # A request that decodes has been in an earlier batch.
+    features = sampling_features(request.sampling_params for request in batch.reqs if mode != "DECODE")
+    features |= {"logprobs"} if batch.return_logprob else set()
+    return Batch(_PHASES.get(mode, mode.lower()), tokens, graph_size(tokens, sizes), frozenset(features))
 
 
 HOOKS: dict[str, Callable[..., Any]] = {

@@ -15,28 +15,15 @@ from msprobe_lite.capture.context.frames import frames
 from msprobe_lite.capture.sampling.kinds import Batch
 from msprobe_lite.capture.torch_compat.imports import ImportHook
 from msprobe_lite.capture.torch_compat.patching import Patch
+from msprobe_lite.stacks.batches import graph_size, sampling_features
 from msprobe_lite.stacks.vllm_weights import follow_packed_weights
-from msprobe_lite.stacks.worker import graph_size, name_replica, worker
+from msprobe_lite.stacks.worker import name_replica, worker
 
 _AOT_VARIABLE = "VLLM_USE_AOT_COMPILE"
 # The class and the main function of each process that vLLM starts for itself.
 _OWN_PROCESSES = {"vllm.v1.engine.core": "EngineCoreProc", "vllm.v1.executor.multiproc_executor": "WorkerProc"}
 _OWN_MAINS = ("run_engine_core", "worker_main")
 _BATCH_METHODS = ("execute_model", "sample_tokens")
-# The fields of a request's sampling parameters that select kernels, each with the values for which it does not.
-_SAMPLING_DEFAULTS: dict[str, tuple[Any, ...]] = {
-    "temperature": (0,),
-    "top_p": (1,),
-    "top_k": (0, -1),
-    "min_p": (0,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logprobs": (),
-    "prompt_logprobs": (),
-    "logit_bias": (),
-    "structured_outputs": (),
-}
 
 
 @functools.cache
@@ -149,12 +136,7 @@ def _sample_tokens(sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 def _describe(output: Any, compilation: Any) -> Batch:
     has_graphs = getattr(compilation.cudagraph_mode, "name", "NONE") != "NONE"
     sizes = (has_graphs and compilation.cudagraph_capture_sizes) or []
-    features = {
-        name
-        for request in output.scheduled_new_reqs
-        for name, defaults in _SAMPLING_DEFAULTS.items()
-        if getattr(request.sampling_params, name, None) not in (None, *defaults)
-    }
+    features = sampling_features(request.sampling_params for request in output.scheduled_new_reqs)
     features |= {"encoder"} if output.scheduled_encoder_inputs else set()
     features |= {"lora"} if any(request.lora_request for request in output.scheduled_new_reqs) else set()
     drafts = [*map(len, output.scheduled_spec_decode_tokens.values())]

@@ -109,11 +109,6 @@ def name_replica(number: int) -> None:
         os.environ.setdefault(env_var_name("role"), f"replica{number}")
 
 
-def graph_size(tokens: int, sizes: list[int]) -> int:
-    """Return the size of the smallest graph that holds this many tokens, or 0 if none does."""
-    return min((size for size in sizes if size >= tokens), default=0)
-
-
 def _controller() -> CaptureController | None:
     attachment = current_attachment()
     return None if attachment is None or attachment.is_closing else attachment.controller

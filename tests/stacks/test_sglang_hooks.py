@@ -57,7 +57,7 @@ def batch(mode, tokens, rows=None):
         batch_size=lambda: tokens if mode == "DECODE" else 1,
         extend_num_tokens=tokens,
         spec_algorithm=SimpleNamespace(is_none=lambda: True),
-        sampling_info=SimpleNamespace(all_greedy=True),
+        reqs=[SimpleNamespace(sampling_params=SimpleNamespace(top_k=1))],
         return_logprob=False,
         tokens=tokens,
         rows=rows,

@@ -1,6 +1,7 @@
 """Defines vLLM's norms, activations, rotary embedding, linear layer and sampler."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -15,6 +16,13 @@ from msprobe_lite.operators.spec import Amplifier, OpFlag, OpKind
 
 # The build for GPUs calls some outputs `result`.
 _writing_out = partial(Reference, writes={"out", "result"}, renames={"result": "out"})
+_ACTIVATIONS: dict[str, Callable[..., None]] = {
+    "silu_and_mul": vllm_layers.silu_and_mul,
+    "gelu_and_mul": vllm_layers.gelu_and_mul,
+    "gelu_tanh_and_mul": partial(vllm_layers.gelu_and_mul, approximate="tanh"),
+    "gelu_quick": vllm_layers.gelu_quick,
+    **dict.fromkeys(("gelu_tanh", "gelu_new", "gelu_fast"), vllm_layers.gelu_tanh),
+}
 
 
 def _norm_samples(make: SampleMaker) -> Samples:
@@ -65,20 +73,14 @@ define(
     slicing=slicing.by_token,
     sample_inputs=_norm_samples,
 )
-for _name, _function, _halves in (
-    ("silu_and_mul", vllm_layers.silu_and_mul, 2),
-    ("gelu_and_mul", vllm_layers.gelu_and_mul, 2),
-    ("gelu_tanh_and_mul", partial(vllm_layers.gelu_and_mul, approximate="tanh"), 2),
-    *((name, vllm_layers.gelu_tanh, 1) for name in ("gelu_tanh", "gelu_new", "gelu_fast")),
-    ("gelu_quick", vllm_layers.gelu_quick, 1),
-):
+for _name, _function in _ACTIVATIONS.items():
     define(
         f"_C::{_name}",
         schema="(Tensor(a!) out, Tensor input) -> ()",
         flags=OpFlag.ELEMENTWISE,
         reference=_writing_out(_function),
         slicing=slicing.by_token,
-        sample_inputs=partial(_activation_samples, halves=_halves),
+        sample_inputs=partial(_activation_samples, halves=2 if _name.endswith("_and_mul") else 1),
     )
 define(
     "_C::rotary_embedding",

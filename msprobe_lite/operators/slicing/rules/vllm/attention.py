@@ -42,7 +42,7 @@ def _one_request(args: BoundArguments) -> Iterator[SlicePlan]:
         return torch.arange(context.size("token") + 1, dtype=whole.dtype, device=whole.device)
 
     def lengths(context: SliceContext, whole: Tensor) -> Tensor:
-        return (length - is_causal * (end - start - 1 - tokens(context))).to(whole.dtype)
+        return tokens(context).sub(end - start - 1).mul(is_causal).add(length).to(whole.dtype)
 
     def table(context: SliceContext, whole: Tensor) -> Tensor:
         return row.function(context, whole).repeat(context.size("token"), 1)
