@@ -83,7 +83,7 @@ def _was_seen(pipeline: CapturePipeline, mark: int, kernel: Kernel, arguments: K
     outputs = [each for each in tensors_in(result) if not are_plain([each]) or storage_id(each) not in inputs]
     # A wrapper may declare a write that it does not make, to keep a compiler from reordering its calls.
     written = [each for each in tensors_in([arguments.get(name) for name in kernel.written]) if each.numel()]
-    has_written = not written or any(writes.is_written_since(mark, each) for each in written)
+    has_written = not written or bool(outputs) or any(writes.is_written_since(mark, each) for each in written)
     has_computed = all(writes.is_written_since(mark, each) for each in outputs)
     return not writes.take_since(mark) and has_written and has_computed
 
