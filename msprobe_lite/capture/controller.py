@@ -269,6 +269,10 @@ class CaptureController:
         """Report another process that has computed without being checked."""
         self._pipeline.report_blind_spot(UnseenWork.PROCESS, description)
 
+    def report_blind_spot(self, kind: UnseenWork, description: str) -> None:
+        """Report work that runs where no source can see it."""
+        self._pipeline.report_blind_spot(kind, description)
+
     def report_internal_error(self, where: str, error: Exception) -> None:
         """Count an exception in our own code, or raise it again if it is the user's."""
         self._stats.internal_error(where, error)

@@ -159,6 +159,8 @@ class CapturePipeline:
         self.on_replay: Callable[[int, Any], None] = lambda _graph, _outputs: None
         # Set while a server's batch runs with more rows than it has tokens.
         self.padding: Padding | None = None
+        # For each piece of work whose check waits for a more suitable run: the gap that it is until then.
+        self.postponed: dict[Hashable, str] = {}
         # Most processes need not ask for every call whether they are checked.
         self._may_be_left_out = options.ranks is not None or is_child_process()
         self._signatures: dict[int, SignatureInfo] = {}
@@ -401,7 +403,7 @@ class CapturePipeline:
             held_back=stats.throttled,
             too_large=dict(stats.too_large),
             coverage=sampler.coverage(),
-            problems=tuple(sorted(stats.problems.copy())),
+            problems=tuple(sorted({*stats.problems.copy(), *self.postponed.copy().values()})),
             notes=tuple(sorted(stats.notes.copy())),
             chip=" and ".join(map(devices.physical_address, self._accelerators.copy())),
         )

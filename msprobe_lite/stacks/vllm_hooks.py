@@ -103,6 +103,8 @@ def _get_method(get: Callable[..., Any], wrapper: Any, name: str) -> Any:
 
 def _follow_runner(wrapper: Any) -> None:
     worker.add_model(lambda: wrapper.worker.get_model())
+    if os.environ.get(_AOT_VARIABLE) == "1" and getattr(wrapper.vllm_config.compilation_config, "mode", 0):
+        worker.report_unseen_graph(f"with {_AOT_VARIABLE}=1, vLLM's compiled graph cannot be seen; unset it")
     with worker.guard("following vLLM's model runner"):
         runner = wrapper.worker.model_runner
         if "execute_model" not in vars(runner):

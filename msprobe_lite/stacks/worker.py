@@ -9,6 +9,7 @@ from torch import nn
 from msprobe_lite.capture.controller import CaptureController
 from msprobe_lite.capture.sampling.kinds import Batch
 from msprobe_lite.config.options import env_var_name
+from msprobe_lite.records.gaps import UnseenWork
 from msprobe_lite.session.attach import current_attachment
 from msprobe_lite.session.startup_hooks import log_process
 
@@ -96,6 +97,11 @@ class Worker:
             yield
         except Exception as error:
             self.report_error(where, error)
+
+    def report_unseen_graph(self, description: str) -> None:
+        """Report as a gap that the model is compiled in a way that no source sees."""
+        if controller := _controller():
+            controller.report_blind_spot(UnseenWork.COMPILED_CODE, description)
 
     def report_error(self, where: str, error: Exception) -> None:
         """Count an exception of a hook as a gap."""

@@ -24,7 +24,7 @@ from msprobe_lite.capture.sources.compiled.gradients import GraphGradients
 from msprobe_lite.capture.sources.compiled.narrowing import Suspects, Trace
 from msprobe_lite.capture.sources.compiled.program import Node, Program
 from msprobe_lite.capture.sources.compiled.sketches import Observer, match_tolerance
-from msprobe_lite.capture.sources.compiled.stateful import StatefulCalls, is_argument
+from msprobe_lite.capture.sources.compiled.stateful import NotRecorded, StatefulCalls, is_argument
 from msprobe_lite.capture.sources.function_gradients import InputGradients, OutputGradients
 from msprobe_lite.capture.torch_compat.state import no_modes, storage_id
 from msprobe_lite.errors import NotCapturable
@@ -52,6 +52,7 @@ class CompiledGraph:
     writes_any_input: bool = False
     # The compiler replays it as a device graph, so the dispatcher never shows the operators that it calls.
     is_replayed: bool = False
+    has_verdict: bool = False
 
 
 class GraphCheck:
@@ -81,6 +82,8 @@ class GraphCheck:
         begin_call: eager.BeginCall,
     ) -> None:
         self._graph, self._program, self._sampled, self._checker = graph, graph.program, sampled, checker
+        # Whether the run has replayed device graphs, and whether they have kept it from being checked.
+        self.has_replays = self.is_postponed = False
         self._path_of, self._charge, self._device = path_of, charge, sampled.info.device
         tensors = {position: value for position, value in enumerate(inputs) if isinstance(value, Tensor)}
         if len(tensors) < len(tensors_in(inputs)) or not are_plain([*tensors.values()]):
@@ -209,9 +212,12 @@ class GraphCheck:
             call = run_isolated(self._device, check)
         except Exception as error:
             self._graph.writes_any_input |= isinstance(error, ProtectedWrite)
+            self.is_postponed = self.has_replays and isinstance(error, NotRecorded)
             call = self._sampled.skipped(error, header)
         self._charge(time.perf_counter() - began)
-        self._sampled.send(call)
+        if not self.is_postponed:
+            self._graph.has_verdict = True
+            self._sampled.send(call)
         return call.verdict.status if call.verdict else Status.SKIP
 
     def _located(self, header: Call, verdict: Result, got: Outputs, observer: Observer) -> Call:

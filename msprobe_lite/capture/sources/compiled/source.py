@@ -44,6 +44,10 @@ from msprobe_lite.records.tree import tensors_in
 _GRAPH_VARIABLE = "__compiled_fn"
 # Under `mode="reduce-overhead"`, their method `run` makes the first run of a graph, in the pool of a device graph.
 _WARM_UP_CLASSES = {"torch._inductor.cudagraph_trees": "CUDAWarmupNode", "torch_npu.npu._graph_tree": "NPUWarmupNode"}
+_ONLY_REPLAYED = (
+    "Compiled.{} has only run with graph replays inside, which hide what it is compared by; "
+    "send a batch that is larger than the largest captured graph"
+)
 _NOT_WRAPPED = "a graph that was compiled before attach ran, and its generated kernels are not checked"
 
 
@@ -148,9 +152,15 @@ class CompiledSource(Source):
         charge(time.perf_counter() - began)
         if not checks:
             return compiled(*args)
+        replays = self._graphs.replays
         with checks[0].observer.observing():
             result = compiled(*args)
+        checks[0].has_replays = self._graphs.replays > replays
         pending.finish(result)
+        if graph.has_verdict:
+            pipeline.postponed.pop(graph, None)
+        elif checks[0].is_postponed:
+            pipeline.postponed[graph] = _ONLY_REPLAYED.format(name)
         return result
 
     def _patch_dynamo(self, output_graph: ModuleType) -> None:

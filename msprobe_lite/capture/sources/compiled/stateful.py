@@ -33,6 +33,10 @@ _COMPARED_ROWS = 64
 _OF_CALL = "` given to "
 
 
+class NotRecorded(NotCapturable):
+    """A shadow run makes a call that the real run has not shown."""
+
+
 class _Recorded(NamedTuple):
     label: str
     # The arguments that it wrote, and then the tensors among its results.
@@ -83,7 +87,7 @@ class StatefulCalls:
         key = _key(op, arguments)
         if taken[key] >= len(self._calls[key]):
             name = api_name(str(op))
-            raise NotCapturable(f"{name} in it cannot be run a second time, and the compiler has changed that call")
+            raise NotRecorded(f"{name} in it cannot be run a second time, and the compiler has changed that call")
         taken[key] += 1
         return self._calls[key][taken[key] - 1]
 

@@ -78,6 +78,8 @@ class GraphSource(Source):
         # The checks whose replays have got all their events. They run at the next point where waiting is safe.
         self._deferred: list[Callable[[], None]] = []
         self.is_capturing = False
+        # How many replays there have been.
+        self.replays = 0
 
     def install(self, pipeline: CapturePipeline) -> None:
         """Patch the graph classes now, or when torch_npu has been loaded."""
@@ -175,6 +177,7 @@ class GraphSource(Source):
         return tasks
 
     def _replay(self, replay: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+        self.replays += 1
         if (state := _graphs.get(graph)) is None or is_capture_disabled():
             if graph not in _graphs:
                 description = "a graph that was captured before attach was replayed, and its kernels are not checked"
