@@ -2,19 +2,34 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from msprobe_lite.bench_functions.kv_cache import is_tiled
-from msprobe_lite.operators.attention.paging import SlotWrites
+from msprobe_lite.operators.schema import Arguments
 from msprobe_lite.operators.slicing.arguments import BoundArguments
 from msprobe_lite.operators.slicing.gather import expand_blocks, gather
 from msprobe_lite.operators.slicing.plan import Computed, DerivedAxis, SliceContext, SlicePlan, axis_per_dim, require
 
 WRITER = "writer"
+
+
+class SlotWrites(Protocol):
+    """What slicing needs of an operator's `paging`."""
+
+    @property
+    def slots(self) -> str:
+        """The name of the argument with each token's slot."""
+
+    @property
+    def caches(self) -> tuple[str, ...]:
+        """The names of the caches."""
+
+    def slots_per_block(self, arguments: Arguments) -> int:
+        """Return the block size."""
 
 
 def writers_of(slots: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from msprobe_lite.bench_functions.serving.latent import PAGED_MODES
-from msprobe_lite.operators.attention.paging import SlotWrites
 from msprobe_lite.operators.slicing.arguments import BoundArguments
 from msprobe_lite.operators.slicing.plan import WHOLE, SlicePlan, require
-from msprobe_lite.operators.slicing.rules.kv_cache import WRITER, plan_writes
+from msprobe_lite.operators.slicing.rules.kv_cache import WRITER, SlotWrites, plan_writes
 
 
 def rmsnorm_rope_cache(args: BoundArguments, writes: SlotWrites) -> Iterator[SlicePlan]:
