@@ -18,6 +18,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def parser(description):
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("--ranks", type=int, default=2)
+    flags.add_argument("--local_rank", help=argparse.SUPPRESS)  # DeepSpeed's launcher passes it
     flags.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     flags.add_argument("--steps", type=int, default=12)
     flags.add_argument("--dtype", choices=DTYPES, default="bf16")
@@ -29,8 +30,12 @@ def parser(description):
 
 
 def run_ranks(train, args):
-    """Fork a process for each rank. They meet through a file, and talk over the loopback interface."""
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", WORLD_SIZE=str(args.ranks))
+    """Fork a process for each rank, unless a launcher has. They meet through a file, and talk over loopback."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    if "RANK" in os.environ:
+        args.ranks = int(os.environ["WORLD_SIZE"])
+        _run_rank(train, args, int(os.environ["RANK"]), tempfile.gettempdir())
+        return
     start = multiprocessing.get_context("fork" if args.device == "cpu" else "spawn")
     with tempfile.TemporaryDirectory() as folder:
         if args.ranks == 1:
@@ -51,11 +56,12 @@ def run_ranks(train, args):
 
 
 def _run_rank(train, args, rank, folder):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(args.ranks))
     if args.device == "cuda":
         torch.cuda.set_device(rank)
     backend = "gloo" if args.device == "cpu" else "nccl"
-    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=args.ranks)
+    store = f"file://{folder}/ranks-of-{os.getppid()}"
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=args.ranks)
     train(args)
     dist.barrier()
     dist.destroy_process_group()

@@ -18,7 +18,7 @@ def _all_gather_copy_in_samples(make: SampleMaker) -> Samples:
 
 
 def _split_with_sizes_copy_samples(make: SampleMaker) -> Samples:
-    yield Sample(make.tensor(3, 10), [4, 6], 1, out=[make.contiguous(3, 4), make.contiguous(3, 6)])
+    yield Sample(make.contiguous(3, 10), [4, 6], 1, out=[make.contiguous(3, 4), make.contiguous(3, 6)])
 
 
 def _chunk_cat_samples(make: SampleMaker) -> Samples:
