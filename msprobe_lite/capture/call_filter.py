@@ -7,11 +7,12 @@ from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.operators.patterns import any_match, forward_name, module_and_parents, operator_spellings
 from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.gaps import GRADIENT_CHECK_OP, UnseenWork
+from msprobe_lite.records.invariants import Invariant
 
 # The name by which patterns turn the recording of a step's values on or off.
 STEP_VALUES = CallKind.STEP_CHECK.op("values")
 # Patterns can name these, although no call has them as its operator.
-_PSEUDO_OPERATORS = (GRADIENT_CHECK_OP, STEP_VALUES, *(kind.op for kind in UnseenWork))
+_PSEUDO_OPERATORS = (GRADIENT_CHECK_OP, STEP_VALUES, *(each.op for each in (*UnseenWork, *Invariant)))
 
 
 class CallFilter:

@@ -22,6 +22,8 @@ from msprobe_lite.capture.context.module_hooks import ModuleHooks
 from msprobe_lite.capture.context.modules import ModuleStack, is_capture_disabled
 from msprobe_lite.capture.context.passes import RunningPasses, describe_pass, inputs_of
 from msprobe_lite.capture.context.steps import StepTracker
+from msprobe_lite.capture.invariants.context import CheckContext
+from msprobe_lite.capture.invariants.monitor import InvariantMonitor
 from msprobe_lite.capture.monitors.gradients import GradientMonitor
 from msprobe_lite.capture.monitors.screen_support import ScreenSupport
 from msprobe_lite.capture.monitors.step_warnings import StepInfo, StepWarnings
@@ -120,7 +122,9 @@ class CaptureController:
         self._pipeline.on_replay = partial(self._run_guarded, self._on_replay)
         collectives = CollectiveSource(options, copy_queue)
         self._dispatcher = DispatcherSource(collectives)
-        self._sources = (self._dispatcher, collectives, *sources)
+        context = CheckContext(options, modules, steps, stats, copy_queue)
+        self._invariants = InvariantMonitor(options, context, self._policy, rotation.charge)
+        self._sources = (self._dispatcher, collectives, self._invariants, *sources)
         self._windows = WindowDriver(
             rotation,
             self._policy,
@@ -210,6 +214,7 @@ class CaptureController:
         """Return the totals so far."""
         rotations, rotation_steps = self._rotation.progress(self._steps.completed)
         tally = replace(self._pipeline.tally(), rotations=rotations, rotation_steps=rotation_steps)
+        tally = replace(tally, invariants=self._invariants.counts)
         if not self._checks_gradients:
             tally = replace(tally, excluded_gaps=(*tally.excluded_gaps, api_name(GRADIENT_CHECK_OP)))
         if self._policy.has_missed_a_kind:
@@ -358,11 +363,15 @@ class CaptureController:
             self._on_model_start(module, args, frame)
         elif is_outermost:
             self._on_boundary()
+        if self._invariants.needs_modules:
+            self._invariants.on_module_start(module, args, frame)
         if self._records_values_here():
             self._values.on_module_start(module, args, frame, self._is_checking and self._dispatcher.sees_calls)
         self._pause_module_hooks_if_idle()
 
     def _on_module_end(self, module: nn.Module, output: Any, frame: FrameType, is_window_boundary: bool) -> None:
+        if self._invariants.needs_modules:
+            self._invariants.on_module_end(module, output)
         self._modules.leave(module)
         is_outermost = not self._modules.stack.entries
         if is_outermost and self._follows_modules:
@@ -390,6 +399,8 @@ class CaptureController:
         if self.batch is None and self._policy.select_if_new_kind(mode, shapes, is_new=is_second):
             self._on_boundary()
             self._new_passes.add(self._modules.stack.entries)
+        if self._invariants.on_model_start(model, args, frame):
+            self._update_sources()
         self._last_model = weakref.ref(model)
         if self._trace.is_on and self._monitors_gradients_here():
             self._trace.on_model_start(self._step_info(), model, args, frame, self._pipeline.padding)
@@ -439,6 +450,7 @@ class CaptureController:
         self._policy.on_optimizer_start()
         self._on_boundary()
         self._gradients.on_update_start(update)
+        self._invariants.on_update(update.owner)
         if update.has_dynamic_scale:
             self._pipeline.note_loss_scaler()
         self._windows.begin_section(SectionKind.OPTIMIZER, id(update.owner), ends_backward_windows=True)
@@ -454,6 +466,8 @@ class CaptureController:
 
     def _on_gradients_ready(self, optimizer: Any) -> None:
         self._values.on_optimizer_step(optimizer)
+        if not self._steps.update_name:
+            self._invariants.on_update(optimizer)
         if self._monitors_gradients_here():
             self._gradients.on_optimizer_step(self._step_info(), optimizer, self._policy.gradient_bytes())
 
@@ -484,12 +498,14 @@ class CaptureController:
 
     def _on_backward_start(self, roots: Any) -> None:
         self._steps.on_backward_start(roots)
+        self._invariants.on_backward_start(roots)
         self._dispatcher.avoid_nodes(roots)
         self._windows.on_backward_start(roots)
 
     def _on_backward_end(self, roots: Any, returned: Any) -> None:
         if not in_backward() and self._monitors_gradients_here():
             self._gradients.on_backward_end(self._step_info(), roots, returned, self._policy.gradient_bytes())
+        self._invariants.on_backward_end()
         self._windows.on_backward_end()
         self._windows.begin_section(SectionKind.AFTER_BACKWARD)
 

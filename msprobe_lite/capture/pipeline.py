@@ -157,6 +157,8 @@ class CapturePipeline:
         self.must_leave_alone: Callable[[], bool] | None = None
         # Takes the id of a graph that has been replayed. The controller sets it, since a replay can start a step.
         self.on_replay: Callable[[int, Any], None] = lambda _graph, _outputs: None
+        # Is told before and after each operator that the dispatch mode runs. `InvariantMonitor` sets it.
+        self.operator_listener: Any = None
         # Set while a server's batch runs with more rows than it has tokens.
         self.padding: Padding | None = None
         # For each piece of work whose check waits for a more suitable run: the gap that it is until then.

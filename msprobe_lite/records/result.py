@@ -42,6 +42,7 @@ class RuleName:
     UNCHANGED: Final = "unchanged"
     SHADOW: Final = "shadow"
     ADDRESSES: Final = "addresses"
+    INVARIANT: Final = "invariant"
 
 
 class StandardResult(msgspec.Struct, frozen=True):

@@ -68,6 +68,8 @@ class Tally(msgspec.Struct, frozen=True):
     rotation_steps: int = 0
     # The process is the worker of an inference server, which is killed in the end, and delivers each full step at once.
     serves: bool = False
+    # By `Invariant.value`: the comparisons that were made for it.
+    invariants: dict[str, int] = {}
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -105,6 +107,7 @@ class Tally(msgspec.Struct, frozen=True):
             module_coverage=dict(sorted(chain.from_iterable(part.module_coverage.items() for part in parts))),
             rotations=min((part.rotations for part in with_checked_steps), default=0),
             rotation_steps=max((part.rotation_steps for part in parts), default=0),
+            invariants=_sum_counts(part.invariants for part in parts),
         )
 
 

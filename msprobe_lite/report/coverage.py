@@ -12,7 +12,7 @@ from msprobe_lite.records.metadata import Origin
 from msprobe_lite.records.tally import Tally
 
 # Rows of these kinds are not calls of a module.
-_NOT_CALLS = (CallKind.STEP_CHECK, CallKind.UNSEEN_WORK)
+_NOT_CALLS = (CallKind.STEP_CHECK, CallKind.UNSEEN_WORK, CallKind.INVARIANT)
 
 
 @dataclass

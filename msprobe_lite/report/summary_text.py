@@ -3,10 +3,19 @@
 import os
 from decimal import Decimal
 
+from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.findings import Misuse
+from msprobe_lite.records.invariants import Invariant
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.util.text import pluralize
+
+_INVARIANT_UNITS = {
+    Invariant.SAVED_TENSORS: "saved tensor",
+    Invariant.RECOMPUTATION: "recomputation",
+    Invariant.OVERLAP: "memory range",
+    Invariant.REPLICAS: "weight sample",
+}
 
 
 def headline(summary: Summary) -> str:
@@ -17,7 +26,7 @@ def headline(summary: Summary) -> str:
 def describe_outcome(summary: Summary) -> str:
     """Return the outcome and its reason, as in `wrong: found 1 wrong operator, in 10 calls`."""
     gaps = pluralize(len(summary.open_gaps), "gap")
-    wrong = f"{pluralize(len(summary.wrong_operators), 'wrong operator')}, in {pluralize(summary.errors, 'call')}"
+    wrong = _describe_errors(summary)
     misuses = pluralize(len(summary.misuses), "suspicious argument")
     reasons = {
         "clean": "no wrong operator" + (f", but {misuses}" if summary.misuses else ""),
@@ -25,6 +34,16 @@ def describe_outcome(summary: Summary) -> str:
         "incomplete": f"the check has {gaps}",
     }
     return f"{summary.outcome}: {reasons[summary.outcome]}"
+
+
+def _describe_errors(summary: Summary) -> str:
+    errors = [finding for finding in summary.findings if finding.status == "error"]
+    broken = [finding for finding in errors if CallKind.of(finding.operator) is CallKind.INVARIANT]
+    calls = pluralize(summary.errors - sum(finding.calls for finding in broken), "call")
+    parts = [f"{pluralize(len(errors) - len(broken), 'wrong operator')}, in {calls}"]
+    if broken:
+        parts = [*parts[: len(errors) - len(broken)], pluralize(len(broken), "broken invariant")]
+    return ", and ".join(parts)
 
 
 def describe_coverage(summary: Summary) -> str:
@@ -59,7 +78,7 @@ def describe_counts(summary: Summary) -> str:
 
 
 def coverage_lines(summary: Summary) -> list[str]:
-    """Return a line on the call sites that were checked, unless every call was, and one on the windows, if any."""
+    """Return a line on the call sites that were checked, unless every call was, and any on windows and invariants."""
     tally, lines = summary.tally, []
     if (tally.not_sampled or tally.window_steps) and tally.coverage[1]:
         counts = "{:,} of {:,} signatures, {:,} of {:,} call sites".format(*tally.coverage)
@@ -69,6 +88,9 @@ def coverage_lines(summary: Summary) -> list[str]:
         lines.append(f"the windows have covered a whole step {times}; the last rotation took {steps}")
     elif tally.window_steps:
         lines.append(f"the windows have not covered a whole step yet, in {pluralize(tally.window_steps, 'step')}")
+    counted = ((tally.invariants.get(each.value), noun) for each, noun in _INVARIANT_UNITS.items())
+    if compared := [pluralize(count, noun) for count, noun in counted if count]:
+        lines.append(f"invariants were checked on {', '.join(compared)}")
     return lines
 
 

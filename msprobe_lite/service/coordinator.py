@@ -1,5 +1,6 @@
 """Routes each message from its client to a worker or to the run's report, and each result back to its client."""
 
+import contextlib
 import time
 import weakref
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from msgspec.structs import replace
 from msprobe_lite.dispatch.spool.spool import Spool
 from msprobe_lite.dispatch.worker import JobFailure, JobOutcome
 from msprobe_lite.errors import SkipCause
+from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.codec.batch import encode_batch
 from msprobe_lite.records.codec.control import Hello
+from msprobe_lite.records.invariants import Invariant
 from msprobe_lite.records.metadata import RoutingHeader
 from msprobe_lite.records.result import Result, Status
 from msprobe_lite.report.store.evidence import EvidenceRef
@@ -18,6 +21,7 @@ from msprobe_lite.service.events import ServerEvents, Verdict
 from msprobe_lite.service.headers import SpooledMessage
 from msprobe_lite.service.runs.collectives import CollectiveAssembler
 from msprobe_lite.service.runs.registry import RunRegistry
+from msprobe_lite.service.runs.replicas.comparison import ReplicaComparison, encode_verdict
 from msprobe_lite.service.runs.run import Client, QueuedCall, Run
 from msprobe_lite.service.workers.scheduler import CheckTask, Scheduler
 from msprobe_lite.transport.server.stream import SendBytes
@@ -36,6 +40,7 @@ class Coordinator:
     def __init__(self, spool: Spool, registry: RunRegistry, scheduler: Scheduler, events: ServerEvents) -> None:
         self._spool, self._registry, self._scheduler, self._events = spool, registry, scheduler, events
         self._collectives: weakref.WeakKeyDictionary[Run, CollectiveAssembler] = weakref.WeakKeyDictionary()
+        self._replicas: weakref.WeakKeyDictionary[Run, ReplicaComparison] = weakref.WeakKeyDictionary()
 
     def connect(self, hello: Hello, send_message: SendBytes) -> Client:
         """Return the new or returning client that sent this hello. Raise `FormatError` if a limit is reached."""
@@ -67,7 +72,7 @@ class Coordinator:
 
     def finish_task(self, task: CheckTask, outcome: JobOutcome) -> None:
         """Record the verdict of each call in a task."""
-        if len(task.calls) > 1:  # each member keeps its own entry until its verdict is stored
+        if task.entry != task.calls[0].entry:  # each call keeps its own entry until its verdict is stored
             self._spool.release([task.entry])
         if isinstance(outcome, JobFailure):
             self._record_failure(task.calls, outcome)
@@ -103,10 +108,21 @@ class Coordinator:
     def _enqueue_call(self, call: QueuedCall) -> None:
         call.client.pending_calls += 1
         collective = call.header.collective
-        if collective is None or len(collective.members) == 1:
+        if call.header.op == Invariant.REPLICAS.op:
+            self._compare_replicas(call)
+        elif collective is None or len(collective.members) == 1:
             self._scheduler.submit(CheckTask(call.entry, (call,)))
         elif members := self._collectives.setdefault(call.client.run, CollectiveAssembler()).add(call):
             self._enqueue_collective(members)
+
+    def _compare_replicas(self, call: QueuedCall) -> None:
+        """Judge samples of weights here. Only an error goes to a worker, which applies the user's known issues."""
+        result = self._replicas.setdefault(call.client.run, ReplicaComparison()).add(call)
+        if result.status is Status.ERROR:
+            with contextlib.suppress(OSError):
+                self._scheduler.submit(CheckTask(self._spool.append_body(encode_verdict(result)), (call,)))
+                return
+        self._record_verdict(call, result)
 
     def _enqueue_collective(self, members: Sequence[QueuedCall]) -> None:
         """Write the members' bodies into the spool as one batch, so that one worker gets them all."""
@@ -137,6 +153,6 @@ class Coordinator:
         if result.status >= Status.WARNING:
             client.run.report.offer_evidence(client.hello.client, sequence, EvidenceRef(header.signature, *entry))
         client.add_item(sequence, result, entry)
-        if result.status is Status.ERROR:
+        if result.status is Status.ERROR and CallKind.of(result.op) is not CallKind.INVARIANT:
             client.add_suspect(result)
         self._events.verdict(Verdict(client.run.name, result))

@@ -166,6 +166,8 @@ class DispatcherSource(Source):
             kernel = None
         if kernel is None:  # outside the handler, or the operator's own exception would be chained to ours
             return redispatch(op, args, kwargs)
+        if (listener := pipeline.operator_listener) is not None:
+            listener.before_operator(kernel, args, kwargs)
         if key:
             run = partial(composites.run_inside, self._threads.current, op, args, kwargs, key)
             return wrappers.run_wrapper(pipeline, kernel, args, kwargs, run, is_chosen)
@@ -175,6 +177,8 @@ class DispatcherSource(Source):
         pending = pipeline.begin(kernel, args, kwargs, capture, is_chosen=is_chosen)
         result = op._op(*args, **kwargs) if pending.can_call_directly else redispatch(op, args, kwargs)
         pending.finish(result)
+        if listener is not None:
+            listener.after_operator(kernel, args, result)
         if is_inside or pipeline.is_full_step:
             try:
                 pipeline.unseen_writes.observe(kernel, args, kwargs, result, bool(is_inside))

@@ -59,7 +59,7 @@ class VerdictCounts:
         }
         findings = (
             replace(each, alone=self._by_process.describe_isolated_errors(each.operator, tallies))
-            if each.status == "error"
+            if each.status == "error" and CallKind.of(each.operator) is not CallKind.INVARIANT
             else each
             for each in self._findings.values()
         )
