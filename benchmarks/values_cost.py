@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.operators.registry import lookup
-from msprobe_lite.records.module_values import encode_values
+from msprobe_lite.records.module_values import StepValues, encode_values
 
 STEPS = {0: "first", 5: "unchecked", 10: "later checked"}
 
@@ -55,7 +55,8 @@ def costs(layers, records, count_kernels):
         optimizer.zero_grad()
 
     def add_body(values, numbers):
-        bodies.append(encode_values(values, numbers, 1))
+        if isinstance(values, StepValues):
+            bodies.append(encode_values(values, numbers, 1))
 
     # No call is captured twice, since how many would be depends on the clock.
     with captured([model], CaptureOptions(overhead=1e-9, repeat_share=0), add_body if records else None) as calls:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers.clients import FakeRank
 from helpers.files import DATA
-from helpers.ported_model import MISTAKES, loss_of, model_of, tokens_of, trained
+from helpers.ported_model import MISTAKES, loss_of, model_of, record_sample, tokens_of, trained
 from helpers.processes import ServerProcess, run, wait_until
 from torch import nn
 from typer.testing import CliRunner
@@ -18,17 +18,20 @@ from msprobe_lite.cli.commands import app
 from msprobe_lite.dispatch.spool.segment import SpoolEntry
 from msprobe_lite.errors import FormatError
 from msprobe_lite.records.codec.control import Hello
+from msprobe_lite.records.codec.envelope import BodyKind
 from msprobe_lite.records.module_values import (
     MAX_VALUE_STEPS,
     MAX_VALUES_BYTES,
     decode_values,
 )
 from msprobe_lite.records.tally import Tally
-from msprobe_lite.report.diff.values.compare import compare_values
+from msprobe_lite.report.diff.values.compare import compare_run_values, compare_values
+from msprobe_lite.report.diff.values.run_values import RunValues
 from msprobe_lite.report.store.discovery import find_store
 from msprobe_lite.report.store.reader import open_run
 from msprobe_lite.service.headers import read_spooled_message
 from msprobe_lite.service.runs.quota import RunQuota
+from msprobe_lite.transport.recording import find_recordings, read_bodies
 
 pytestmark = pytest.mark.e2e
 
@@ -114,3 +117,17 @@ def test_version_1_values_open_and_agree_with_todays(tmp_path):
         assert diff.exit_status == 0 and "2 weights, 3 inputs, 3 outputs, 6 gradients" in diff.text
     without = shutil.copy(DATA / "v1" / "msprobe_20261225000000.sqlite", tmp_path / "without.sqlite")
     assert "the old run has no values" in compare_values(without, today).text
+
+
+def test_a_version_2_trace_opens_and_agrees_with_todays(tmp_path):
+    """This also pins the signs with which an output is summed."""
+    losses = record_sample(tmp_path, "today")
+    today, sample = (RunValues.from_bodies(map(read_bodies, find_recordings(each))) for each in (tmp_path, DATA / "v2"))
+    with open_run(shutil.copy(DATA / "v2" / "trace.sqlite", tmp_path / "v2.sqlite")) as store:
+        assert [point.loss for point in store.trace().curve()] == pytest.approx([*losses, None], rel=1e-4)
+        for old in (sample, RunValues.from_store(store)):
+            diff = compare_run_values(old, today)
+            assert diff.exit_status == 0 and diff.agreed_steps == [*range(10)], diff.text
+    # Only the trace needs the new version, so an older server still checks a run that excludes it.
+    versions = {body[7]: body[5] for body in read_bodies(*find_recordings(tmp_path))}
+    assert versions.pop(BodyKind.TRACE) == 2 and set(versions.values()) == {1}

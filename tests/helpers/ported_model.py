@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import msprobe_lite
 from helpers.calls import CapturedCalls, capturing_into
 from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.records.codec.control import Hello, encode_message
 from msprobe_lite.records.module_values import encode_values
-from msprobe_lite.records.trace import TraceChunk, encode_trace
+from msprobe_lite.records.trace import Trace, TraceChunk, encode_trace
 from msprobe_lite.report.diff.values.compare import compare_values
 from msprobe_lite.report.diff.values.run_values import RunValues
 from msprobe_lite.report.store.database import Store
@@ -192,9 +193,9 @@ class _RecordedValues(CapturedCalls):
 
 
 @contextlib.contextmanager
-def recording_values(*models, faults=0, **options):
+def recording_values(*models, faults=0, sources=(), **options):
     recorded = _RecordedValues()
-    with capturing_into(recorded, models, CaptureOptions(**options), recorded.add_values):
+    with capturing_into(recorded, models, CaptureOptions(**options), recorded.add_values, sources):
         yield recorded
     assert recorded.tally.capture_faults == faults
 
@@ -231,18 +232,17 @@ def stored(folder, *ranks):
     return store.path
 
 
-def run_values_of(*ranks):
-    """Return the input of a comparison, from the recording of each rank."""
-    clients = (
-        [
-            encode_message(Hello(str(rank), "job")),
-            *(each.body for each in recorded),
-            *recorded.chunks,
-            encode_message(recorded.tally),
-        ]
-        for rank, recorded in enumerate(ranks)
-    )
-    return RunValues.from_bodies(clients)
+def bodies_of(recorded, client=0):
+    hello, tally = encode_message(Hello(str(client), "job")), encode_message(recorded.tally)
+    return [hello, *(each.body for each in recorded), *recorded.chunks, tally]
+
+
+def run_values_of(recorded):
+    return RunValues.from_bodies([bodies_of(recorded)])
+
+
+def trace_of(recorded):
+    return Trace(recorded.chunks)
 
 
 def compared(folder, old, new):
@@ -256,3 +256,19 @@ def assert_agree(diff):
 
 def assert_differ(diff, where, words=""):
     assert diff.exit_status == 1 and where in diff.lines[0] and words in diff.text, diff.text
+
+
+def record_sample(folder, run):
+    """Record the run of which `tests/data/v2` has a sample, and return its losses."""
+    model, losses = nn.Sequential(nn.Linear(20, 20), nn.Tanh()), []
+    for parameter in model.parameters():
+        parameter.data = torch.arange(parameter.numel()).view_as(parameter).sin() / 4
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.1), torch.arange(300.0).view(15, 20).cos()
+    with msprobe_lite.attach(model, record=folder, run=run, include="Step.values"):
+        for _ in range(9):
+            (loss := model(batch).square().mean()).backward()
+            losses.append(loss.item())
+            optimizer.step()
+        with torch.no_grad():
+            model(batch)
+    return losses

@@ -93,7 +93,7 @@ class GradientMonitor:
 
         `roots` has the tensors that were differentiated, and `returned` is the result of `torch.autograd.grad`.
         """
-        with plain_torch():
+        with no_modes():
             for root in tensors_in(roots):
                 if loss := self._check_loss(step, root):
                     self._readback.then(partial(self._trace_loss, step, loss, torch_name(root.dtype)))
@@ -123,11 +123,11 @@ class GradientMonitor:
         """
         is_model, is_checked = id(module) in self._norms.models, not torch.is_grad_enabled()
         if is_model:
-            self._trace.on_model_end(step, module, max_bytes)
+            self._trace.on_model_end(step, module, max_bytes, has_gradients=not is_checked)
         is_traced = is_model and self._trace.traces(step) and (is_checked or not (self._passes or self._usual_passes))
         if not (is_traced or (is_checked and (is_model or isinstance(module, nn.modules.loss._Loss)))):
             return
-        with plain_torch():
+        with no_modes():
             floats = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
             if has_loss := bool(floats) and floats[0].dim() == 0:
                 if is_checked:
@@ -162,7 +162,7 @@ class GradientMonitor:
             return
         states = scaler._per_optimizer_states.values()
         flags = [flag for state in states for flag in state["found_inf_per_device"].values()]
-        with plain_torch():
+        with no_modes():
             value, *found_inf = (self._readback.read(tensor.view(()).clone())[0] for tensor in (scale, *flags))
 
         def read() -> None:
@@ -226,7 +226,7 @@ class GradientMonitor:
         values = as_real_dense(local_shard(root))
         if values is None or values.numel() != 1 or devices.is_capturing_graph(device := values.device):
             return None
-        (loss,) = self._readback.read(values.view(()).clone())
+        (loss,) = self._readback.read(values.detach().view(()).clone())
 
         def read() -> None:
             if math.isfinite(loss.value):

@@ -9,6 +9,7 @@ from msprobe_lite.capture import devices
 from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
 from msprobe_lite.capture.snapshot.host_copy import HostCopy, is_freed
 from msprobe_lite.capture.stats import CaptureStats
+from msprobe_lite.capture.torch_compat.state import plain_torch
 from msprobe_lite.operators.slicing.gather import memory_order, without_broadcast
 from msprobe_lite.records.call import torch_name
 
@@ -104,7 +105,8 @@ class ScreenSupport:
             self._stats.add_problem(_JIT_PROBLEM)
             return False
         if (device, dtype) not in self._tested:
-            self._start_self_test(device, dtype)
+            with plain_torch():
+                self._start_self_test(device, dtype)
             self._tested.add((device, dtype))
         return not self.loses_nans(device, dtype)
 

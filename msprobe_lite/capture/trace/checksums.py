@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from msprobe_lite.capture import devices
+from msprobe_lite.capture.trace.readback import stream_id
 
 INTEGER_DTYPES = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 # A device may upcast a tensor before it sums it.
@@ -32,7 +33,7 @@ class SignedSums:
     """Adds up the elements of a tensor with fixed random signs, which are a part of the stored format.
 
     Between two tensors, these sums differ by about the norm of the tensors' difference. So they also show a
-    permutation, which keeps the norm. The caller must be inside `plain_torch`.
+    permutation, which keeps the norm. The caller must be inside `no_modes`.
     """
 
     def __init__(self) -> None:
@@ -48,7 +49,7 @@ class SignedSums:
             stride = sampling_stride(count)
             count = count // stride // _SIGNED_SUMS * _SIGNED_SUMS
             tensor = tensor.view(-1)[: count * stride : stride]
-        key = (tensor.device, devices.stream_id(tensor.device), tensor.dtype, count)
+        key = (tensor.device, stream_id(tensor.device), tensor.dtype, count)
         if (signs := self._views.get(key)) is None:
             if len(self._views) >= _MAX_CACHED_LENGTHS:
                 self._views.clear()
@@ -66,6 +67,8 @@ class SignedSums:
 
 def sampling_stride(count: int) -> int:
     """Return the distance between the elements in a tensor's signed sums. It is coprime to the length of any row."""
+    if count <= _MAX_SIGNS:
+        return 1
     stride = -(-count // _MAX_SIGNS)
     while math.gcd(stride, count) > 1:
         stride += 1

@@ -4,6 +4,7 @@ import math
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.context.framework_models import gradient_of, named_modules
 from msprobe_lite.capture.context.modules import ModuleStack
-from msprobe_lite.capture.monitors.screen_support import SCREENED_DTYPES, DeviceDtype, ScreenSupport, two_norms
+from msprobe_lite.capture.monitors.screen_support import SCREENED_DTYPES, ScreenSupport, two_norms
 from msprobe_lite.capture.trace.readback import Pending, Readback
 from msprobe_lite.capture.values.naming import unwrapped_path
 from msprobe_lite.records.trace import ALL_VECTORS, VECTORS
@@ -66,9 +67,10 @@ class _Turns:
         if (turns := self._by_period.get(period)) is None:
             turns = {}
             for module, items in self._by_module.items():
+                # Numbered layers follow each other, so that the turns are even.
                 name, _, last = module.rpartition(".")
-                offset = zlib.crc32(name.encode(errors="replace")) + int(last) if last.isdecimal() else None
-                offset = zlib.crc32(module.encode(errors="replace")) if offset is None else offset
+                name, number = (name, int(last)) if last.isdecimal() else (module, 0)
+                offset = zlib.crc32(name.encode(errors="replace")) + number
                 turns.setdefault(offset % period, []).extend(items)
             self._by_period[period] = turns
         return turns.get(turn % period, []), period == 1
@@ -84,7 +86,7 @@ class _GradientPlan(NamedTuple):
 class NormLauncher:
     """Launches the norms that both the trace and the gradient check read. It keeps none of the user's tensors alive.
 
-    The caller must be inside `plain_torch`.
+    The caller must be inside `plain_torch` for norms, and otherwise inside `no_modes`.
     """
 
     def __init__(self, readback: Readback, support: ScreenSupport, modules: ModuleStack) -> None:
@@ -115,13 +117,11 @@ class NormLauncher:
             plan = self._gradient_plans[key] = self._plan_gradients(parameters)
         large, are_all = plan.large.take(step, max_bytes)
         # The module nearest to the source of a NaN may be among the others, so none is named.
-        single = [(gradient_of(parameters[at]), part if are_all else part._replace(owner="")) for at, part in large]
-        short = [gradient_of(parameters[at]) for at, _ in plan.short]
+        parts = [part if are_all else Part(*part[:2]) for _, part in large]
+        tensors, short = (self._gradients(parameters, each, may_be_freed) for each in (large, plan.short))
         if is_full:
-            single += zip(short, (part for _, part in plan.short), strict=True)
-        if may_be_freed:
-            return self._launch([(self.reducible(each), part) for each, part in single], map(self.reducible, short))
-        return self._launch(single, short)
+            tensors, parts = tensors + short, parts + [part for _, part in plan.short]
+        return self._launch(tensors, parts, short)
 
     def of_weights(self, model: nn.Module, turn: int, max_bytes: float, max_count: float) -> list[Norms]:
         """Launch the norms of the model's weights whose turn it is."""
@@ -135,7 +135,8 @@ class NormLauncher:
 
     def of_tensors(self, tensors: Iterable[tuple[Tensor | None, Part]]) -> list[Norms]:
         """Launch one norm for each tensor that has floating-point values."""
-        return self._launch((self.reducible(tensor), part) for tensor, part in tensors)
+        pairs = list(tensors)
+        return self._launch([self.reducible(tensor) for tensor, _ in pairs], [part for _, part in pairs], [])
 
     def reducible(self, tensor: Tensor | None) -> Tensor | None:
         """Return the real, dense values of a tensor that may be a DTensor, sparse or complex."""
@@ -144,32 +145,46 @@ class NormLauncher:
         tensor = local_shard(tensor)
         if tensor.layout is not torch.strided and not (tensor.is_nested or tensor.is_mkldnn):
             tensor = tensor._values() if tensor.is_sparse else tensor.values()
-        return self._support.reducible(tensor.conj() if tensor.is_conj() else tensor)
+        values = self._support.reducible(tensor.conj() if tensor.is_conj() else tensor)
+        return values.detach() if values is not None and values.requires_grad else values
 
     def may_launch(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Return whether a reduction of ours is safe on the device now."""
         return not devices.is_capturing_graph(device) and self._support.allows(device, dtype)
 
-    def _launch(self, single: Iterable[tuple[Tensor | None, Part]], short: Iterable[Tensor | None] = ()) -> list[Norms]:
-        """Launch a norm for each of `single`, and one for all of `short`. This runs in every step."""
-        groups: dict[DeviceDtype, list[tuple[Tensor, Part]]] = {}
-        vectors: dict[DeviceDtype, list[Tensor]] = {}
-        for tensor, part in single:
-            is_plain = _is_plain(tensor) and (tensor.is_cuda or tensor.is_cpu) and tensor.numel()  # type: ignore[union-attr]
-            if (values := tensor if is_plain else self.reducible(tensor)) is not None:
-                groups.setdefault((values.device, values.dtype), []).append((values, part))
-        for tensor in short:
-            if (values := tensor if _is_plain(tensor) else self.reducible(tensor)) is not None:
-                vectors.setdefault((values.device, values.dtype), []).append(
-                    values if values.ndim == 1 else values.ravel()
-                )
+    def _gradients(
+        self, parameters: Sequence[Tensor], items: list[tuple[int, Part]], may_be_freed: bool
+    ) -> list[Tensor | None]:
+        """Return the reducible gradients of the items. This runs in every step, so plain ones are not examined."""
+        return [
+            each
+            if type(each := gradient_of(parameters[position])) is Tensor
+            and not may_be_freed
+            and each.dtype in SCREENED_DTYPES
+            and each.layout is torch.strided
+            and (
+                each.is_cuda or each.is_cpu or (each.ndim == 1 and not each.is_meta)
+            )  # others may be in an NPU's format
+            else self.reducible(each)
+            for position, _ in items
+        ]
+
+    def _launch(self, tensors: list[Tensor | None], parts: list[Part], short: list[Tensor | None]) -> list[Norms]:
+        """Launch a norm for each of `tensors`, and one for all of `short`, for each device and dtype."""
+        keys, short_keys = (
+            [each is not None and (each.device, each.dtype) for each in part] for part in (tensors, short)
+        )
         found = []
-        for key in groups | vectors:
-            if key[0].type != "meta" and self.may_launch(*key):
-                entries = groups.get(key, []) + ([(torch.cat(vectors[key]), _ALL_VECTORS)] if key in vectors else [])
-                tensors = [tensor for tensor, _ in entries]
-                (pending,) = self._readback.read(two_norms(tensors))
-                found.append(Norms(pending, *key, [part for _, part in entries], [*map(Tensor.numel, tensors)]))
+        for key in dict.fromkeys(keys + short_keys):
+            if key and self.may_launch(*key):
+                is_own = [each == key for each in keys]
+                own: list[Any] = [*compress(tensors, is_own)]
+                own_parts = [*compress(parts, is_own)]
+                vectors: list[Any] = [*compress(short, (each == key for each in short_keys))]
+                if vectors:
+                    own.append(torch.cat([each if each.ndim == 1 else each.ravel() for each in vectors]))
+                    own_parts.append(_ALL_VECTORS)
+                found.append(Norms(self._readback.read(two_norms(own))[0], *key, own_parts, [*map(Tensor.numel, own)]))
         return found
 
     def _plan_gradients(self, parameters: Sequence[Tensor]) -> _GradientPlan:
@@ -197,10 +212,6 @@ class NormLauncher:
 def local_shard(tensor: Any) -> Any:
     """Return a DTensor's shard, and anything else as it is."""
     return tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
-
-
-def _is_plain(tensor: Tensor | None) -> bool:
-    return type(tensor) is Tensor and tensor.dtype in SCREENED_DTYPES and tensor.layout is torch.strided
 
 
 def _parameters_under(model: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str, Tensor]]:

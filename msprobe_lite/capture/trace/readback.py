@@ -11,7 +11,7 @@ from torch import Tensor
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.snapshot.copy_queue import CopyQueue
 from msprobe_lite.capture.snapshot.host_copy import HostCopy
-from msprobe_lite.capture.torch_compat.state import plain_torch
+from msprobe_lite.capture.torch_compat.state import no_modes, plain_torch
 from msprobe_lite.capture.torch_compat.versions import device_module
 
 # A copy costs the host about 0.2 ms, and a NaN is noticed this much later at most.
@@ -53,12 +53,10 @@ class Readback:
             for tensor, pending in zip(results, found, strict=True):
                 pending.value = tensor.tolist()
             return found
-        stream = device_module(device.type).current_stream(device)
-        self._streams[device, stream.stream_id] = stream
+        if (stream := (device, stream_id(device))) not in self._streams:
+            self._streams[stream] = device_module(device.type).current_stream(device)
         for tensor, pending in zip(results, found, strict=True):
-            self._stacks.setdefault((device, stream.stream_id, tensor.dtype, tensor.shape), []).append(
-                (tensor, pending)
-            )
+            self._stacks.setdefault((*stream, tensor.dtype, tensor.shape), []).append((tensor, pending))
         return found
 
     def then(self, callback: Callable[[], None]) -> None:
@@ -80,16 +78,16 @@ class Readback:
         stacks, streams, callbacks = self._stacks, self._streams, deque(self._callbacks)
         self._stacks, self._streams, self._callbacks, self._copied_at = {}, {}, [], time.monotonic()
         copies: list[tuple[HostCopy, list[Pending]]] = []
-        for (device, stream_id), stream in streams.items():
+        for (device, number), stream in streams.items():
             # Only the stream that has computed a result can read it without waiting.
             with plain_torch(), device_module(device.type).stream(stream):
                 for key, entries in stacks.items():
-                    if key[:2] == (device, stream_id):
+                    if key[:2] == (device, number):
                         copies += _start_copies(device, entries)
                 self._copy_queue.on_complete([device], lambda: None)
 
         def deliver() -> None:
-            with plain_torch():
+            with no_modes():
                 for copy, targets in copies:
                     for pending, value in zip(targets, copy.tolist(), strict=True):
                         pending.value = value
@@ -97,6 +95,11 @@ class Readback:
                 callbacks.popleft()()
 
         self._copy_queue.on_complete((), deliver)
+
+
+def stream_id(device: torch.device) -> int | None:
+    """Work like `devices.stream_id`, but on a GPU without making a `Stream`, which takes several microseconds."""
+    return torch._C._cuda_getCurrentStream(device.index)[0] if device.type == "cuda" else devices.stream_id(device)
 
 
 def _start_copies(device: torch.device, entries: list[tuple[Tensor, Pending]]) -> list[tuple[HostCopy, list[Pending]]]:

@@ -3,6 +3,7 @@
 import math
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from types import FrameType
@@ -17,7 +18,7 @@ from msprobe_lite.capture.monitors.step_warnings import StepInfo
 from msprobe_lite.capture.padding import Padding
 from msprobe_lite.capture.ranks import current_rank, world_size
 from msprobe_lite.capture.sources.graphs.memory import View
-from msprobe_lite.capture.torch_compat.state import plain_torch
+from msprobe_lite.capture.torch_compat.state import no_modes, plain_torch
 from msprobe_lite.capture.torch_compat.versions import autocast_dtype
 from msprobe_lite.capture.trace import checksums, settings
 from msprobe_lite.capture.trace.norms import NormLauncher, Norms
@@ -33,8 +34,10 @@ from msprobe_lite.util.precision import REDUCED_ROUNDOFF
 
 # A pass without gradients may be one token of decoding, so only its first input is read.
 _MAX_BATCH_TENSORS = 4
-# The weights are read in one of this many steps: up to this many tensors, and this many times the gradients' bytes.
-_WEIGHT_PERIOD, _WEIGHTS_PER_TURN, _WEIGHT_BYTES_FACTOR = 8, 32, 4
+# By whether gradients are enabled: the weights are read in one of so many steps, and about so many tensors of them.
+_WEIGHT_TURNS = {True: (8, 64), False: (16, 16)}
+# A turn may read this many times the bytes that a step may read of its gradients.
+_WEIGHT_BYTES_FACTOR = 4
 _MAX_OPTIMIZERS, _MAX_DESCRIBED = 4, 32
 _SEND_SECONDS, _MAX_CHUNK_READINGS = 2.0, 8192
 
@@ -78,7 +81,7 @@ class TraceRecorder:
             return
         path, has_gradients = self._path_of(model), torch.is_grad_enabled()
         arguments = naming.forward_arguments(naming.unwrap(model), args, frame.f_locals.get("kwargs") or {})
-        with plain_torch():
+        with no_modes():
             inputs = naming.labelled_tensors(arguments, _MAX_BATCH_TENSORS if has_gradients else 1)
             for position, (label, tensor) in enumerate(inputs):
                 series = Series("batch" if has_gradients else "input", path, label if position else "")
@@ -87,21 +90,21 @@ class TraceRecorder:
             self._described.add((id(model), has_gradients))
             self._describe(model, path)
 
-    def on_model_end(self, step: StepInfo, model: nn.Module, max_bytes: float) -> None:
+    def on_model_end(self, step: StepInfo, model: nn.Module, max_bytes: float, has_gradients: bool) -> None:
         """Read the weights whose turn it is. Before the pass, a framework may still have been gathering them."""
-        is_full = max_bytes == math.inf
-        is_due = (is_full or not step.number % _WEIGHT_PERIOD) and self._weights_read.get(id(model)) != step.number
+        is_full, (period, max_count) = max_bytes == math.inf, _WEIGHT_TURNS[has_gradients]
+        is_due = (is_full or not step.number % period) and self._weights_read.get(id(model)) != step.number
         if is_due and self.traces(step):
-            limits = (_WEIGHT_BYTES_FACTOR * max_bytes, math.inf if is_full else _WEIGHTS_PER_TURN)
+            limits = (_WEIGHT_BYTES_FACTOR * max_bytes, math.inf if is_full else max_count)
             with plain_torch():
-                norms = self._norms.of_weights(model, step.number // _WEIGHT_PERIOD, *limits)
+                norms = self._norms.of_weights(model, step.number // period, *limits)
             self._weights_read[id(model)] = step.number
             self.add_norms(step, "weight", norms)
 
     def note_if_captured(self, module: nn.Module, output: Any) -> None:
         """Remember where an outermost module leaves its output, if a graph is capturing it."""
         if self.is_on and (module._modules or module._parameters):
-            with plain_torch():
+            with no_modes():
                 floats = (tensor for tensor in tensors_in(output) if tensor.is_floating_point() and tensor.dim())
                 first = self._norms.reducible(next(floats, None))
                 if first is not None and devices.is_capturing_graph(first.device):
@@ -111,7 +114,7 @@ class TraceRecorder:
         """Read the output of a graph that was replayed outside any module, and the weights of its model."""
         if not self.traces(step):
             return
-        with plain_torch():
+        with no_modes():
             output, model = self._replay_outputs.find(outputs)
             output = padding.cut(output) if padding else output
             if (output := self._norms.reducible(output)) is not None and self._norms.may_launch(
@@ -119,7 +122,7 @@ class TraceRecorder:
             ):
                 self.read_output(step, model, output)
         if model is not None:
-            self.on_model_end(step, model, max_bytes)
+            self.on_model_end(step, model, max_bytes, has_gradients=False)
 
     def on_optimizer_step(self, step: StepInfo, optimizer: Any) -> None:
         """Read the learning rate, and at an optimizer's first step its settings."""
@@ -128,14 +131,14 @@ class TraceRecorder:
             return
         label = str(number + 1) if number else ""
         rates = [group["lr"] for group in optimizer.param_groups if group["params"] and group.get("lr") is not None]
-        with plain_torch():
+        with no_modes():
             if number == len(self._optimizers):
                 self._optimizers.append(weakref.ref(optimizer))
                 self._settings |= settings.optimizer_settings(optimizer, f"optimizer {label}".strip())
             tensors = [rate for rate in rates if isinstance(rate, Tensor)]
             if not rates or any(devices.is_capturing_graph(rate.device) for rate in tensors):
                 return
-            copies = [self._readback.read(rate.reshape(()).clone())[0] for rate in tensors]
+            copies = [self._readback.read(rate.detach().reshape(()).clone())[0] for rate in tensors]
         numbers = [float(rate) for rate in rates if not isinstance(rate, Tensor)]
 
         def add() -> None:
@@ -145,7 +148,7 @@ class TraceRecorder:
         self._readback.then(add)
 
     def read_output(self, step: StepInfo, model: nn.Module | None, output: Tensor) -> Pending:
-        """Read the real, dense output of a model or a graph, and return its norm. Call this inside `plain_torch`."""
+        """Read the real, dense output of a model or a graph, and return its norm. Call this inside `no_modes`."""
         norm, *signed = self._readback.read(checksums.wide_norm(output), *self._signed_sums.launch(output))
         series = Series("output", "", "graph") if model is None else Series("output", self._path_of(model))
         size, dtype = output.numel(), _dtype_name(output.dtype)
@@ -167,10 +170,7 @@ class TraceRecorder:
     def add(self, step: StepInfo, series: Series, reading: Reading) -> None:
         """Add a reading that is on the host. Call this from a callback of the `Readback`."""
         if self.traces(step):
-            if step.number not in self._unsent and self._is_chunk_due():
-                self._send_chunk()
-            add_reading(self._unsent.setdefault(step.number, {}), series, reading)
-            self._unsent_count += 1
+            add_reading(self._readings_of(step, 1), series, reading)
 
     def end_step(self, is_urgent: bool) -> None:
         """Start the copies to the host if it is time to. With `is_urgent`, do so now, and then send the chunk."""
@@ -182,14 +182,23 @@ class TraceRecorder:
         else:
             self._readback.flush_if_due()
 
+    def _readings_of(self, step: StepInfo, count: int) -> StepReadings:
+        """Return the step's unsent readings, to which so many are about to be added."""
+        if step.number not in self._unsent:
+            if self._unsent_count >= _MAX_CHUNK_READINGS or time.monotonic() - self._sent_at >= _SEND_SECONDS:
+                self._send_chunk()
+            self._unsent[step.number] = {}
+        self._unsent_count += count
+        return self._unsent[step.number]
+
     def _add_norms(self, step: StepInfo, role: TraceRole, norms: Norms) -> None:
-        totals: dict[tuple[str, str], list[Any]] = {}
-        for norm, (module, label, _), size in zip(norms.values.value, norms.parts, norms.sizes, strict=True):
-            total = totals.setdefault((module, label), [0.0, 0])
-            total[0] += norm * norm
-            total[1] += size
-        for key, (squares, size) in totals.items():
-            self.add(step, Series(role, *key), Reading((squares,), size, 1, _dtype_name(norms.dtype)))
+        squares, sizes = defaultdict[tuple[str, str], float](float), defaultdict[tuple[str, str], int](int)
+        for norm, part, size in zip(norms.values.value, norms.parts, norms.sizes, strict=True):
+            squares[key := part[:2]] += norm * norm
+            sizes[key] += size
+        readings, dtype = self._readings_of(step, len(sizes)), _dtype_name(norms.dtype)
+        for key, size in sizes.items():
+            add_reading(readings, Series(role, *key), Reading((squares[key],), size, 1, dtype))
 
     def _read_input(self, step: StepInfo, series: Series, tensor: Tensor) -> None:
         if tensor.dtype in checksums.INTEGER_DTYPES:
@@ -232,9 +241,6 @@ class TraceRecorder:
     def _path_of(self, model: nn.Module) -> str:
         path = self._modules.path_in_model(model)
         return naming.unwrapped_path(path) if path else ""
-
-    def _is_chunk_due(self) -> bool:
-        return self._unsent_count >= _MAX_CHUNK_READINGS or time.monotonic() - self._sent_at >= _SEND_SECONDS
 
     def _send_chunk(self) -> None:
         steps, self._unsent, self._unsent_count, self._sent_at = self._unsent, {}, 0, time.monotonic()

@@ -30,16 +30,23 @@ _VARIABLES = (
     *("CLOSE_MATMUL_K_SHIFT", "ATB_MATMUL_SHUFFLE_K_ENABLE", "ACCELERATE_MIXED_PRECISION", "VLLM_ATTENTION_BACKEND"),
     *("VLLM_BATCH_INVARIANT", "VLLM_ASCEND_ENABLE_NZ"),
 )
-# An option's value is recorded only if its name has one of these words.
-_NUMERIC_WORDS = re.compile(
+# An option's value is recorded only if its name has one of these words, and it is a number or a known word.
+_NUMERICS_WORDS = re.compile(
     r"(^|[-_.])(lr|learning|rate|decay|wd|warmup|beta\d?s?|eps|epsilon|momentum|clip|norm|batch|bs|accum\w*|steps?|iters"
     r"|epochs?|seed|dropout|dtype|precision|amp|[bt]?fp?(8|16|32)|quantization|optim\w*|sched\w*|attn|attention|backend"
     r"|activation|loss|scale|smoothing|temperature|top|rope|rotary|len|length|size|layers|heads|experts|parallel|[tpdec]p"
     r"|compile|eager|fused|deterministic|shuffle|device|tokens|alpha|rank|std|stage)($|[-_.])"
 )
+_NUMBER = r"[-+]?(\d{1,10}\.?\d*|\.\d+)(e[-+]?\d+)?"
+_KNOWN_WORD = (
+    r"true|false|yes|no|on|off|none|auto|mixed|half|(b?float|[bt]?fp?|int|o)\d{1,2}|adamw?|sgd|lion|muon|adafactor|torch"
+    r"|fused|foreach|cosine|linear|constant|polynomial|wsd|with|warmup|restarts|eager|sdpa|flash|flex|attention|inductor"
+    r"|aot|cpu|cuda|npu|nccl|hccl|gloo|[grs][ei]lu|swiglu|tanh|mean|sum|awq|gptq|yarn|\d"
+)
+_KNOWN_VALUE = re.compile(rf"{_NUMBER}(,{_NUMBER})*|({_KNOWN_WORD})([-_:.]({_KNOWN_WORD}))*", re.IGNORECASE)
 _OPTION = re.compile(r"--[a-z][a-z0-9_.-]{0,60}|-[a-z]")
 _ASSIGNMENT = re.compile(r"(?:--|\+{0,2})([a-z][a-z0-9_.-]{0,60})=(.+)")
-_PLAIN_VALUE = re.compile(r"[\w.,:+-]{1,24}", re.ASCII)
+_VARIABLE_VALUE = re.compile(r"[\w.,:^+-]{1,24}", re.ASCII)
 _NOT_RECORDED = "given"
 _MAX_ARGUMENTS = 512
 
@@ -63,7 +70,7 @@ def process_settings(device: torch.device) -> dict[str, str]:
 
 def environment_settings(environment: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that change numerics."""
-    return {f"${name}": _if_plain(environment[name]) for name in _VARIABLES if name in environment}
+    return {f"${name}": _if_matches(_VARIABLE_VALUE, environment[name]) for name in _VARIABLES if name in environment}
 
 
 def argument_settings(arguments: Sequence[str]) -> dict[str, str]:
@@ -71,7 +78,7 @@ def argument_settings(arguments: Sequence[str]) -> dict[str, str]:
     values: dict[str, list[str]] = {}
     option = ""
     for word in arguments[:_MAX_ARGUMENTS]:
-        if may_name_a_secret(option):  # its value may look like an option
+        if option.startswith("-") and may_name_a_secret(option):  # its value may look like an option
             option = ""
         elif _OPTION.fullmatch(word):
             values[option := word] = []
@@ -79,12 +86,14 @@ def argument_settings(arguments: Sequence[str]) -> dict[str, str]:
             option = ""
             if word.startswith("--") or _has_recorded_value(assignment[1]):
                 values[word.partition("=")[0]] = [assignment[2]]
-        elif option and (not values[option] or _is_number(word)):
+        elif option in values and (not values[option] or _is_fraction(word)):
             values[option].append(word)
         else:
-            option = ""
+            option = word
     return {
-        f"argument {name}": " ".join(map(_if_plain, words)) if words and _has_recorded_value(name) else _NOT_RECORDED
+        f"argument {name}": " ".join(_if_matches(_KNOWN_VALUE, each) for each in words)
+        if words and _has_recorded_value(name)
+        else _NOT_RECORDED
         for name, words in values.items()
     }
 
@@ -120,12 +129,12 @@ def _alternatives(texts: Iterable[str]) -> str:
 
 
 def _has_recorded_value(option: str) -> bool:
-    return _NUMERIC_WORDS.search(option) is not None and not may_name_a_secret(option)
+    return _NUMERICS_WORDS.search(option) is not None and not may_name_a_secret(option)
 
 
-def _if_plain(value: str) -> str:
-    return value if _PLAIN_VALUE.fullmatch(value) else _NOT_RECORDED
+def _if_matches(pattern: re.Pattern[str], value: str) -> str:
+    return value if pattern.fullmatch(value) else _NOT_RECORDED
 
 
-def _is_number(word: str) -> bool:
+def _is_fraction(word: str) -> bool:
     return re.fullmatch(r"-?\d*\.\d+", word) is not None

@@ -12,8 +12,8 @@ from msprobe_lite.report.formatting import format_ranks
 from msprobe_lite.util.text import pluralize
 
 _MAX_RANKS = 64
-# Two sums of the same floating-point batch, in any dtype, are this close.
-_SAME_BATCH = 0.02
+# Two sums of the same floating-point batch, or two losses of one model, are this close in any dtype.
+_SAME_SUM = 0.02
 
 
 class CannotJoin(Exception):
@@ -96,7 +96,10 @@ def _are_split_differently(old: RunValues, new: RunValues, old_keys: list[RoleRa
     counts = [trace.world_size for trace in firsts]
     a, b = (trace.steps[step] for trace in firsts)
     has_other_shards = counts[0] > 1 and any(s.role == "weight" and a[s].size != b[s].size for s in a.keys() & b.keys())
-    must_join = counts[0] != counts[1] or has_other_shards
+    # One run may average the gradients, where the other divides the loss and adds them up.
+    low, high = sorted(abs(trace.loss(step) or 0.0) for trace in firsts)
+    has_other_reduction = counts[0] > 1 and low > 0 and abs(high / low / counts[0] - 1) < _SAME_SUM
+    must_join = counts[0] != counts[1] or has_other_shards or has_other_reduction
     if not must_join and _have_same_batch(a, b, in_same_parts=True):
         return False
     for name, count, keys in zip(("old", "new"), counts, both_keys, strict=True):
@@ -117,7 +120,7 @@ def _are_split_differently(old: RunValues, new: RunValues, old_keys: list[RoleRa
 def _have_same_batch(old: StepReadings, new: StepReadings, in_same_parts: bool) -> bool:
     for series in (each for each in old.keys() & new.keys() if each.role in ("batch", "input")):
         a, b = old[series], new[series]
-        margin = _SAME_BATCH * abs(a.numbers[0]) ** 0.5 if len(a.numbers) > 1 else 0.0
+        margin = _SAME_SUM * abs(a.numbers[0]) ** 0.5 if len(a.numbers) > 1 else 0.0
         if a.size != b.size or abs(a.numbers[-1] - b.numbers[-1]) > margin or (in_same_parts and a.parts != b.parts):
             return False
     return True

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from statistics import median
 
 from msprobe_lite.records.metadata import RoleRank
 from msprobe_lite.records.trace import Trace
@@ -18,7 +19,14 @@ from msprobe_lite.report.diff.values.result import (
     ValuesDiff,
 )
 from msprobe_lite.report.diff.values.run_values import RunValues
-from msprobe_lite.report.diff.values.step_findings import INCONCLUSIVE, OPTIMIZER, TRACE, Finding, step_findings
+from msprobe_lite.report.diff.values.step_findings import (
+    BACKWARD,
+    INCONCLUSIVE,
+    OPTIMIZER,
+    TRACE,
+    Finding,
+    step_findings,
+)
 from msprobe_lite.report.diff.values.trace_search import Arithmetic, Cause, TraceDifference, TraceSearch
 from msprobe_lite.report.diff.values.weight_updates import unsampled_drift
 from msprobe_lite.report.formatting import format_ranges
@@ -104,11 +112,14 @@ class ProcessComparison:
             return Arithmetic()
         runs = (first.matching.old.values, first.matching.new.values)
         sources = [source for run in runs for source in run.error_sources]
+        sizes = [sample.numel for sample in runs[0].samples if sample.role == "output" and sample.numel]
         # Compiled code shows none of its operators.
         is_seen = all(any(call.operators for call in run.calls) for run in runs)
         return Arithmetic(
             roundoff=max((source.roundoff for source in sources if source.effect == "rounds"), default=0.0),
             first_error=first.largest.error if is_agreed else 0.0,
+            activations=int(median(sizes or [1])),
+            agreed_step=runs[0].step if is_agreed and first.compared["output"] else None,
             has_kinks=not is_seen or any(source.effect == "kinks" for source in sources),
             has_routers=any(source.effect == "chooses" and source.call >= 0 for source in sources),
         )
@@ -117,7 +128,7 @@ class ProcessComparison:
         trace, pairing = self.trace, self.pairing
         for difference in filter(None, (trace.first_difference, trace.limit)):
             diff = trace_messages.trace_diff(difference, trace.also_differ, pairing, difference.step in value_steps)
-            yield Finding(difference.step, (_order_of(difference),), diff)
+            yield Finding(difference.step, (_order_of(difference, pairing),), diff)
         updates = (
             step for step, readings in sorted(old.steps.items()) if any(s.role == "learning rate" for s in readings)
         )
@@ -169,9 +180,11 @@ def first_finding(findings: list[Finding]) -> Finding | None:
     return min(findings, key=lambda each: (each.diff.exit_status, each.step, each.order), default=None)
 
 
-def _order_of(difference: TraceDifference) -> int:
+def _order_of(difference: TraceDifference, pairing: Pairing) -> int:
     if difference.cause is not Cause.RISE:
         return INCONCLUSIVE
+    if pairing.is_joined and difference.series.role in ("batch", "input", "weight", "output"):
+        return BACKWARD  # module values have seen nothing between the weights and their gradients
     return OPTIMIZER if difference.series.role == "learning rate" else TRACE
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import product
 from statistics import median
 from typing import NamedTuple
 
@@ -42,6 +43,10 @@ class Arithmetic(NamedTuple):
     first_error: float = 0.0
     has_kinks: bool = True
     has_routers: bool = False
+    # How many elements a module's output usually has.
+    activations: int = 1
+    # The first step, if the modules' outputs agree in it.
+    agreed_step: int | None = None
 
 
 class Cause(Enum):
@@ -126,6 +131,8 @@ class TraceSearch:
         self._magnitudes: dict[Series, float] = {}
         self._first_norms: dict[Series, float] = {}
         self._movements: dict[Series, float] = {}
+        # The modules whose weights have another form in each run, such as one with a factor folded into it.
+        self._other_forms: set[str] = set()
         self._is_trained = self._outputs_have_differed = False
         losses = [loss for step in old.steps if (loss := old.loss(step)) is not None and math.isfinite(loss)]
         # A loss that takes both signs, as a policy's does, is a difference of larger terms.
@@ -207,7 +214,7 @@ class TraceSearch:
         old, new = self._old.loss(step) or 0.0, self._new.loss(step) or 0.0
         if self._ranks:
             old_ranks, new_ranks = self._ranks
-            sums_and_means = [(old, new), (old / old_ranks, new / new_ranks), (old / a.parts, new / b.parts)]
+            sums_and_means = product((old, old / old_ranks, old / a.parts), (new, new / new_ranks, new / b.parts))
             old, new = min(sums_and_means, key=lambda pair: abs(pair[0] - pair[1]) / (abs(pair[0]) or 1.0))
         if self._roundoff >= SAMPLE_ROUNDOFF["float16"] and old and 0 < (ratio := new / old) < math.inf:
             scale = 2.0 ** round(math.log2(ratio))  # a framework's scale, which was not recorded
@@ -239,6 +246,9 @@ class TraceSearch:
             self._note_movement(series, magnitude)
         # A bias whose gradient is only rounding error takes full steps of Adam, in any direction.
         is_free = role == "weight" and series.label == VECTORS and self._is_trained and math.isfinite(error)
+        if role == "weight" and error > tolerance and step == self._arithmetic.agreed_step:
+            self._other_forms.add(series.module)
+        is_free |= role in ("weight", "gradient") and series.module in self._other_forms
         # The ranks' losses may be means over different numbers of tokens.
         if is_free or (role == "loss" and self._ranks and tolerance < error < math.inf):
             return None

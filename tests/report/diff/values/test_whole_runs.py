@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from helpers.ported_model import assert_agree, assert_differ, recording_values, run_values_of
+from helpers.ported_model import assert_agree, assert_differ, recording_values, run_values_of, trace_of
 from torch import nn
 
 from msprobe_lite.records.trace import Series
@@ -218,7 +218,7 @@ def test_weights_that_are_reloaded_come_round():
 
         return serve(change)
 
-    assert_differ(diff_of(scale_unused_weight(1), scale_unused_weight(2)), "the weights of 1: step 8")
+    assert_differ(diff_of(scale_unused_weight(1), scale_unused_weight(2)), "the weights of 1: step 16")
 
 
 def test_a_generation_that_picks_another_token_is_no_difference():
@@ -236,9 +236,6 @@ def test_a_generation_that_picks_another_token_is_no_difference():
 
 
 def test_queries_on_a_trace():
-    def trace_of(recorded):
-        return run_values_of(recorded).trace(("", 0))
-
     good, bad = trace_of(healthy()), fit(lambda step, **_: BATCHES[step] * (1e30 if step == 4 else 1), count=6)
     assert good.first_unequal(trace_of(fit(count=3))) is None and good.first_non_finite() is None
     assert good.first_unequal(trace_of(bad)) == (4, Series("batch"))
