@@ -27,7 +27,8 @@ from msprobe_lite.report.diff.values.step_findings import (
     Finding,
     step_findings,
 )
-from msprobe_lite.report.diff.values.trace_search import Arithmetic, Cause, TraceDifference, TraceSearch
+from msprobe_lite.report.diff.values.trace_search import Cause, TraceDifference, TraceSearch
+from msprobe_lite.report.diff.values.trace_tolerance import Arithmetic
 from msprobe_lite.report.diff.values.weight_updates import unsampled_drift
 from msprobe_lite.report.formatting import format_ranges
 
@@ -117,8 +118,8 @@ class ProcessComparison:
         is_seen = all(any(call.operators for call in run.calls) for run in runs)
         return Arithmetic(
             roundoff=max((source.roundoff for source in sources if source.effect == "rounds"), default=0.0),
-            first_error=first.largest.error if is_agreed else 0.0,
-            activations=int(median(sizes or [1])),
+            first_error=first.largest.error,
+            activations=median(sizes or [math.inf]),
             agreed_step=runs[0].step if is_agreed and first.compared["output"] else None,
             has_kinks=not is_seen or any(source.effect == "kinks" for source in sources),
             has_routers=any(source.effect == "chooses" and source.call >= 0 for source in sources),
@@ -161,16 +162,15 @@ class ProcessComparison:
             self.notes.append(f"in step {format_ranges(left_out)}, only the trace was compared")
 
     def _choose(self, in_values: Finding | None, in_trace: list[Finding]) -> Finding | None:
-        """Return the first difference. After a reason why numbers cannot be compared, only what is given counts."""
-        if in_values and in_values.diff.exit_status == CANNOT_COMPARE:
-            difference = self.trace.first_difference
-            is_given = difference is not None and difference.is_given
+        """Return the first difference. After other random numbers were drawn, only what is given counts."""
+        if in_values and in_values.diff.exit_status == CANNOT_COMPARE and in_values.order != (INCONCLUSIVE,):
+            is_given = (difference := self.trace.first_difference) is not None and difference.is_given
             in_trace = [
                 each
                 for each in in_trace
                 if each.step < in_values.step
                 or each.order == (OPTIMIZER,)
-                or (is_given and each.diff.exit_status == DIFFER)
+                or (is_given and each.order != (INCONCLUSIVE,))
             ]
         return first_finding([*filter(None, [in_values]), *in_trace])
 

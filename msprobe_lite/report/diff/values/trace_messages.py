@@ -5,14 +5,15 @@ import math
 from msprobe_lite.records.trace import ALL_VECTORS, VECTORS, Reading, Series
 from msprobe_lite.report.diff.values.messages import percent, short_list
 from msprobe_lite.report.diff.values.pairing import Pairing
+from msprobe_lite.report.diff.values.readings import INPUT_ROLES, has_squares
 from msprobe_lite.report.diff.values.result import CANNOT_COMPARE, DIFFER, FirstDifference, MovedRole, ValuesDiff
-from msprobe_lite.report.diff.values.trace_search import Cause, TraceDifference, has_squares
+from msprobe_lite.report.diff.values.trace_search import Cause, TraceDifference
 
 # By cause: why the runs cannot be compared from there on, and what to do about it.
 _LIMITS = {
     Cause.DRIFT: (
         "the runs have drifted apart",
-        "the difference grew gradually, as rounding error does in training; it could hide a fault, so compare in fp32",
+        "training can enlarge rounding error that much, but it could hide a fault; compare in fp32",
     ),
     Cause.NOT_REPEATABLE: (
         "a run differs as much from its own repeat",
@@ -73,7 +74,7 @@ def first_difference(difference: TraceDifference, pairing: Pairing) -> FirstDiff
 def subject(series: Series) -> str:
     """Return a phrase such as "the gradients of layers.3"."""
     role, module, label = series
-    if role in ("batch", "input"):
+    if role in INPUT_ROLES:
         return f"the batch{f' of {module}' if module else ''}{f' (`{label}`)' if label else ''}"
     if role == "output":
         return f"the output of {'a graph' if label else module or 'the model'}"
@@ -87,12 +88,12 @@ def subject(series: Series) -> str:
 def evidence(difference: TraceDifference) -> str:
     """Say what each run has, and how far apart that is."""
     series, old, new, error = difference.series, difference.old, difference.new, difference.error
-    if series.role in ("batch", "input") and old.size != new.size:
+    if series.role in INPUT_ROLES and old.size != new.size:
         return f"it has {old.size:,} elements in the old run and {new.size:,} in the new"
     values = f"{_value(series, old)} in the old run and {_value(series, new)} in the new"
     if series.role == "learning rate":
         return f"it is {values}"
-    if series.role in ("batch", "input"):
+    if series.role in INPUT_ROLES:
         return f"it sums to {values}"
     values = f"the norm is {values}" if has_squares(series, old) else f"it is {values}"
     if error == math.inf:
@@ -106,6 +107,6 @@ def _value(series: Series, reading: Reading) -> str:
     first, last = reading.numbers[0], reading.numbers[-1]
     if series.role == "learning rate":
         return f"{first:.6g}" if first == last else f"from {first:.6g} to {last:.6g}"
-    if series.role in ("batch", "input"):
+    if series.role in INPUT_ROLES:
         return f"{last:.6g}" if has_squares(series, reading) else f"{last:,.0f}"
     return f"{math.sqrt(abs(first)) if has_squares(series, reading) else first:.6g}"
