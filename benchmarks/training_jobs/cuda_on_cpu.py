@@ -24,9 +24,15 @@ def install():
     torch.Tensor.type = _type_as_cuda(torch.Tensor.type)
 
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
 
+    token_dispatcher.maybe_move_tensor_to_cpu = _as_on_host
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
     logging.getLogger(random.__name__).disabled = True  # it warns that the two generators are one
+
+
+def _as_on_host(value, as_numpy=False, record_stream=False):
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
 
 
 def _with_cpu_for_cuda(factory):
