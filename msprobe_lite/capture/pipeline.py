@@ -245,6 +245,20 @@ class CapturePipeline:
         return PendingCall(False, screen, sampled, self._start_capture(sampled, capture, meter, args, kwargs))
 
     @property
+    def modules(self) -> ModuleStack:
+        """The names of the user's modules, and those that are running."""
+        return self._modules
+
+    @property
+    def steps(self) -> StepTracker:
+        """Tells which step is running."""
+        return self._steps
+
+    def send(self, call: Call) -> None:
+        """Send a row that stands for no sampled call."""
+        self._stats.send(call)
+
+    @property
     def is_full_step(self) -> bool:
         """Whether every call reaches the pipeline now, given that the sources are active."""
         return self._is_full_step

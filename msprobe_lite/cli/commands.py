@@ -46,6 +46,25 @@ def run(
 
 
 app.command()(selftest)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+@option_flags("flags", AttachOptions, "out", "exclude", "replace", "headers", "config")
+def diagnose(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="As in: python train.py")],
+    against: Annotated[
+        str | None, Option(metavar="COMMAND|DIR", help="A command that is right, in quotes, or the folder of its run.")
+    ] = None,
+    step_count: Annotated[int, Option("--steps", metavar="N", min=1, max=1024, help="The steps of each run.")] = 50,
+    *,
+    flags: Flags,
+) -> None:
+    """Find the cause of a wrong run, by running the command again with one thing changed each time."""
+    from msprobe_lite.diagnose import command as diagnosis
+
+    raise Exit(diagnosis.diagnose(command, load_attach_options(flags), against, step_count))
+
+
 app.command()(sweep)
 
 

@@ -70,6 +70,9 @@ class AttachOptions(SharedOptions, frozen=True, kw_only=True):
     ranks: Annotated[Numbers | None, Option("The ranks to check.", "LIST")] = None
     include: Annotated[Patterns, Option("Check only these operators or modules.", "PATTERN", combine=",".join)] = ()
     exclude: Annotated[Patterns, Option("Leave these operators or modules out.", "PATTERN", combine=",".join)] = ()
+    replace: Annotated[
+        Patterns, Option("Run these operators or modules by their references.", "PATTERN", combine=",".join)
+    ] = ()
     overhead: Annotated[Share, Option("The training time that auto may add.", "SHARE")] = DEFAULT_OVERHEAD
     step_bytes: Annotated[StepBytes, Option("The most that auto sends for one step.", "SIZE")] = DEFAULT_STEP_BYTES
 

@@ -69,7 +69,7 @@ _OTHER_SKIP_ACTIONS = {
     CallKind.COMPILED_GRAPH: "remove that cause, or check it in a run with TORCHDYNAMO_DISABLE=1",
     CallKind.GRAPH_REPLAY: "remove that cause, or check it in a run in eager mode",
     CallKind.TRITON_LAUNCH: 'give it a reference with @msprobe.bench("triton::NAME"), or msprobe.watch its caller',
-    CallKind.EXTENSION: "add that line, with the same computation in plain torch as the reference",
+    CallKind.EXTENSION: "do as that says; a reference is the same computation in plain torch",
     CallKind.SWEEP_CASE: "remove that cause, or leave the case out",
 }
 
@@ -87,7 +87,7 @@ def find_gaps(
     gaps = [
         *_nonfinite_steps(findings),
         *_unseen_work(tally, unchecked),
-        *_unmatched_includes(tally),
+        *_unmatched_patterns(tally),
         *_skipped_calls(tally, unchecked),
         *_lost_calls(tally, unanswered, incomplete),
         *_excluded_calls(tally),
@@ -126,10 +126,12 @@ def _unseen_work(tally: Tally, unchecked: Sequence[UncheckedCalls]) -> Iterator[
             yield Gap(name, f"not seen: {work}", action, name in tally.excluded_gaps)
 
 
-def _unmatched_includes(tally: Tally) -> Iterator[Gap]:
-    for pattern, nearest in tally.unmatched_includes.items():
-        action = f"correct it; the nearest name is {nearest!r}" if nearest else "correct it, or remove it"
-        yield Gap("", f"the include pattern {pattern!r} matches no operator or module that ran", action)
+def _unmatched_patterns(tally: Tally) -> Iterator[Gap]:
+    for option, patterns in (("include", tally.unmatched_includes), ("replace", tally.replaced)):
+        for pattern, nearest in patterns.items():
+            if nearest is not None:
+                action = f"correct it; the nearest name is {nearest!r}" if nearest else "correct it, or remove it"
+                yield Gap("", f"the {option} pattern {pattern!r} matches no operator or module that ran", action)
 
 
 def _skipped_calls(tally: Tally, unchecked: Sequence[UncheckedCalls]) -> Iterator[Gap]:

@@ -70,6 +70,8 @@ class Tally(msgspec.Struct, frozen=True):
     serves: bool = False
     # By `Invariant.value`: the comparisons that were made for it.
     invariants: dict[str, int] = {}
+    # The patterns of `replace`. For one that has matched nothing, the most similar name that was seen; otherwise None.
+    replaced: dict[str, str | None] = {}
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -106,6 +108,11 @@ class Tally(msgspec.Struct, frozen=True):
             window_steps=max((part.window_steps for part in parts), default=0),
             module_coverage=dict(sorted(chain.from_iterable(part.module_coverage.items() for part in parts))),
             rotations=min((part.rotations for part in with_checked_steps), default=0),
+            replaced={
+                pattern: None if any(part.replaced.get(pattern, "") is None for part in parts) else nearest
+                for part in parts
+                for pattern, nearest in part.replaced.items()
+            },
             rotation_steps=max((part.rotation_steps for part in parts), default=0),
             invariants=_sum_counts(part.invariants for part in parts),
         )

@@ -56,7 +56,8 @@ def describe_coverage(summary: Summary) -> str:
             text += f", {tally.window_steps:,} of them only in windows"
         elif not tally.unseen:  # unseen work cannot be counted
             text += f", {_describe_checked_fraction(summary)}"
-    return f"{text} ({tally.scope})" if tally.scope else text
+    text += f" ({tally.scope})" if tally.scope else ""
+    return text + (f"; replace is on for {', '.join(tally.replaced)}, which changes values" if tally.replaced else "")
 
 
 def _describe_checked_fraction(summary: Summary) -> str:

@@ -13,7 +13,7 @@ from msprobe_lite.records.summary import Summary
 from msprobe_lite.report import summary_text
 from msprobe_lite.util.text import escape_controls, pluralize
 
-_OUTCOME_STYLES = {"clean": "bold green", "wrong": "bold red", "incomplete": "bold yellow"}
+OUTCOME_STYLES = {"clean": "bold green", "wrong": "bold red", "incomplete": "bold yellow"}
 _STATUS_STYLES = {"error": "bold red", "accepted": "magenta", "Warning": "yellow", "SKIP": "dim"}
 # Every wrong or accepted operator is listed. Any other list is shortened to this length.
 _MAX_LISTED = 5
@@ -42,7 +42,7 @@ def print_findings(
     findings = _findings_to_list(summary)
     misuses = [f"suspicious argument of {summary_text.describe_misuse(each)}" for each in summary.misuses]
     with console.capture() as captured:
-        first_line = (escape_controls(summary_text.headline(summary)), _OUTCOME_STYLES[summary.outcome])
+        first_line = (escape_controls(summary_text.headline(summary)), OUTCOME_STYLES[summary.outcome])
         console.print(Text.assemble(escape_controls(f"{title}: "), first_line), soft_wrap=True)
         print_lines(_shorten(misuses), "yellow")
         # Errors come before the gaps, and any other findings after them.

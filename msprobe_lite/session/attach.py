@@ -37,6 +37,7 @@ def attach(
     ranks: NumbersLike | None = None,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
+    replace: str | Iterable[str] | None = None,
     overhead: float | str | None = None,
     step_bytes: int | str | None = None,
     config: PathLike | None = None,
@@ -59,6 +60,7 @@ def attach(
         ranks: The ranks to check, written like `steps`.
         include: Patterns of the operators or modules to check, as in `"*mm"` or `"layers.0"`.
         exclude: Patterns of the operators or modules to leave out.
+        replace: Patterns of the operators or modules to run by their references. This changes the run's values.
         overhead: The fraction of the training time that `"auto"` may add after the first step; 0.02 by default.
         step_bytes: The most that `"auto"` sends for one step; `"1GB"` by default.
         config: A TOML file with these options under `[attach]`, or mindstudio-probe's `config.json`.

@@ -10,13 +10,14 @@ from torch import nn
 from msprobe_lite.capture.controller import CaptureController
 from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.capture.ranks import current_rank
+from msprobe_lite.capture.sources.replacement import ReplacementSource
 from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.records.tally import Tally
 from msprobe_lite.session.child_processes import monitor_children
 from msprobe_lite.session.messages import print_final_summary
 from msprobe_lite.session.sink import SessionSink
-from msprobe_lite.session.sources import default_sources
+from msprobe_lite.session.sources import default_sources, process_sources
 from msprobe_lite.util import interrupts
 
 
@@ -47,8 +48,10 @@ class Attachment:
         self.sink = SessionSink(options, self.close)
         selection = (options.steps, options.ranks, options.include, options.exclude)
         capture_options = CaptureOptions(options.sample == "all", *selection, options.overhead, options.step_bytes)
+        self._replacement = ReplacementSource(options.replace) if options.replace else None
+        self._sources = [*default_sources(options.policy), *filter(None, [self._replacement]), *process_sources]
         self.controller = CaptureController(
-            models, capture_options, self.sink, self._on_step, self.sink.send_values, default_sources(options.policy)
+            models, capture_options, self.sink, self._on_step, self.sink.send_values, self._sources
         )
         if not (launched or suspended):
             self.sink.connect()
@@ -121,6 +124,8 @@ class Attachment:
         if (destination := self.sink.destination) and destination.step_requested:
             destination.step_requested = False
             self.controller.request_step()
+        for source in self._sources:
+            source.after_step()
 
     def _collect_verdicts(self, deadline: float | None) -> None:
         destination, tally = self.sink.release(), self._tally()
@@ -145,4 +150,5 @@ class Attachment:
 
     def _tally(self) -> Tally:
         # The sink's count is exact even if a signal handler has interrupted a send.
-        return replace(self.controller.tally(), sent=self.sink.sent, serves=self._serves)
+        replaced = self._replacement.patterns() if self._replacement else {}
+        return replace(self.controller.tally(), sent=self.sink.sent, serves=self._serves, replaced=replaced)

@@ -41,7 +41,7 @@ def launch(command: Sequence[str], options: AttachOptions) -> int:
     The command's own status is only reported, as a gap, because its 1 would be read as a wrong result.
     """
     os.environ[JOB_VARIABLE] = uuid.uuid4().hex
-    environment = _environment(options)
+    environment = launch_environment(options)
     if options.record:
         return _record(command, environment, options.record, options)
     connection = ServerConnection(options, new_hello(options.run, 0, launcher=True))
@@ -105,7 +105,7 @@ def _exit_status(result: CommandResult, check_status: int) -> int:
     return result.status if result.was_interrupted and result.status > 2 else check_status
 
 
-def _environment(options: AttachOptions) -> dict[str, str]:
+def launch_environment(options: AttachOptions) -> dict[str, str]:
     """Return an environment with all the options, so that a process needs neither our config file nor our folder."""
     environment = dict(os.environ)
     for name in option_fields(AttachOptions):

@@ -9,6 +9,9 @@ from msprobe_lite.capture.sources.triton.source import TritonSource
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.session.local_checker import LocalChecker
 
+# Every attachment of this process gets these too. `diagnose` puts its changes here.
+process_sources: list[Source] = []
+
 
 def default_sources(policy: Policy) -> list[Source]:
     """Return new sources, which check in this process with the user's tolerances."""

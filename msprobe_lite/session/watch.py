@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from torch import nn
+from torch.func import functional_call
 
 from msprobe_lite.capture.kernel import Args, Kwargs
 from msprobe_lite.capture.sampled_call import OnResult
-from msprobe_lite.capture.sources.function import begin_watched, with_watch
+from msprobe_lite.capture.sources.function import begin_watched, is_replaced, with_watch
 from msprobe_lite.capture.sources.function_reference import WatchedFunction, state_of
 from msprobe_lite.capture.torch_compat.compiler import is_compiling
 from msprobe_lite.errors import MsprobeError
@@ -101,12 +102,18 @@ class _ModuleHooks:
                 # A hook that was added later may change the inputs. From the next call on, ours runs after it.
                 ours = next(key for key, hook in hooks.items() if hook == self._before)
                 hooks[ours] = hooks.pop(ours)
-            elif finish := begin_watched(self._function, module, args, kwargs):
+            elif not is_replaced(self._function) and (finish := begin_watched(self._function, module, args, kwargs)):
                 self._pending[threading.get_ident()] = finish
 
-    def _after(self, _module: nn.Module, _args: Any, _kwargs: Any, result: Any) -> None:
+    def _after(self, module: nn.Module, args: Args, kwargs: Kwargs, result: Any) -> Any:
         if not is_compiling() and (finish := self._pending.pop(threading.get_ident(), None)):
             finish(result)
+        if not is_replaced(self._function):
+            return None
+        if isinstance(reference := self._function.reference, nn.Module):
+            state = {name: tensor for name, tensor in state_of(module).items() if name in state_of(reference)}
+            return functional_call(reference.train(module.training), state, args, kwargs)
+        return reference(module, *args, **kwargs)
 
 
 def _omit_from_pickles(table: dict[int, Any], keys: set[int]) -> None:

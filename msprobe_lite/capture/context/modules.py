@@ -157,6 +157,11 @@ class ModuleStack:
         """Return a module's path, or an empty string if it has none."""
         return name.path if (name := self._names.get(id(module))) else ""
 
+    def class_name(self, path: str) -> str:
+        """Return the name of the class of the module with this path, or an empty string. This is slow."""
+        modules = (name.reference() for name in [*self._names.values()] if name.path == path)
+        return next((type(module).__name__ for module in modules if module is not None), "")
+
     def path_in_model(self, module: nn.Module) -> str | None:
         """Return a module's path, or None if it has none.
 

@@ -54,6 +54,11 @@ class StepTracker:
         return self._optimizer_name or self.update_name
 
     @property
+    def has_begun(self) -> bool:
+        """Whether a model has run in the current step."""
+        return bool(self._models_run)
+
+    @property
     def in_optimizer(self) -> bool:
         """Whether an update or an optimizer's step is running, and not its closure."""
         return bool(self.update_name) or (bool(self._optimizer_name) and self.in_torch_optimizer)

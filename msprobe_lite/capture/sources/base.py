@@ -45,6 +45,9 @@ class Source:
     def flush(self) -> None:
         """Send what is still held, and report blind spots. This is called after each step, and after the last call."""
 
+    def after_step(self) -> None:
+        """Act when all the work for the end of a step has been done."""
+
     def finish(self) -> None:
         """Complete the checks that are in progress. This is called before the last `flush`, and may wait."""
 

@@ -41,7 +41,7 @@ class ExtensionSource(Source):
         may_be_hidden = references_of_kind(CallKind.EXTENSION) or "torch.utils.cpp_extension" in sys.modules
         found = gc.get_objects() if may_be_hidden else [*sys.modules.values()]
         modules = [each for each in found if type(each) is ModuleType]
-        for module in filter(_is_extension, modules):
+        for module in filter(is_extension, modules):
             self._watch_functions(module, modules)
 
     def flush(self) -> None:
@@ -68,7 +68,7 @@ class ExtensionSource(Source):
     def _watch_functions(self, extension: ModuleType, users: list[ModuleType]) -> None:
         """Replace the extension's functions that have a reference, also in the `users` that have imported them."""
         references = references_of_kind(CallKind.EXTENSION)
-        for name in (*references, *EXTENSION_FUNCTIONS) if _is_extension(extension) else ():
+        for name in (*references, *EXTENSION_FUNCTIONS) if is_extension(extension) else ():
             if isinstance(original := vars(extension).get(name), BuiltinFunctionType):
                 if name in references:
                     wrapper = with_watch(original, WatchedFunction(name, references[name], CallKind.EXTENSION))
@@ -82,13 +82,18 @@ class ExtensionSource(Source):
 
 def may_have_extensions() -> bool:
     """Return whether the process has loaded an extension whose functions take tensors."""
-    extensions = (each for each in [*sys.modules.values()] if type(each) is ModuleType and _is_extension(each))
+    extensions = (each for each in [*sys.modules.values()] if type(each) is ModuleType and is_extension(each))
     functions = (value for each in extensions for value in vars(each).values() if type(value) is BuiltinFunctionType)
-    # pybind11 writes each function's signature into its docstring.
-    return any("torch.Tensor" in (each.__doc__ or "") or "at::Tensor" in (each.__doc__ or "") for each in functions)
+    return any(map(takes_tensors, functions))
 
 
-def _is_extension(module: ModuleType) -> bool:
+def takes_tensors(function: BuiltinFunctionType) -> bool:
+    """Return whether an extension's function takes a tensor. pybind11 writes its signature into its docstring."""
+    return any(name in (function.__doc__ or "") for name in ("torch.Tensor", "at::Tensor"))
+
+
+def is_extension(module: ModuleType) -> bool:
+    """Return whether a module is compiled code whose kernels no source sees."""
     path, name = vars(module).get("__file__"), vars(module).get("__name__", "")
     is_compiled = isinstance(path, str) and path.endswith(tuple(EXTENSION_SUFFIXES))
     return is_compiled and name.partition(".")[0] not in _KNOWN_PACKAGES

@@ -26,6 +26,7 @@ from msprobe_lite.capture.snapshot.host_copy import snapshot_of, stored_bytes
 from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.function_gradients import GradientRecorder, InputGradients, OutputGradients
 from msprobe_lite.capture.sources.function_reference import ReferenceCall, WatchedFunction
+from msprobe_lite.capture.sources.replacement import ReplacementSource
 from msprobe_lite.capture.torch_compat.compiler import is_compiling
 from msprobe_lite.capture.torch_compat.state import in_func_transform, next_sequence_nr
 from msprobe_lite.capture.torch_compat.versions import autocast_dtype
@@ -108,6 +109,10 @@ class FunctionSource(Source):
 
         return finish
 
+    def watched_ops(self) -> list[str]:
+        """Return the `op` of each function that has been called in a checked step."""
+        return [*self._kernels]
+
     def _kernel_of(self, function: WatchedFunction) -> Kernel:
         op = function.kind.op(function.name)
         return self._kernels.get(op) or self._kernels.setdefault(op, Kernel(op, is_wrapper=True))
@@ -129,11 +134,21 @@ def begin_watched(function: WatchedFunction, module: nn.Module | None, args: Arg
     return source.begin(function, module, args, kwargs) if source else None
 
 
+def is_replaced(function: WatchedFunction) -> bool:
+    """Return whether `replace` has the function's reference run in its place, here and now."""
+    source = ReplacementSource.current
+    if source is None or is_compiling() or is_capture_disabled():
+        return False
+    return source.replaces(function.kind.op(function.name))
+
+
 def with_watch(original: Callable[..., Any], function: WatchedFunction) -> Callable[..., Any]:
     """Return a wrapper that has the calls of `original` checked while a session is attached."""
 
     @wraps(original, updated=())
     def watched(*args: Any, **kwargs: Any) -> Any:
+        if is_replaced(function):
+            return function.reference(*args, **kwargs)
         finish = None if is_compiling() else begin_watched(function, None, args, kwargs)
         result = original(*args, **kwargs)
         if finish is not None:

@@ -29,10 +29,11 @@ class ThreadModes:
     Args:
         handler: Takes the calls of a thread that has a part in the steps.
         free_handler: Takes those of a free thread.
+        flags: Attributes to set on each mode, such as `is_observer`.
     """
 
-    def __init__(self, handler: Handler, free_handler: Handler) -> None:
-        self._handler, self._free_handler = handler, free_handler
+    def __init__(self, handler: Handler, free_handler: Handler, **flags: bool) -> None:
+        self._handler, self._free_handler, self._flags = handler, free_handler, flags
         self._local = threading.local()
         self._modes: weakref.WeakKeyDictionary[threading.Thread, ThreadMode] = weakref.WeakKeyDictionary()
         self._patches: list[Patch] = []
@@ -69,6 +70,7 @@ class ThreadModes:
         mode: ThreadMode | None = getattr(self._local, "mode", None)
         if mode is None:
             mode = self._local.mode = self._modes[thread or threading.current_thread()] = ThreadMode(self._handler)
+            vars(mode).update(self._flags)
         return mode
 
     def _run(self, thread: threading.Thread, run: Callable[..., Any], *args: Any) -> Any:

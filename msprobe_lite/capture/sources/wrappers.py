@@ -27,7 +27,8 @@ def key_to_enter(kernel: Kernel, args: Args, kwargs: Kwargs) -> Any:
     if kernel.op is None or not tensors or not are_plain(tensors):
         return None
     # A mode of the user's beneath ours must get the wrapper, and not the calls inside it.
-    if not all(isinstance(each, CaptureMode) or is_neutral(each) for each in _get_current_dispatch_mode_stack()):
+    stack = _get_current_dispatch_mode_stack()
+    if any(each.takes_wrappers if isinstance(each, CaptureMode) else not is_neutral(each) for each in stack):
         return None
     device_type = devices.device_of(tensors, None).type
     if device_type == "meta" or operator_with_cpu_kernel(kernel.name, device_type) is not None:

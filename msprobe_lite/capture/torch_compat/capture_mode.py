@@ -64,6 +64,8 @@ class CaptureMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
     is_observer = False
+    # It must get an operator with a Python kernel whole, so no mode above it enters one.
+    takes_wrappers = False
 
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -28,9 +28,8 @@ def _load(name: str, folders: "list[str]", *, register: bool = False) -> "Module
 def _attach_after_torch(hooks: ModuleType) -> None:
     def attach() -> None:
         try:
-            from msprobe_lite.session.attach import attach_launched
-
-            attach_launched()
+            module = "diagnose.process" if "MSPROBE_DIAGNOSIS" in os.environ else "session.attach"
+            importlib.import_module(f"msprobe_lite.{module}").attach_launched()
         except Exception as error:
             print(f"msprobe_lite: process {os.getpid()} ({sys.executable}) is not checked: {error}", file=sys.stderr)
             hooks.log_process("unchecked", f"({sys.executable}) is not checked: {error}")

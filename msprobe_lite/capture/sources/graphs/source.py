@@ -131,14 +131,13 @@ class GraphSource(Source):
             self._warming_threads.discard(thread)
 
     def _patch(self) -> None:
-        for device_type, name in _GRAPH_CLASSES.items() if self.is_installed else ():
-            graph_class: Any = getattr(backend := device_module(device_type), name, None)
-            if hasattr(graph_class, "replay") and graph_class not in self._patched:
+        for device_type, graph_class in graph_classes().items() if self.is_installed else ():
+            if graph_class not in self._patched:
                 self._patched.add(graph_class)
                 methods = {"capture_begin": self._begin, "capture_end": self._end, "replay": self._replay}
                 self._hooks += [Patch(graph_class, *each) for each in methods.items() if hasattr(graph_class, each[0])]
                 if device_type == "npu":
-                    self._hooks += self._updates.patch(backend)
+                    self._hooks += self._updates.patch(device_module(device_type))
                     self.pipeline.must_leave_alone = self._must_leave_alone
 
     def _must_leave_alone(self) -> bool:
@@ -272,6 +271,12 @@ class GraphSource(Source):
             state.has_lost_memory, state.next_look_at_addresses = True, float("inf")
             self._begin_call(state, partial(_report_lost_memory, lost))(None)
         return not lost
+
+
+def graph_classes() -> dict[str, type]:
+    """Return the classes of graphs that this process has, by their type of device."""
+    classes: dict[str, Any] = {kind: getattr(device_module(kind), name, None) for kind, name in _GRAPH_CLASSES.items()}
+    return {kind: each for kind, each in classes.items() if hasattr(each, "replay")}
 
 
 def _look_at_next_replay(reference: weakref.ref[_Graph]) -> None:

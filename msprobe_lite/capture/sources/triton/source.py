@@ -10,6 +10,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.context.modules import is_capture_disabled
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
@@ -18,9 +20,10 @@ from msprobe_lite.capture.sampled_call import OnResult, SampledCall
 from msprobe_lite.capture.sampling.signature import bucket_key
 from msprobe_lite.capture.shadow.isolation import ShadowChecker, run_isolated
 from msprobe_lite.capture.sources.base import Source
-from msprobe_lite.capture.sources.function import FunctionSource
+from msprobe_lite.capture.sources.function import FunctionSource, is_replaced
 from msprobe_lite.capture.sources.function_reference import WatchedFunction
 from msprobe_lite.capture.sources.graphs.source import GraphSource
+from msprobe_lite.capture.sources.replacement import ReplacementSource
 from msprobe_lite.capture.sources.triton.check import LaunchCheck
 from msprobe_lite.capture.sources.triton.describe import bind, grid_of
 from msprobe_lite.capture.sources.triton.process import InterpreterProcess
@@ -118,6 +121,12 @@ class TritonSource(Source):
         if self._graphs.is_capturing:
             again = partial(self._launch, function, grid, launch)
             return self._graphs.note_opaque(again, args, kwargs, partial(launch, *args, **kwargs))
+        if (
+            ReplacementSource.current is not None
+            and not self._autotuning.is_on
+            and _run_reference(function, args, kwargs)
+        ):
+            return None
         is_replayed = is_capture_disabled() and bool(pipeline.enclosing.op)
         if not (self.is_active or is_replayed or function not in self._checks) or self._autotuning.is_on:
             return launch(*args, **kwargs)
@@ -144,13 +153,8 @@ class TritonSource(Source):
             return None
         if not (math.prod(lengths) and tensors_in(arguments)):
             return None
-        if (reference := references_of_kind(CallKind.TRITON_LAUNCH).get(function.__name__)) is not None:
-            taken = {
-                name: value for name, value in arguments.items() if name in inspect.signature(reference).parameters
-            }
-            return self._functions.begin(
-                WatchedFunction(function.__name__, reference, CallKind.TRITON_LAUNCH), None, (), taken
-            )
+        if (watched := _with_reference(function)) is not None:
+            return self._functions.begin(watched, None, (), _taken_by(watched, arguments))
         variant, op = bucket_key("", "", arguments.values()), CallKind.TRITON_LAUNCH.op(function.__name__)
         if (gap := self._gaps.get((function, variant))) is not None:
             self._report_gap(op, gap, arguments)
@@ -201,6 +205,24 @@ class TritonSource(Source):
         tensors = tensors_in(arguments)
         device = devices.device_of(tensors, None)
         self.pipeline.unseen_writes.add_kernel(op, reason, next(each for each in tensors if each.device == device))
+
+
+def _with_reference(function: Function) -> WatchedFunction | None:
+    reference = references_of_kind(CallKind.TRITON_LAUNCH).get(function.__name__)
+    return reference and WatchedFunction(function.__name__, reference, CallKind.TRITON_LAUNCH)
+
+
+def _taken_by(watched: WatchedFunction, arguments: Kwargs) -> Kwargs:
+    return {name: value for name, value in arguments.items() if name in inspect.signature(watched.reference).parameters}
+
+
+def _run_reference(function: Function, args: Args, kwargs: Kwargs) -> bool:
+    """Run a kernel's reference in place of its launch, if `replace` asks for that. Return whether it does."""
+    if (watched := _with_reference(function)) is None or not is_replaced(watched):
+        return False
+    with torch.no_grad():
+        watched.reference(**_taken_by(watched, bind(function, args, kwargs)))
+    return True
 
 
 def _without_modes(run: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Makes the changes of the experiments in the user's processes."""
