@@ -24,6 +24,8 @@ def describe_overflow(replay: Replay, output: Output) -> str:
         return ""
     scalars = [value for _, value in leaves(replay.call.arguments) if isinstance(value, float | complex)]
     unread = output.overwritten if kind is OpKind.CAST or "out" in replay.call.arguments else None
+    if sum(value is unread for _, value in leaves(replay.call.arguments)) > 1:  # as in `x.copy_(x)`
+        unread = None
     inputs = [to_fp64(snapshot.values) for snapshot in replay.tensors.values() if snapshot is not unread]
     if not all(map(cmath.isfinite, scalars)) or not all(map(all_finite, inputs)):
         return ""

@@ -44,3 +44,8 @@ def test_a_deliberate_mask_is_not_an_overflow():
 )
 def test_only_an_infinity_from_a_zero_scalar_is_not_an_overflow(work, status):
     assert_verdict(call_of(work), status)
+
+
+def test_a_nan_that_is_copied_onto_itself_is_passed_on():
+    x = torch.tensor([1.0, torch.nan])
+    assert_verdict(call_of(x.copy_, x), Status.PASS)
