@@ -6,13 +6,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.results import NotModelled, mark_unspecified
+from msprobe_lite.bench_functions.results import NotModelled, mark_unspecified, unspecified_in
 
 # A plain cache is [blocks, slots, heads, width], and a tiled one is [blocks, tiles, slots, width of a tile]. One with
 # hidden tiles has the shape of the first and the order in memory of the second.
 CacheLayout = Literal["plain", "tiled", "hidden tiles"]
-# The width of a tile of 16-bit elements.
+# The width of a tile of 16-bit elements. One of int8 is twice as wide.
 _TILE = 16
+# A kernel's value may be off by this share before it is rounded to int8, because it passes through fp16.
+_QUANTIZING_ERROR = 2.0**-10
 
 
 def scatter_nd_update_(input: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
@@ -152,15 +154,26 @@ def write_slots(tokens: Tensor, cache: Tensor, slots: Tensor, name: str, layout:
     cache.copy_(written)
     distinct, counts = slots.unique(return_counts=True)
     if len(contested := distinct[counts > 1]):
-        ignored = torch.zeros_like(written, dtype=torch.bool)
-        _pages(ignored, layout)[contested // block_size, contested % block_size] = True
-        mark_unspecified(cache, ignored)
+        ignored = torch.zeros_like(written)
+        _pages(ignored, layout)[contested // block_size, contested % block_size] = 1
+        mark_unspecified(cache, ignored.bool())
+
+
+def write_quantized(steps: Tensor, cache: Tensor, slots: Tensor, name: str, layout: CacheLayout) -> None:
+    """Round tokens to int8 and write them to their slots. An element that is nearly a tie may hold anything."""
+    if cache.dtype != torch.int8:
+        raise NotModelled(f"the reference models the scales of the cache that `{name}` addresses only for int8")
+    write_slots(steps.nan_to_num(0).round().clamp(-128, 127).to(torch.int8), cache, slots, name, layout)
+    is_clear = (steps - steps.round()).abs() < 0.5 - _QUANTIZING_ERROR * steps.abs().clamp(1, 128)
+    unclear, contested = torch.zeros_like(cache), unspecified_in(cache)
+    write_slots((~is_clear).to(torch.int8), unclear, slots, name, layout)
+    mark_unspecified(cache, unclear.bool() if contested is None else unclear.bool() | contested)
 
 
 def _pages(cache: Tensor, layout: CacheLayout) -> Tensor:
     """Return a view of a cache as [blocks, slots, ...]."""
     if layout == "hidden tiles":
-        cache = cache.view(len(cache), -1, cache.shape[1], _TILE)
+        cache = cache.view(len(cache), -1, cache.shape[1], _TILE if cache.is_floating_point() else 2 * _TILE)
     return cache if layout == "plain" else cache.transpose(1, 2)
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions.kv_cache import write_slots
+from msprobe_lite.bench_functions.kv_cache import CacheLayout, write_quantized, write_slots
 from msprobe_lite.bench_functions.norms import npu_rms_norm
 from msprobe_lite.bench_functions.results import NotModelled, PartialOutput, Unspecified, require_defaults
 from msprobe_lite.bench_functions.serving.rope import interleave_rope
@@ -22,17 +22,23 @@ def kv_rmsnorm_rope_cache(
     index: Tensor,
     k_cache: Tensor,
     ckv_cache: Tensor,
+    k_rope_scale: Tensor | None = None,
+    c_kv_scale: Tensor | None = None,
     epsilon: float = 1e-5,
     cache_mode: str = "Norm",
     is_output_kv: bool = False,
 ) -> tuple[Tensor | Unspecified, ...]:
-    """Normalise the latent, rotate the rest, and write both to unquantised paged caches, plain or tiled (NZ)."""
+    """Normalise the latent, rotate the rest, and write both to plain or tiled (NZ) paged caches, perhaps as int8."""
     if cache_mode not in PAGED_MODES:
         raise NotModelled(f"the reference does not model `cache_mode` = {cache_mode!r}")
     latent, _ = npu_rms_norm(kv[..., : len(gamma)], gamma, epsilon)
     rotated = interleave_rope(kv[..., len(gamma) :], cos, sin)
-    for tokens, cache in ((rotated, k_cache), (latent, ckv_cache)):
-        write_slots(tokens.flatten(0, -2), cache, index, "index", "hidden tiles" if cache_mode == "PA_NZ" else "plain")
+    layout: CacheLayout = "hidden tiles" if cache_mode == "PA_NZ" else "plain"
+    for tokens, cache, scale in ((rotated, k_cache, k_rope_scale), (latent, ckv_cache, c_kv_scale)):
+        if scale is None:
+            write_slots(tokens.flatten(0, -2), cache, index, "index", layout)
+        else:
+            write_quantized(tokens.flatten(0, -2) * scale, cache, index, "index", layout)
     return k_cache, ckv_cache, *((rotated, latent) if is_output_kv else (Unspecified(), Unspecified()))
 
 

@@ -491,7 +491,6 @@ define_each(
     "npu::npu_fused_attention_score_fwd",
     "npu::npu_fused_floyd_attention",
     "npu::npu_incre_flash_attention",
-    "npu::npu_kv_quant_sparse_flash_attention",
     "npu::npu_multi_head_attention",
     "npu::npu_nsa_compress_attention",
     "npu::npu_nsa_compress_attention_infer",
@@ -499,7 +498,6 @@ define_each(
     "npu::npu_nsa_select_attention_infer",
     "npu::npu_quant_fusion_attention",
     "npu::npu_ring_attention_update",
-    "npu::npu_sparse_flash_attention",
     **FORWARD,
 )
 define_each(

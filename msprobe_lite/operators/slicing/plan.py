@@ -88,6 +88,8 @@ class SliceContext:
     axes: dict[str, int]
     indices: Indices
     offsets: OffsetCache = field(default_factory=dict)
+    # What the plan's functions have computed on the device and share, by names of their own.
+    memo: dict[str, Any] = field(default_factory=dict)
 
     def size(self, entry: Any) -> Any:
         """Return the length in the slice of the dimension that has this layout entry."""
@@ -185,8 +187,8 @@ class SlicePlan:
 
     Attributes:
         inputs: For each tensor argument a layout or a `Computed`; for a list, one for all its tensors or one for each.
-            A call that has any other tensor of more than one element is not sliced. An `out=` tensor needs no entry,
-            because it has the layout of its output.
+            A call that has any other tensor of more than one element is not sliced. An `out=` tensor needs no entry
+            if it has the layout of its output and is passed in that order.
         outputs: For each flattened result a layout with every length given, a `Computed`, or None if this slice does
             not produce it.
         overrides: Other arguments to replace, each by a value or by a function of the `SliceContext`.

@@ -79,8 +79,8 @@ class Slicer:
         self._lengths = self.axes | {axis: derived.length for axis, derived in plan.derived.items()}
         require(all(self._lengths.values()) and len(outs) <= len(plan.outputs))
         for label, layout in zip(outs, plan.outputs, strict=False):
-            require(layout is not None or tensors[label].numel() <= 1)
-            self._layouts[label] = layout or WHOLE
+            require(layout is not None or label in plan.inputs or tensors[label].numel() <= 1)
+            self._layouts[label] = plan.inputs.get(label, layout or WHOLE)
         # An empty `out` gets its shape from the call.
         shaped = {label: tensor for label, tensor in tensors.items() if label not in outs or tensor.numel()}
         costs = [self._argument_cost(label, tensor) for label, tensor in shaped.items()]

@@ -134,7 +134,7 @@ def test_a_correct_kernel_passes_and_a_faulty_one_fails(name, kernel, misread):
 def test_arguments_that_are_not_modelled_are_a_gap():
     name = "npu::npu_kv_rmsnorm_rope_cache"
     arguments = samples_in(name)[0]
-    for extra in ({"c_kv_scale": torch.ones(512)}, {"cache_mode": "PA_BLK_NZ"}):
+    for extra in ({"c_kv_offset": torch.ones(512)}, {"cache_mode": "PA_BLK_NZ"}):
         skips(captured(name, lambda **_: latent_cache(**arguments), arguments | extra), next(iter(extra)))
 
 

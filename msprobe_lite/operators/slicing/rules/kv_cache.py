@@ -45,11 +45,11 @@ def plan_writes(args: BoundArguments, writes: SlotWrites, inputs: dict[str, Any]
     A slot that no token writes gets a padding token. The layouts in `inputs` name the tokens' axis `WRITER`.
     """
     block_size, block_count = writes.slots_per_block(args), len(args[writes.caches[0]])
-    (tokens,) = args[writes.slots].shape
-    require(block_size > 1)
+    tokens, *rest = args[writes.slots].shape
+    require(block_size > 1 and set(rest) <= {1})
 
     def blocks(context: SliceContext) -> Tensor:
-        slots: Tensor = context.arguments[writes.slots].long()
+        slots: Tensor = context.arguments[writes.slots].flatten().long()
         chosen = context.gather(slots, ("token",)) // block_size
         # Padding may write one slot of block 0 many times. Its slice has the last block, to which -1 would wrap.
         _, counts = writers_of(slots, torch.arange(block_size, device=slots.device))
@@ -57,18 +57,20 @@ def plan_writes(args: BoundArguments, writes: SlotWrites, inputs: dict[str, Any]
         return chosen.clamp(max=block_count - 1).masked_fill(is_padding, block_count - 1)
 
     def writers(context: SliceContext) -> tuple[Tensor, Tensor]:
-        return writers_of(context.arguments[writes.slots].long(), expand_blocks(context.indices["block"], block_size))
+        slots = context.arguments[writes.slots].flatten().long()
+        return writers_of(slots, expand_blocks(context.indices["block"], block_size))
 
     def renumbered(context: SliceContext, slots: Tensor) -> Tensor:
         _, counts = writers(context)
-        return torch.arange(len(counts), dtype=slots.dtype, device=slots.device).masked_fill(counts == 0, -1)
+        numbers = torch.arange(len(counts), dtype=slots.dtype, device=slots.device)
+        return numbers.masked_fill(counts == 0, -1).view(-1, *rest)
 
     derived = {
         "block": DerivedAxis(blocks, ("token",), block_count),
         WRITER: DerivedAxis(lambda context: writers(context)[0], ("token", block_size), tokens),
     }
     caches = {name: ("block", *args[name].shape[1:]) for name in writes.caches}
-    slots = {writes.slots: Computed(renumbered, (WRITER,), traceable=True)}
+    slots = {writes.slots: Computed(renumbered, (WRITER, *rest), traceable=True)}
     return SlicePlan(inputs | caches | slots, [], axes={"token": tokens}, derived=derived, reusable=True)
 
 
