@@ -85,6 +85,13 @@ def _attention(make: SampleMaker) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return query, key, make.contiguous(*key.shape), bias
 
 
+def _gpu_attention(make: SampleMaker) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return such tensors as torch gives to cuDNN and the efficient backend: dense, aligned and ungrouped."""
+    (batch, heads), queries, keys = make.sizes(2, 2, 3), 16, make.choice(16, 32)
+    query, key, value = (make.contiguous(batch, heads, tokens, 16) for tokens in (queries, keys, keys))
+    return query, key, value, make.contiguous(batch, heads, queries, keys)
+
+
 def _sdpa_samples(make: SampleMaker) -> Samples:
     query, key, value, bias = _attention(make)
     yield Sample(query, key, value, make.maybe(bias), enable_gqa=True)
@@ -95,10 +102,10 @@ def _flash_attention_samples(make: SampleMaker) -> Samples:
 
 
 def _attention_backward(
-    make: SampleMaker, *, biased: bool = False, causal: bool = False
+    make: SampleMaker, *, biased: bool = False, causal: bool = False, aligned: bool = False
 ) -> tuple[list[Tensor], Tensor | None, Tensor, Tensor]:
     """Return the gradient, query, key and value; then the bias, and the output and log-sum-exp of the forward call."""
-    query, key, value, _ = _attention(make)
+    query, key, value, _ = _gpu_attention(make) if aligned else _attention(make)
     bias = make.contiguous(*query.shape[:-1], key.shape[-2]) if biased else None
     inputs = {"query": query, "key": key, "value": value} | ({} if bias is None else {"attn_bias": bias})
     in_fp64: dict[str, Any] = {name: tensor.double() for name, tensor in inputs.items()}
@@ -128,7 +135,7 @@ def _cpu_attention_samples(make: SampleMaker) -> Samples:
 
 
 def _biased_attention_samples(make: SampleMaker) -> Samples:
-    query, key, value, bias = _attention(make)
+    query, key, value, bias = _gpu_attention(make)
     for compute_log_sumexp in (True, False):
         yield Sample(query, key, value, make.maybe(bias), compute_log_sumexp)
 
@@ -143,13 +150,13 @@ def _cpu_attention_backward_samples(make: SampleMaker) -> Samples:
 
 
 def _efficient_attention_backward_samples(make: SampleMaker) -> Samples:
-    inputs, bias, output, logsumexp = _attention_backward(make, biased=True)
+    inputs, bias, output, logsumexp = _attention_backward(make, biased=True, aligned=True)
     padded = functional.pad(logsumexp, (0, 32 - logsumexp.shape[-1]))
     yield Sample(*inputs, bias, output, padded, *_random_state(), 0.0, make.output_mask(4))
 
 
 def _cudnn_attention_backward_samples(make: SampleMaker) -> Samples:
-    inputs, bias, output, logsumexp = _attention_backward(make, biased=make.flag())
+    inputs, bias, output, logsumexp = _attention_backward(make, biased=make.flag(), aligned=True)
     yield Sample(*inputs, output, logsumexp.unsqueeze(-1), *_random_state(), bias, *_no_packing(inputs), 0.0, False)
 
 
