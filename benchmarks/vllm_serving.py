@@ -70,6 +70,7 @@ OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class Served(NamedTuple):
     tokens: list
+    # The processor time that the worker has spent on the requests.
     seconds: float
     status: int
     # The calls of the report, as a DataFrame.
@@ -147,9 +148,15 @@ def send_all(url, requests):
     with ThreadPoolExecutor(len(requests)) as pool:
         answers = [pool.submit(post, f"{url}/v1/completions", request) for request in requests]
         time.sleep(1 + len(requests) / 12)
-        began = time.monotonic()
         post(f"{url}/resume")
-        return [answer.result()["choices"][0]["token_ids"] for answer in answers], time.monotonic() - began
+        return [answer.result()["choices"][0]["token_ids"] for answer in answers]
+
+
+def worker_seconds(process):
+    import psutil
+
+    workers = [each for each in psutil.Process(process.pid).children(recursive=True) if "Worker" in each.name()]
+    return sum(sum(worker.cpu_times()[:2]) for worker in workers)
 
 
 def serve(name, flags, requests, folder, *, is_checked=True, fault="", stop=signal.SIGTERM):
@@ -171,7 +178,8 @@ def serve(name, flags, requests, folder, *, is_checked=True, fault="", stop=sign
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
     try:
         wait_until_ready(url := f"http://127.0.0.1:{port}", process, log)
-        tokens, seconds = send_all(url, requests)
+        before, tokens = worker_seconds(process), send_all(url, requests)
+        seconds = worker_seconds(process) - before
     finally:
         # A terminal sends Ctrl-C to every process, and a supervisor sends SIGTERM to the one that it has started.
         if process.poll() is None:
@@ -195,7 +203,7 @@ def check_healthy(plain, run, is_compiled):
     if truncates.any():
         print(f"      {truncates.sum():,} warnings: {', '.join(calls.operator[truncates].unique())} round toward zero")
     count, times = sum(map(len, run.tokens)), f"{run.seconds:.1f} s, and {plain.seconds:.1f} s without us"
-    results.append(expect(run.tokens == plain.tokens, f"the same {count:,} tokens, in {times}"))
+    results.append(expect(run.tokens == plain.tokens, f"the same {count:,} tokens; the worker computed for {times}"))
     # The compiler turns the norms and the rotary embedding into kernels of its own, which are checked with their graph.
     fused = passed.operator.str.startswith("Compiled.")
     parts = {
