@@ -207,7 +207,7 @@ def check_healthy(plain, run, is_compiled):
     # The compiler turns the norms and the rotary embedding into kernels of its own, which are checked with their graph.
     fused = passed.operator.str.startswith("Compiled.")
     parts = {
-        "linear layers": passed.operator.str.contains("mm$|linear"),
+        "linear layers": passed.operator.str.contains("mm$|matmul|linear"),
         "norms": fused if is_compiled else passed.module.str.endswith("layernorm"),
         "rotary embedding": fused if is_compiled else passed.operator.str.endswith("rotary_embedding"),
         "attention": passed.operator.str.endswith("cpu_attention_with_kv_cache"),

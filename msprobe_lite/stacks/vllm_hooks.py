@@ -103,13 +103,13 @@ def _get_method(get: Callable[..., Any], wrapper: Any, name: str) -> Any:
 
 def _follow_runner(wrapper: Any) -> None:
     worker.add_model(lambda: wrapper.worker.get_model())
-    if os.environ.get(_AOT_VARIABLE) == "1" and getattr(wrapper.vllm_config.compilation_config, "mode", 0):
-        worker.report_unseen_graph(f"with {_AOT_VARIABLE}=1, vLLM's compiled graph cannot be seen; unset it")
     with worker.guard("following vLLM's model runner"):
         runner = wrapper.worker.model_runner
         if "execute_model" not in vars(runner):
             Patch(runner, "execute_model", functools.partial(_execute_model, wrapper.vllm_config))
             Patch(runner, "sample_tokens", _sample_tokens)
+        if os.environ.get(_AOT_VARIABLE) == "1" and wrapper.vllm_config.compilation_config.mode:
+            worker.report_unseen_graph(f"with {_AOT_VARIABLE}=1, vLLM's compiled graph cannot be seen; unset it")
 
 
 def _execute_model(config: Any, execute: Callable[..., Any], scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:

@@ -124,6 +124,7 @@ def worker_base_module(load_plugins=lambda: None):
     class WorkerWrapperBase:
         def init_worker(self, backend=None, replica=0):
             graphs = SimpleNamespace(cudagraph_mode=SimpleNamespace(name="FULL"), cudagraph_capture_sizes=GRAPH_SIZES)
+            graphs.mode = int(backend is not None)
             parallel = SimpleNamespace(data_parallel_index=replica, data_parallel_size=1)
             self.vllm_config = SimpleNamespace(compilation_config=graphs, parallel_config=parallel)
             load_plugins()

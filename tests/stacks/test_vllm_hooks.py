@@ -100,6 +100,13 @@ def test_a_batch_that_cannot_be_read_still_runs_and_is_a_gap(vllm, calls):
     assert len(wrapper.sample_tokens(None)) == 2 and calls.close().tally.capture_faults == 1
 
 
+@pytest.mark.slow
+def test_a_graph_that_is_compiled_ahead_of_time_is_a_gap(vllm, calls):
+    os.environ["VLLM_USE_AOT_COMPILE"] = "1"
+    start_worker(vllm, backend="eager")
+    assert "VLLM_USE_AOT_COMPILE=1" in calls.close().results("unseen")[0].message
+
+
 def test_a_replica_with_ranks_of_its_own_gets_a_role(vllm, calls):
     start_worker(vllm, replica=1)
     assert os.environ["MSPROBE_ROLE"] == "replica1"
