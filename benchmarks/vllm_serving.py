@@ -122,7 +122,8 @@ def make_requests(count, vocabulary):
     for number in range(count):
         prompt = [rng.randrange(20, vocabulary) for _ in range(rng.choice([12, 1, 5, 20, 33, 80]) if number else 24)]
         request = {"prompt": prefix + prompt if number % 8 == 3 else prompt, "max_tokens": rng.randint(2, 24)}
-        common = {"seed": number, "priority": number, "ignore_eos": True, "return_token_ids": True}
+        # A seed of its own would crash vLLM's CPU build in a chunked prefill. The server's seed serves all.
+        common = {"priority": number, "ignore_eos": True, "return_token_ids": True}
         requests.append(request | common | SAMPLING[number % len(SAMPLING)])
     return requests
 
@@ -235,6 +236,7 @@ def main():
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--compiled", action="store_true")
     parser.add_argument("--faults", nargs="*", choices=FAULTS, help="each gets a run; by default, all that apply")
+    parser.add_argument("--jobs", type=int, default=3, help="how many servers run side by side")
     parser.add_argument("--environment", type=Path, default=ROOT / ".environments" / "vllm")
     parser.add_argument("--out", type=Path, help="a new folder that keeps the logs and the reports")
     options, flags = parser.parse_known_args()
@@ -257,9 +259,9 @@ def run_trials(options, further_flags, folder):
     if kernels is None:
         kernels = [each for each in FAULTS if not (options.compiled and each == "rotary_embedding")]
     layer = layers * 2 // 3
-    # The quick form saves time: its faults share a server, and its servers run side by side.
+    # The quick form saves time: its faults share a server.
     groups = [kernels] if options.quick and kernels else [[kernel] for kernel in kernels]
-    with ThreadPoolExecutor(3 if options.quick else 1) as pool:
+    with ThreadPoolExecutor(options.jobs) as pool:
         plain = pool.submit(serve, "plain", flags, requests, folder, is_checked=False)
         healthy = pool.submit(serve, "healthy", flags, requests, folder)
         faults = [f"{' '.join(group)} {layer}" for group in groups]

@@ -278,6 +278,10 @@ class CaptureController:
         """Report work that runs where no source can see it."""
         self._pipeline.report_blind_spot(kind, description)
 
+    def report_problem(self, description: str) -> None:
+        """Make the run incomplete, for the reason that this sentence gives."""
+        self._stats.add_problem(description)
+
     def report_internal_error(self, where: str, error: Exception) -> None:
         """Count an exception in our own code, or raise it again if it is the user's."""
         self._stats.internal_error(where, error)

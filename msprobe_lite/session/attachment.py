@@ -82,15 +82,20 @@ class Attachment:
             if self.controller.has_unsent_full_step:
                 self.rest()
 
-    def rest(self) -> None:
-        """Send all that has been captured, with counts that are final if the process is killed before it goes on."""
+    def rest(self, *, has_news: bool = False) -> None:
+        """Send all that has been captured, with counts that are final if the process is killed before it goes on.
+
+        With `has_news`, the counts are sent even if no call has been since the last time.
+        """
         if self.is_closing:
             return
         is_full_step = self.controller.has_unsent_full_step
         if is_full_step or self.controller.has_unsent_calls:
             self.controller.finish()
         if destination := self.sink.destination:
-            destination.flush_idle(self._tally, may_be_killed_now=is_full_step)
+            if has_news:
+                destination.send_message(self._tally())
+            destination.flush_idle(self._tally, may_be_killed_now=is_full_step or has_news)
 
     def close(self, timeout: float | None = None) -> None:
         """Stop capturing, send the calls that are still being copied, wait for the verdicts, and print the table."""

@@ -50,10 +50,10 @@ def _run_batch(run: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, 
         with worker.passing_over():
             return run(scheduler, batch, *args, **kwargs)
     worker.begin_batch(lambda: _describe(scheduler, batch))
-    try:
-        return run(scheduler, batch, *args, **kwargs)
-    finally:
-        worker.end_batch()
+    with worker.reporting_failure():
+        result = run(scheduler, batch, *args, **kwargs)
+    worker.end_batch()
+    return result
 
 
 def _on_idle(on_idle: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

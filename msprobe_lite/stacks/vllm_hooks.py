@@ -122,17 +122,20 @@ def _execute_model(config: Any, execute: Callable[..., Any], scheduler_output: A
         worker.rest()
         return result
     worker.begin_batch(lambda: _describe(scheduler_output, config.compilation_config))
-    result = execute(scheduler_output, *args, **kwargs)
+    with worker.reporting_failure():
+        result = execute(scheduler_output, *args, **kwargs)
     if result is not None:  # otherwise `sample_tokens` follows
         worker.end_batch()
     return result
 
 
 def _sample_tokens(sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
+    if worker.is_passing_over:
         return sample(*args, **kwargs)
-    finally:
-        worker.end_batch()
+    with worker.reporting_failure():
+        result = sample(*args, **kwargs)
+    worker.end_batch()
+    return result
 
 
 def _describe(output: Any, compilation: Any) -> Batch:

@@ -12,6 +12,7 @@ from msprobe_lite.config.options import env_var_name
 from msprobe_lite.records.gaps import UnseenWork
 from msprobe_lite.session.attach import current_attachment
 from msprobe_lite.session.startup_hooks import log_process
+from msprobe_lite.util.text import first_line
 
 
 class Worker:
@@ -85,10 +86,23 @@ class Worker:
         if attachment := current_attachment():
             attachment.end_batch()
 
-    def rest(self) -> None:
+    @contextlib.contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        """Make the run incomplete if a batch raises. A server whose engine has died may still exit with status 0."""
+        try:
+            yield
+        except Exception as error:
+            if controller := _controller():
+                controller.report_problem(f"a batch ended with {type(error).__name__}: {first_line(error)}")
+                with contextlib.suppress(Exception):  # the device may have failed
+                    self.end_batch()
+                    self.rest(has_news=True)
+            raise
+
+    def rest(self, *, has_news: bool = False) -> None:
         """Send all that has been captured, because the worker is idle or about to end, and may be killed."""
         if attachment := current_attachment():
-            attachment.rest()
+            attachment.rest(has_news=has_news)
 
     @contextlib.contextmanager
     def guard(self, where: str) -> Iterator[None]:

@@ -107,6 +107,14 @@ def test_a_graph_that_is_compiled_ahead_of_time_is_a_gap(vllm, calls):
     assert "VLLM_USE_AOT_COMPILE=1" in calls.close().results("unseen")[0].message
 
 
+def test_a_batch_that_raises_makes_the_run_incomplete(vllm, calls):
+    wrapper = start_worker(vllm)
+    wrapper.model_runner.forward = lambda tokens: torch.ones(2) @ torch.ones(3)
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        serve(wrapper, 2)
+    assert calls.close().tally.problems[0].startswith("a batch ended with RuntimeError: inconsistent tensor size")
+
+
 def test_a_replica_with_ranks_of_its_own_gets_a_role(vllm, calls):
     start_worker(vllm, replica=1)
     assert os.environ["MSPROBE_ROLE"] == "replica1"
