@@ -341,10 +341,10 @@ _TABLE: dict[str, tuple[str, Callable[[str], None], str, WrongKernel]] = {
         _wrong_arguments(sin=lambda given: -given.sin),
     ),
     "N53": (
-        "a slot of -1 is written to slot 0",
-        deepseek_graphs,
+        "each token is written to the block's first slot",
+        deepseek_eager,
         "npu_kv_rmsnorm_rope_cache",
-        _wrong_arguments(index=lambda given: given.index.clamp(min=0)),
+        _wrong_arguments(index=lambda given: given.index - given.index % given.k_cache.shape[1]),
     ),
     "N54": (
         "the last term of each sum is lost",

@@ -26,7 +26,7 @@ _LIBRARIES = {"aten": Library("aten", "IMPL")} | {
     name: Library(name, "FRAGMENT") for name in ("npu", "_C_ascend", "vllm")
 }
 _Key = torch._C.DispatchKey
-_HOST_AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU)
+_HIDDEN_KEYS = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.Python)
 # Arguments that a device reads on the host.
 _MAY_BE_ON_HOST = {"indices", "seed", "offset", "actual_seq_qlen", "actual_seq_kvlen"}
 # Only the arithmetic units saturate, so an operator that moves or selects values keeps an infinity.
@@ -130,8 +130,8 @@ def _with_named_arguments(op: Overload, function: Kernel) -> Kernel:
 
 @contextlib.contextmanager
 def inside_kernel() -> Iterator[None]:
-    """Turn off autograd, CPU autocast and torch function modes, which a real kernel does not see."""
-    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_HOST_AUTOCAST), torch.no_grad():
+    """Turn off autograd, CPU autocast and all modes, which a real kernel does not see."""
+    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_HIDDEN_KEYS), torch.no_grad():
         yield
 
 
@@ -185,6 +185,7 @@ def on_host(op: Overload, function: Kernel) -> Kernel:
                 # An `out` tensor gets its size on the host, so also if its kernel only joins a graph.
                 if runs or (QUEUE.thread.drops_launches and values.shape != tensor.shape):
                     write_back(tensor, values if runs else torch.zeros_like(values))
+        host_copies.clear()  # the recursive functions above form a cycle, which would keep the tensors alive
         return result
 
     # An allocation is not a launch.

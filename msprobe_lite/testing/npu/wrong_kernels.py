@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils._python_dispatch import _disable_current_modes
+
 from msprobe_lite.testing.faults import WrongKernel
 from msprobe_lite.testing.schema import Overload
 
@@ -43,7 +45,8 @@ def replaceable(op: Overload, kernel: Callable[..., Any]) -> Callable[..., Any]:
             return kernel(*args, **kwargs)
         _thread.is_in_wrong_kernel = True
         try:
-            return wrong(op, *args, **kwargs)
+            with _disable_current_modes():
+                return wrong(op, *args, **kwargs)
         finally:
             _thread.is_in_wrong_kernel = False
 

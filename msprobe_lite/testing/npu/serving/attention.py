@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from msprobe_lite.testing.npu.memory import alias, leave_stale
+from msprobe_lite.testing.npu.memory import leave_stale
 from msprobe_lite.testing.npu.serving.context import Batch, current_context, npu, vllm
 from msprobe_lite.testing.npu.serving.layers import (
     BLOCK_SIZE,
@@ -74,10 +74,10 @@ class PagedAttention(nn.Module):
 
     def _capture(self, query: Tensor, output: Tensor, batch: Batch) -> None:
         workspace = npu._npu_fused_infer_attention_score_get_max_workspace(query, **self._options(batch))
-        # A task keeps only addresses in the graph's pool.
-        query, workspace, *out = map(alias, (query, workspace, output, query.new_empty(1)))
-        attend = npu.npu_fused_infer_attention_score.out
-        current_context().add_task(lambda batch: attend(query, **self._options(batch), workspace=workspace, out=out))
+        current_context().add_task(self._launch_task, query, workspace, output, query.new_empty(1))
+
+    def _launch_task(self, query: Tensor, workspace: Tensor, output: Tensor, lse: Tensor, batch: Batch) -> None:
+        npu.npu_fused_infer_attention_score.out(query, **self._options(batch), workspace=workspace, out=[output, lse])
 
 
 class GroupedAttention(nn.Module):

@@ -4,10 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from msprobe_lite.testing.npu.memory import alias
 
 npu: Any = torch.ops.npu
 ascend: Any = torch.ops._C_ascend
@@ -72,15 +75,16 @@ class ForwardContext:
     tasks: list[Task] = field(default_factory=list)
     is_capturing: bool = False
 
-    def add_task(self, launch: Callable[[Batch], None]) -> None:
-        """Capture a call that waits, in each replay, until `update_tasks` has given it new lengths."""
+    def add_task(self, launch: Callable[..., Any], *tensors: Tensor) -> None:
+        """Capture `launch(*tensors, batch)`. In each replay it waits until `update_tasks` has given it new lengths."""
         assert self.batch is not None
         stream, event = backend.current_stream(), backend.ExternalEvent()
         event.wait(stream)
         event.reset(stream)
         backend.graph_task_group_begin(stream)
-        launch(self.batch)
-        self.tasks.append(Task(backend.graph_task_group_end(stream), event, launch))
+        launch(*tensors, self.batch)
+        # Only the tensors' addresses in the graph's pool are kept.
+        self.tasks.append(Task(backend.graph_task_group_end(stream), event, partial(launch, *map(alias, tensors))))
 
     def update_tasks(self, stream: Any) -> None:
         """Give the batch's lengths to the replay that has just been started, and let it go on."""

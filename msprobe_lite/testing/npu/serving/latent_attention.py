@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from msprobe_lite.testing.npu.memory import DEVICE, alias
+from msprobe_lite.testing.npu.memory import DEVICE
 from msprobe_lite.testing.npu.serving.context import Batch, current_context, npu, vllm
 from msprobe_lite.testing.npu.serving.layers import BLOCK_SIZE, EPSILON, HIDDEN, Linear, RMSNorm, frozen, paged_cache
 
@@ -83,18 +83,20 @@ class LatentAttention(nn.Module):
             "input_layout": "BNSD_NBSD",
         }
 
-        def call(op: Any, batch: Batch, **more: Any) -> Any:
+        def call(op: Any, query: Tensor, rope: Tensor, batch: Batch, **more: Any) -> Any:
             return op(query, latent, latent, query_rope=rope, actual_seq_kvlen=batch.lengths[rows], **options, **more)
+
+        def launch_task(
+            query: Tensor, rope: Tensor, workspace: Tensor, result: Tensor, lse: Tensor, batch: Batch
+        ) -> None:
+            call(npu.npu_fused_infer_attention_score_v2.out, query, rope, batch, workspace=workspace, out=[result, lse])
 
         if (context := current_context()).is_capturing:
             result, lse = query.new_empty(_HEADS, len(query), 1, _LATENT), query.new_empty(len(query))
-            workspace = call(npu._npu_fused_infer_attention_score_v2_get_max_workspace, batch)
-            # A task keeps only addresses in the graph's pool.
-            query, rope, workspace, *out = map(alias, (query, rope, workspace, result, lse))
-            attend = npu.npu_fused_infer_attention_score_v2.out
-            context.add_task(lambda batch: call(attend, batch, workspace=workspace, out=out))
+            workspace = call(npu._npu_fused_infer_attention_score_v2_get_max_workspace, query, rope, batch)
+            context.add_task(launch_task, query, rope, workspace, result, lse)
         else:
-            result = call(npu.npu_fused_infer_attention_score_v2, batch)[0]
+            result = call(npu.npu_fused_infer_attention_score_v2, query, rope, batch)[0]
         return npu.npu_transpose_batchmatmul(result.squeeze(2), self.value_up, perm_y=(1, 0, 2))
 
     def _prefill(self, plain: Tensor, rope: Tensor, kv: Tensor, rows: slice, batch: Batch) -> Any:
