@@ -283,11 +283,20 @@ class CapturePipeline:
         with self.lock:
             self._policy.charge_turn(family, variant, seconds)
 
-    def place(self) -> Place:
-        """Return the place in the user's program from which the calling thread has come."""
+    def place(self, args: Args = ()) -> Place:
+        """Return the place in the user's program from which the calling thread has come, to make a call with `args`."""
         caller, phase = sys._getframe(1), self._locations.phase(self._steps.in_optimizer)
         location, frame = self._locations.locate(phase, (), self._steps.optimizer_name, caller), user_frame(caller)
+        location = self._in_compiled_code(location, args)
         return Place(location, phase, frame.f_code, frame.f_lasti) if frame else Place(location, phase)
+
+    def _in_compiled_code(self, location: Location, args: Args) -> Location:
+        """Return the location with the module that a wrapper names or that holds a weight, where no module runs."""
+        if self.enclosing.layer and self.enclosing.depth == self.module_depth:
+            return (self.enclosing.layer, *location[1:])
+        owners = self.enclosing.owners
+        found = (owners.get(storage_id(each)) for each in tensors_in(args) if owners and are_plain([each]))
+        return (next(filter(None, found), location[0]), *location[1:])
 
     @property
     def module_depth(self) -> int:
@@ -503,11 +512,8 @@ class CapturePipeline:
         else:
             self._sampler.count_window_step(self._steps.completed)
         location = location or self._locations.locate(phase, args, self._steps.optimizer_name, caller)
-        if self.enclosing.layer and self.enclosing.depth == self.module_depth:
-            location = (self.enclosing.layer, *location[1:])
-        elif owners := self.enclosing.owners:
-            found = (owners.get(storage_id(each)) for each in tensors_in(args) if are_plain([each]))
-            location = (next(filter(None, found), location[0]), *location[1:])
+        if self.enclosing.layer or self.enclosing.owners:
+            location = self._in_compiled_code(location, args)
         if kernel.is_loss_scaler_op:
             self.note_loss_scaler()
         if self._call_filter.is_active:

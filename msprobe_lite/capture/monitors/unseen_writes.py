@@ -21,6 +21,7 @@ from msprobe_lite.capture.context.framework_models import gradient_of, is_placeh
 from msprobe_lite.capture.context.location import Location
 from msprobe_lite.capture.kernel import Args, Kernel, Kwargs
 from msprobe_lite.capture.torch_compat.state import current_autograd_node, next_sequence_nr, owns_memory, storage_id
+from msprobe_lite.operators.schema import SCRATCH_ARGUMENTS
 from msprobe_lite.operators.spec import OpFlag, OpKind
 from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.metadata import Phase
@@ -261,7 +262,7 @@ def _arguments_read(kernel: Kernel, named: Kwargs) -> list[Any]:
     """Return the arguments whose values the call needs. Of a tensor that it writes only in part, it needs none."""
     spec = kernel.spec
     updates_all = spec.kind is OpKind.FLOATING and spec.is_elementwise and spec.has(OpFlag.IN_PLACE)
-    unread = set(kernel.written) - ({"self"} if updates_all else set())
+    unread = {*kernel.written, *SCRATCH_ARGUMENTS} - ({"self"} if updates_all else set())
     is_unscaled = isinstance(beta := named.get("beta"), int | float) and beta == 0 and spec.is_matmul
     if kernel.ignores_first_argument or is_unscaled:
         unread.update(kernel.argument_names[:1])

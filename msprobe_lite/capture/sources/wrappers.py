@@ -52,15 +52,9 @@ def run_wrapper(
     any other operator. If the server has one, that decides in either case.
     """
     pending = pipeline.begin(kernel, args, kwargs, partial(_capture, pipeline), is_chosen=is_chosen)
-    writes, enclosing = pipeline.unseen_writes, pipeline.enclosing
-    mark, outer = writes.mark(), (enclosing.op, enclosing.layer, enclosing.depth)
-    try:
-        enclosing.op = kernel.name
-        if layer := _layer_name(kernel, args, kwargs):
-            enclosing.layer, enclosing.depth = layer, pipeline.module_depth
-        result = run()
-    finally:
-        enclosing.op, enclosing.layer, enclosing.depth = outer
+    writes = pipeline.unseen_writes
+    mark = writes.mark()
+    result = run_enclosed(pipeline, kernel, args, kwargs, run)
     try:
         if _was_seen(pipeline, mark, kernel, kernel.named_arguments(args, kwargs), result):
             pending.mark_checked_inside()
@@ -69,6 +63,19 @@ def run_wrapper(
         pipeline.internal_error(kernel.name, error)
     pending.finish(result)
     return result
+
+
+def run_enclosed(pipeline: CapturePipeline, kernel: Kernel, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
+    """Return `run()`, and give the calls that it makes the wrapper's name and layer."""
+    enclosing = pipeline.enclosing
+    outer = enclosing.op, enclosing.layer, enclosing.depth
+    try:
+        enclosing.op = kernel.name
+        if layer := _layer_name(kernel, args, kwargs):
+            enclosing.layer, enclosing.depth = layer, pipeline.module_depth
+        return run()
+    finally:
+        enclosing.op, enclosing.layer, enclosing.depth = outer
 
 
 def _layer_name(kernel: Kernel, args: Args, kwargs: Kwargs) -> str:

@@ -9,6 +9,10 @@ define_each(
     "aten::empty_strided",
     "aten::empty_permuted",
     "npu::empty_with_format",
+    "npu::_npu_fused_infer_attention_score_get_max_workspace",
+    "npu::_npu_fused_infer_attention_score_v2_get_max_workspace",
+    "npu::_npu_fusion_attention_v3_get_max_workspace",
+    "npu::_npu_fusion_attention_grad_v3_get_max_workspace",
     kind=OpKind.NO_COMPUTE,
     flags=OpFlag.ALLOCATES,
 )

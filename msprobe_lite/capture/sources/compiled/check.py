@@ -53,6 +53,8 @@ class CompiledGraph:
     # The compiler replays it as a device graph, so the dispatcher never shows the operators that it calls.
     is_replayed: bool = False
     has_verdict: bool = False
+    # It calls an operator that cannot be run a second time.
+    is_stateful: bool = False
 
 
 class GraphCheck:
@@ -110,6 +112,9 @@ class GraphCheck:
     def finish(self, inputs: list[Any], result: Any) -> None:
         """Check the outputs and the written inputs of the run, and have its gradients checked."""
         outputs, recorder, self._recorder = tree_flatten(result)[0], self._recorder, None
+        if self.observer.has_seen_capture:
+            self.is_postponed = True
+            return
         self._graph.is_replayed |= self.observer.has_seen_warm_up
         values = {eager.output_label(position): value for position, value in enumerate(outputs)}
         values |= {eager.input_label(self._program, position): inputs[position] for position in self._writable}

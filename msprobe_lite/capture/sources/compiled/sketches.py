@@ -97,6 +97,8 @@ class Observer:
         self.draws_in_python = ""
         # The compiler is about to capture the run in a device graph.
         self.has_seen_warm_up = False
+        # The run has captured a device graph, so not all of its kernels have run.
+        self.has_seen_capture = False
         # Set if the calls that cannot be made twice are to be recorded.
         self.stateful: StatefulCalls | None = None
         self._mode = CaptureMode(self._dispatch)

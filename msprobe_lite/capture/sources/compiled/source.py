@@ -24,7 +24,9 @@ from msprobe_lite.capture.sources.base import Source
 from msprobe_lite.capture.sources.compiled.check import CompiledGraph, GraphCheck, name_of
 from msprobe_lite.capture.sources.compiled.program import Node, Program, path_of_node
 from msprobe_lite.capture.sources.compiled.sketches import current_observer, run_inductor_graph
-from msprobe_lite.capture.sources.graphs.source import GraphSource
+from msprobe_lite.capture.sources.compiled.stateful import may_be_stateful
+from msprobe_lite.capture.sources.graphs.check import OnWrapper
+from msprobe_lite.capture.sources.graphs.source import GraphSource, StatefulRun
 from msprobe_lite.capture.torch_compat.imports import ImportHook
 from msprobe_lite.capture.torch_compat.patching import Patch
 from msprobe_lite.capture.torch_compat.state import (
@@ -88,9 +90,18 @@ class CompiledSource(Source):
 
     def run(self, graph: CompiledGraph, compiled: Callable[..., Any], args: Args) -> Any:
         """Return the result of one run of a graph, and check it if it is its turn."""
-        pipeline, lengths = self.pipeline, graph.program.lengths
+        if self._graphs.is_capturing and graph.is_stateful:  # it cannot be repeated, so its calls are noted one by one
+            with self.pipeline.locating_by_weights(args):
+                return compiled(*args)
         if self._graphs.is_capturing:
             return self._graphs.note_opaque(partial(_run, graph, compiled), args, {}, partial(compiled, *args))
+        if not graph.is_stateful:
+            return self._run_in_turn(graph, compiled, args)
+        with self._graphs.inside(StatefulRun(args, _record_in_observer, _give_up_check)):
+            return self._run_in_turn(graph, compiled, args)
+
+    def _run_in_turn(self, graph: CompiledGraph, compiled: Callable[..., Any], args: Args) -> Any:
+        pipeline, lengths = self.pipeline, graph.program.lengths
         if is_capture_disabled() and not pipeline.enclosing.op:
             return compiled(*args)
         variant = (in_backward(), bucket_key("", "", [args[position] for position in lengths]) if lengths else 0)
@@ -191,6 +202,7 @@ class CompiledSource(Source):
         try:
             name = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", output.root_tx.f_code.co_name)
             graph = CompiledGraph(Program(module), name.strip("<>"), _backend_name(output.compiler_fn))
+            graph.is_stateful = any(may_be_stateful(node.target) for node in graph.program.nodes)
         except Exception as error:
             self.pipeline.internal_error("a compiled graph", error)
         compiled = call_backend(output, module, *args)
@@ -206,6 +218,16 @@ class CompiledSource(Source):
 def _run(graph: CompiledGraph, compiled: Callable[..., Any], *args: Any) -> Any:
     source = CompiledSource.current
     return compiled(*args) if source is None else source.run(graph, compiled, args)
+
+
+def _record_in_observer() -> OnWrapper | None:
+    observer = current_observer()
+    return observer.stateful.record if observer and observer.stateful else None
+
+
+def _give_up_check() -> None:
+    if observer := current_observer():
+        observer.stateful, observer.has_seen_capture = None, True
 
 
 def _first_on_device(inputs: list[Any]) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from msprobe_lite.capture import devices
@@ -160,6 +160,21 @@ def is_stateful(op: Any, args: Args, kwargs: Kwargs) -> bool:
     if acts_only_on_arguments(op) or not are_plain(tensors):
         return False
     return python_kernel_key(op, devices.device_of(tensors, None).type) is not None
+
+
+def may_be_stateful(target: Any) -> bool:
+    """Return whether a graph's node calls an operator of a library that may depend on more than its arguments."""
+    overloads = (
+        [getattr(target, name) for name in target.overloads()] if isinstance(target, OpOverloadPacket) else [target]
+    )
+    return any(
+        isinstance(op, OpOverload)
+        and (spec := lookup(op)).is_third_party
+        and spec.computes
+        and not spec.collective
+        and not acts_only_on_arguments(op)
+        for op in overloads
+    )
 
 
 def is_argument(label: str) -> bool:

@@ -1,13 +1,14 @@
 """Runs the noted calls of a graph eagerly beside one replay, has them checked, and compares the two."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from msprobe_lite.capture.kernel import Args, Kwargs
 from msprobe_lite.capture.pipeline import CapturePipeline
@@ -17,7 +18,7 @@ from msprobe_lite.capture.shadow.memory import MemoryGuard, NoMemory, spare_byte
 from msprobe_lite.capture.shadow.mode import IndexRanges, Perturbation, ShadowMode
 from msprobe_lite.capture.sources.extensions import may_have_extensions
 from msprobe_lite.capture.sources.graphs.memory import Memory, View
-from msprobe_lite.capture.sources.graphs.tape import NotedCall, Tape
+from msprobe_lite.capture.sources.graphs.tape import NotedCall, NotedWrapper, Tape
 from msprobe_lite.capture.torch_compat.state import no_modes
 from msprobe_lite.errors import NotCapturable
 from msprobe_lite.operators.libraries import acts_only_on_arguments
@@ -29,6 +30,9 @@ from msprobe_lite.records.tree import tensors_in
 # A tensor that a replay writes is copied before it, after it, and once more for each eager run that is kept.
 _COPIES_PER_TENSOR = 6
 
+# Is given a wrapper's call, and a function that makes it and returns its result. It must call that function once.
+OnWrapper = Callable[[OpOverload, Args, Kwargs, Callable[[], Any]], Any]
+
 
 class ReplayCheck:
     """Copies what a replay that is about to start will overwrite. Until `finish`, nothing waits for the device.
@@ -37,6 +41,7 @@ class ReplayCheck:
         tape: The graph's calls.
         sampled: Sends the verdict on the replay.
         is_deferred: `finish` comes only after the user's program has gone on, so the inputs are copied too.
+        on_wrapper: Is shown the tape's wrappers in the eager run.
 
     Example:
         check = ReplayCheck(tape, sampled, is_deferred=False)
@@ -45,7 +50,10 @@ class ReplayCheck:
         check.finish(pipeline, checker, positions_to_check)
     """
 
-    def __init__(self, tape: Tape, sampled: SampledCall, is_deferred: bool) -> None:
+    def __init__(
+        self, tape: Tape, sampled: SampledCall, is_deferred: bool, on_wrapper: OnWrapper | None = None
+    ) -> None:
+        self._on_wrapper = on_wrapper
         self._tape, self._sampled, self._settings = tape, sampled, Settings(tape.device)
         self.calls = list(tape.calls)
         written = {view.memory for call in self.calls for view in call.written if view.memory.is_external}
@@ -84,7 +92,7 @@ class ReplayCheck:
     def _check(self, pipeline: CapturePipeline, checker: ShadowChecker, positions: Container[int]) -> Call:
         header, device = self._sampled.header, self._tape.device
         pipeline.enclosing.op = header.op
-        native = self._run(_TapeMode(self._settings, self._index_ranges, None, pipeline, positions))
+        native = self._run(_TapeMode(self._settings, self._index_ranges, None, pipeline, positions), self._on_wrapper)
         pipeline.enclosing.op = ""
         if gap := self._tape.gap or self._gap:
             raise NotCapturable(f"its calls are checked, but not that a replay gives their results: {gap}")
@@ -106,11 +114,10 @@ class ReplayCheck:
             return "it may have drawn other random numbers"
         return "an extension's kernel may be part of it" if may_have_extensions() else ""
 
-    def _run(self, mode: "_TapeMode") -> Outputs:
+    def _run(self, mode: "_TapeMode", on_wrapper: OnWrapper | None = None) -> Outputs:
         storages: dict[Memory, Any] = {}
         private: set[Memory] = set()
         externals = set(self._tape.externals)
-        compared = {view.memory for view in self._views.values()}
         last_uses = {view.memory: call for call in self.calls for view in (*call.views(), *filter(None, call.results))}
         memory_guard = MemoryGuard(self._tape.device)
 
@@ -121,23 +128,47 @@ class ReplayCheck:
                 storages[memory] = self._before[memory] if memory in self._before else memory.storage()
             return view.on(storages[memory])
 
-        with mode:
-            for position, call in enumerate(self.calls):
+        def own_copies(call: NotedCall) -> None:
+            for view in call.written:
+                if view.memory.is_external and view.memory not in private:
+                    memory_guard.reserve(view.memory.nbytes)
+                    storages[view.memory] = tensor_for(view).untyped_storage().clone()
+                    private.add(view.memory)
+
+        def run_calls(span: range) -> None:
+            for position in span:
+                call = self.calls[position]
                 with no_modes():
-                    for view in call.written:
-                        if view.memory.is_external and view.memory not in private:
-                            memory_guard.reserve(view.memory.nbytes)
-                            storages[view.memory] = tensor_for(view).untyped_storage().clone()
-                            private.add(view.memory)
+                    own_copies(call)
                     args, kwargs = tree_map_only(View, tensor_for, (call.args, call.kwargs))
                 mode.position, mode.call = position, call
                 results = self._run_call(mode, call, args, kwargs)
                 for noted, tensor in zip(call.results, results, strict=True):
                     if noted is not None and noted.memory not in storages:
                         storages[noted.memory] = _with_layout(tensor, noted)
-                for memory in {view.memory for view in (*call.views(), *filter(None, call.results))} - compared:
-                    if last_uses[memory] is call:
+                for memory in {view.memory for view in (*call.views(), *filter(None, call.results))}:
+                    if last_uses[memory] is call and memory not in kept:
                         del storages[memory]
+
+        def run_wrapper(wrapper: NotedWrapper) -> Any:
+            run_calls(wrapper.span)
+            with no_modes():
+                return tree_map_only(View, tensor_for, wrapper.result)
+
+        wrappers = self._tape.wrappers if on_wrapper else []
+        values = tree_leaves([(each.args, each.kwargs, each.result) for each in wrappers])
+        kept, start = {view.memory for view in (*self._views.values(), *values) if isinstance(view, View)}, 0
+        with mode:
+            for wrapper in wrappers:
+                assert on_wrapper is not None
+                run_calls(range(start, wrapper.span.start))
+                with no_modes():
+                    for position in wrapper.span:
+                        own_copies(self.calls[position])
+                    args, kwargs = tree_map_only(View, tensor_for, (wrapper.args, wrapper.kwargs))
+                on_wrapper(wrapper.op, args, kwargs, partial(run_wrapper, wrapper))
+                start = wrapper.span.stop
+            run_calls(range(start, len(self.calls)))
         self._has_drawn |= mode.has_drawn
         return {label: tensor_for(view) for label, view in self._views.items()}
 

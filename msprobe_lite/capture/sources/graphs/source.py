@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from msprobe_lite.capture.pipeline import CapturePipeline
 from msprobe_lite.capture.sampled_call import OnResult, SampledCall
 from msprobe_lite.capture.shadow.isolation import ShadowChecker
 from msprobe_lite.capture.sources.base import Source
-from msprobe_lite.capture.sources.graphs.check import ReplayCheck
+from msprobe_lite.capture.sources.graphs.check import OnWrapper, ReplayCheck
 from msprobe_lite.capture.sources.graphs.memory import Memory
 from msprobe_lite.capture.sources.graphs.tape import Tape
 from msprobe_lite.capture.sources.graphs.tasks import Tasks, TaskUpdates
@@ -54,6 +54,21 @@ class _Graph:
     has_lost_memory: bool = False
 
 
+@dataclass(eq=False)
+class StatefulRun:
+    """A run of a compiled graph that cannot be repeated as a whole, as vLLM's. Its device graphs are checked here."""
+
+    inputs: Args
+    # If the run is being checked, this returns what records the wrappers that lie inside its replays.
+    recorder: Callable[[], OnWrapper | None]
+    # Called when the run begins to capture a device graph.
+    on_capture: Callable[[], None]
+
+
+class _Thread(threading.local):
+    stateful_run: StatefulRun | None = None
+
+
 # They outlive a session, so that a second `attach` knows the graphs too. None for one that a compiler owns.
 _graphs: weakref.WeakKeyDictionary[Any, _Graph | None] = weakref.WeakKeyDictionary()
 
@@ -80,6 +95,9 @@ class GraphSource(Source):
         self.is_capturing = False
         # How many replays there have been.
         self.replays = 0
+        self._thread, self._until_capture_ends = _Thread(), ExitStack()
+        # The graphs whose first check is due. They are kept here, so that one that is freed before it is a gap.
+        self._never_checked: set[_Graph] = set()
 
     def install(self, pipeline: CapturePipeline) -> None:
         """Patch the graph classes now, or when torch_npu has been loaded."""
@@ -91,8 +109,8 @@ class GraphSource(Source):
     def finish(self) -> None:
         """Run the checks that had to wait for task updates, and report a graph whose first check never could."""
         self._run_deferred()
-        for state in [*_graphs.values()] if not self.is_installed else ():
-            if state is not None and state.is_due and not state.checks:
+        while self._never_checked and not self.is_installed:
+            if (state := self._never_checked.pop()).is_due:
                 reason = "the task updates of none of its replays could be read"
                 self.pipeline.report_unchecked(_KERNEL.name, state.tasks.tape.place, reason)
 
@@ -119,6 +137,15 @@ class GraphSource(Source):
         if any(tensor.requires_grad for tensor in tensors_in(result)):
             tasks.tape.gap = "it captures a compiled graph that records gradients"
         return result
+
+    @contextmanager
+    def inside(self, run: StatefulRun) -> Iterator[None]:
+        """Treat the graphs that the calling thread captures or replays as part of this run."""
+        outer, self._thread.stateful_run = self._thread.stateful_run, run
+        try:
+            yield
+        finally:
+            self._thread.stateful_run = outer
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
@@ -149,9 +176,13 @@ class GraphSource(Source):
         result = begin(graph, *args, **kwargs)
         _graphs.pop(graph, None)
         self._capturing_thread, self.pipeline.must_leave_alone = threading.get_ident(), self._must_leave_alone
-        if any(folder in frame.f_code.co_filename for frame in frames() for folder in _COMPILER_FOLDERS):
+        run = self._thread.stateful_run
+        if not run and any(folder in frame.f_code.co_filename for frame in frames() for folder in _COMPILER_FOLDERS):
             _graphs[graph] = None
         elif self._capturing is None:
+            if run:
+                run.on_capture()
+                self._until_capture_ends.enter_context(self.pipeline.locating_by_weights(run.inputs))
             self._capturing = Tasks(Tape(self.pipeline))
             self.is_capturing = self.needs_modules = True
             self._capturing.tape.start()
@@ -172,6 +203,7 @@ class GraphSource(Source):
     def _stop_noting(self) -> Tasks:
         tasks, self._capturing, self.is_capturing, self.needs_modules = self._capturing, None, False, False
         assert tasks is not None
+        self._until_capture_ends.close()
         tasks.tape.finish(_is_in_graph_pool)
         return tasks
 
@@ -200,6 +232,9 @@ class GraphSource(Source):
         if state.has_lost_memory or not (tasks.tape.calls or tasks.tape.gap):
             return False
         state.is_due = state.is_due or self.pipeline.take_turn(state)
+        state.is_due |= bool(state.checks and tasks.tape.wrappers and self._on_wrapper)
+        if state.is_due and not state.checks:
+            self._never_checked.add(state)
         will_be_known = not tasks.outdated or self._updates.will_wait(tasks)
         is_known = not tasks.positions or (tasks.follows_updates and will_be_known)
         tasks.follows_updates |= state.is_due
@@ -208,12 +243,17 @@ class GraphSource(Source):
         state.is_due = False
         return self._look_at_addresses(state)
 
+    @property
+    def _on_wrapper(self) -> OnWrapper | None:
+        return run.recorder() if (run := self._thread.stateful_run) else None
+
     def _start_check(self, state: _Graph) -> OnResult:
         began, tasks, padding = time.perf_counter(), state.tasks, self.pipeline.padding
 
         def capture(sampled: SampledCall, _args: Args, _kwargs: Kwargs) -> OnResult:
             sampled.charge()
-            check = ReplayCheck(tasks.tape, sampled, is_deferred=self._updates.will_wait(tasks))
+            is_deferred = self._updates.will_wait(tasks)
+            check = ReplayCheck(tasks.tape, sampled, is_deferred, None if is_deferred else self._on_wrapper)
             return partial(after_replay, check)
 
         def after_replay(check: ReplayCheck, _result: Any) -> None:
@@ -246,6 +286,7 @@ class GraphSource(Source):
             signatures = {(call.run, *(view.shape for view in call.views())): n for n, call in enumerate(calls)}
             positions.update(signatures.values() if not start else ())
         state.checks += 1
+        self._never_checked.discard(state)
         # A later batch may be running by now.
         current, self.pipeline.padding = self.pipeline.padding, padding
         try:

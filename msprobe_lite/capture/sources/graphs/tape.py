@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from msprobe_lite.capture.sources.graphs.memory import Memory, View
 from msprobe_lite.capture.torch_compat.capture_mode import CaptureMode, is_wrapper_subclass
 from msprobe_lite.capture.torch_compat.redispatching import redispatch
 from msprobe_lite.capture.torch_compat.state import no_modes, storage_id
+from msprobe_lite.operators.libraries import acts_only_on_arguments
 from msprobe_lite.operators.schema import with_defaults
 from msprobe_lite.records.tree import tensors_in
 
@@ -41,6 +43,16 @@ class NotedCall:
         return [each for each in tree_flatten((self.args, self.kwargs))[0] if isinstance(each, View)]
 
 
+class NotedWrapper(NamedTuple):
+    """A wrapper that may depend on more than its arguments. Its tensors are `View`s, and `span` has its calls."""
+
+    op: OpOverload
+    args: Args
+    kwargs: Kwargs
+    result: Any
+    span: range
+
+
 class Tape:
     """The calls of one captured graph, and the memory that they use.
 
@@ -51,6 +63,8 @@ class Tape:
     def __init__(self, pipeline: CapturePipeline) -> None:
         self._pipeline, self.place = pipeline, pipeline.place()
         self.calls: list[NotedCall] = []
+        # The outermost ones, in order.
+        self.wrappers: list[NotedWrapper] = []
         self.device = devices.CPU
         self._memories: dict[int, Memory] = {}
         self.externals: list[Memory] = []
@@ -136,6 +150,8 @@ class Tape:
 
     def _dispatch(self, op: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
         if not isinstance(op, OpOverload):
+            if self._is_open and not self.depth and (inside := wrappers.inside_of_functional_form(op, args, kwargs)):
+                return composites.run_under(self._mode, inside)
             if self._is_open and not self.depth:
                 self.gap = f"the inside of {op} is not seen"
             return op(*args, **kwargs)
@@ -147,7 +163,11 @@ class Tape:
             return composites.run_inside(self._mode, op, args, kwargs)
         kernel = self._kernels.get(id(op)) or self._kernels.setdefault(id(op), kernel_of(op))
         if kernel.may_be_entered and (key := wrappers.key_to_enter(kernel, args, kwargs)):
-            return composites.run_inside(self._mode, op, args, kwargs, key)
+            start, run = len(self.calls), partial(composites.run_inside, self._mode, op, args, kwargs, key)
+            result = wrappers.run_enclosed(self._pipeline, kernel, args, kwargs, run)
+            if not acts_only_on_arguments(op):
+                self._add_wrapper(op, (args, kwargs, result), range(start, len(self.calls)))
+            return result
         self.depth += 1
         try:
             result = redispatch(op, args, kwargs)
@@ -156,6 +176,13 @@ class Tape:
         if kernel.spec.computes or kernel.allocates:
             self._add_guarded(op, kernel, args, kwargs, result)
         return result
+
+    def _add_wrapper(self, op: OpOverload, values: tuple[Args, Kwargs, Any], span: range) -> None:
+        if span and composites.are_plain(tensors_in(values)):
+            with no_modes():
+                args, kwargs, result = tree_map_only(Tensor, lambda each: self._note(each, self.place, True), values)
+            self.wrappers = [each for each in self.wrappers if each.span.start < span.start]
+            self.wrappers.append(NotedWrapper(op, args, kwargs, result, span))
 
     def _add_guarded(self, run: Any, kernel: Kernel | None, args: Args, kwargs: Kwargs, result: Any) -> None:
         try:
@@ -172,7 +199,7 @@ class Tape:
         if not composites.are_plain(tensors):
             self.gap, self._is_open = "one of its calls takes a sparse tensor or a tensor subclass", False
             return
-        self.device, place = device, self._pipeline.place()
+        self.device, place = device, self._pipeline.place(args)
         if kernel is None:
             written = [each for each in tensors_in([args, kwargs]) if not isinstance(each, torch.nn.Parameter)]
             unspecified: set[int] = set()
