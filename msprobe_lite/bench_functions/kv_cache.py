@@ -18,17 +18,29 @@ _QUANTIZING_ERROR = 2.0**-10
 
 
 def scatter_nd_update_(input: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """Write `updates` at `indices` in place. The indices must be distinct and in range."""
+    """Write `updates` at distinct `indices` in place. Padding has a first index of -1, or writes row 0 many times."""
     positions = indices.long().reshape(-1, indices.shape[-1])
-    if ((positions < 0) | (positions >= positions.new_tensor(input.shape[: positions.shape[1]]))).any():
+    depth, is_first, is_real = positions.shape[1], (positions == 0).all(1), positions[:, 0] != -1
+    if is_first.sum() > 1:
+        ignored = input.new_zeros(*input.shape[:depth], *[1] * (input.dim() - depth), dtype=torch.bool)
+        ignored[(0,) * depth], is_real = True, is_real & ~is_first
+        mark_unspecified(input, ignored)
+    positions, updates = positions[is_real], updates.reshape(len(positions), *input.shape[depth:])[is_real]
+    if ((positions < 0) | (positions >= positions.new_tensor(input.shape[:depth]))).any():
         raise NotModelled("the result is not specified for `indices` out of range")
-    _require_distinct(positions, "indices")
-    input[positions.unbind(1)] = updates.reshape(len(positions), *input.shape[positions.shape[1] :])
+    if len(positions.unique(dim=0)) < len(positions):
+        raise NotModelled("the result is not specified when `indices` holds the same index twice")
+    input[positions.unbind(1)] = updates
     return input
 
 
+def scatter_nd_update_v2(var: Tensor, indices: Tensor, update: Tensor) -> None:
+    """Write `update` at distinct `indices` in place, with the same padding, and return nothing."""
+    scatter_nd_update_(var, indices, update)
+
+
 def scatter_nd_update(input: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """Return a copy with `updates` written at `indices`, which must be distinct and in range."""
+    """Return a copy with `updates` written at distinct `indices`, with the same padding."""
     return scatter_nd_update_(input.clone(), indices, updates)
 
 
@@ -175,8 +187,3 @@ def _pages(cache: Tensor, layout: CacheLayout) -> Tensor:
     if layout == "hidden tiles":
         cache = cache.view(len(cache), -1, cache.shape[1], _TILE if cache.is_floating_point() else 2 * _TILE)
     return cache if layout == "plain" else cache.transpose(1, 2)
-
-
-def _require_distinct(positions: Tensor, name: str) -> None:
-    if len(torch.unique(positions, dim=0)) < len(positions):
-        raise NotModelled(f"the result is not specified when `{name}` holds the same index twice")

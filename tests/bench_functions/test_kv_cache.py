@@ -36,7 +36,7 @@ def test_scatters(suffix, dtype):
     call = call_with_kernel(op, by_index, **arguments, indices=ints([[1, 2], [0, 1]]), updates=random(2, 4))
     passes(call)
     fails(tampered(call, lambda values: values.roll(1, 1)))
-    for indices in ([[1, 2], [1, 2]], [[1, 2], [-1, 0]]):
+    for indices in ([[1, 2], [1, 2]], [[1, 2], [-2, 0]]):
         skips(call_with_kernel(op, by_index, **arguments, indices=ints(indices), updates=random(2, 4)), "indices")
     arguments = {"input": random(2, 3, 6, 4), "indices": ints([4, 1]), "updates": random(2, 3, 2, 4), "axis": -2}
     call = call_with_kernel(f"npu.scatter_update{suffix}.default", by_position, **arguments)

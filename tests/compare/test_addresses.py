@@ -137,3 +137,19 @@ def test_every_paged_operator_reports_an_address_outside_its_cache(name):
     result = run_reference(op, arguments)
     arguments[argument] = arguments[argument] + 10_000
     expect(Status.ERROR, captured(name, lambda **_: result, arguments), words=f"`{argument}` names a")
+
+
+@pytest.mark.parametrize("slots", [[5, -1, 2, -1], [0, 5, 0, 0]], ids=str)
+def test_a_scatter_into_a_flat_cache_may_be_padded_too(slots):
+    def scatter(input, indices, updates):
+        for (slot,), row in zip(indices.tolist(), updates, strict=True):
+            if slot >= 0:
+                input[slot] = row
+        return input
+
+    name = "npu::npu_scatter_nd_update_"
+    arguments = {"input": torch.randn(8, 4), "indices": ints(slots)[:, None], "updates": torch.randn(4, 4)}
+    for call in whole_and_sliced(name, scatter, arguments):
+        passes(call)
+    for call in whole_and_sliced(name, lambda updates, **others: scatter(updates=-updates, **others), arguments):
+        fails(call)

@@ -16,4 +16,4 @@ def test_the_census_names_real_operators():
 
 def test_most_of_them_have_a_reference():
     missing = [name for name in NAMES if name not in built_in_references()]
-    assert len(NAMES) - len(missing) >= 90, missing
+    assert len(NAMES) - len(missing) >= 96, missing

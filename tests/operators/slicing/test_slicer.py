@@ -137,6 +137,18 @@ def real_size_calls():
     )
     written = meta(8192, 8, 128), meta(8192, 8, 128), *(each.view(9000, 128, 8, 128) for each in cache)
     yield call("atb._npu_reshape_and_cache", *written, tokens)
+    table, lengths = meta(64, 40, dtype=torch.int32), meta(64, dtype=torch.int32)
+    step, on_host = meta(64, 32, 128), torch.full((64,), 4000, dtype=torch.int32)
+    yield call("atb._npu_paged_attention", step, *written[2:], 8, 32, 0.1, table, on_host, meta(64, 32, 128))
+    latent, rope = (meta(9000, 128, 1, width) for width in (512, 64))
+    yield call("npu.npu_gather_pa_kv_cache", latent, rope, table, lengths, meta(65536, 1, 512), meta(65536, 1, 64))
+    sparse = {"block_table": table, "actual_seq_lengths_query": lengths, "actual_seq_lengths_kv": lengths}
+    sparse |= {"query_rope": meta(8192, 128, 64), "key_rope": rope, "layout_query": "TND", "layout_kv": "PA_BSND"}
+    chosen = meta(8192, 1, 2048, dtype=torch.int32)
+    yield call("npu.npu_sparse_flash_attention", meta(8192, 128, 512), latent, latent, chosen, 0.1, **sparse)
+    steps = {"beta": meta(64, 32), "actual_seq_lengths": lengths, "ssm_state_indices": lengths}
+    keys = meta(64, 16, 128)
+    yield call("npu.npu_recurrent_gated_delta_rule", keys, keys, step, meta(2000, 32, 128, 128), **steps)
 
 
 class Allocations(TorchDispatchMode):
@@ -253,8 +265,8 @@ def test_a_slice_of_a_cache_write_is_as_unspecified_as_the_call():
     twice, key = torch.tensor([5, 2, 5]), randn(3, 2, 4)
     op, arguments = call("npu.npu_scatter_nd_update", randn(9, 2, 4), twice[:, None], key)
     (slicer,) = slicers_of(op, arguments)
-    with pytest.raises(NotModelled, match="twice"):
-        run_reference(op, slicer.slice_arguments(arguments, {"token": torch.tensor([0, 1])}))
+    with pytest.raises(NotModelled, match="not specified"):
+        run_reference(op, slicer.slice_arguments(arguments, {"chosen": torch.tensor([0, 1])}))
 
 
 @pytest.mark.parametrize(("flags", "status"), [(True, Status.PASS), (False, Status.ERROR)])

@@ -85,6 +85,12 @@ define(
     sample_inputs=_scatter_nd_update_samples,
 )
 define(
+    "_C_ascend::npu_scatter_nd_update_v2",
+    like="npu::npu_scatter_nd_update",
+    schema="(Tensor(a!) var, Tensor indices, Tensor update) -> ()",
+    reference=Reference(kv_cache.scatter_nd_update_v2, writes={"var"}),
+)
+define(
     "npu::scatter_update",
     kind=OpKind.EXACT,
     reference=Reference(kv_cache.scatter_update),

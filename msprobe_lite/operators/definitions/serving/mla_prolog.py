@@ -35,7 +35,7 @@ def _scales(make: SampleMaker, size: float, *shape: int) -> Tensor:
 
 def _caches(make: SampleMaker) -> tuple[Tensor, Tensor, Tensor]:
     """Return the tokens' slots, and the caches of the latents and of the rotary parts."""
-    return make.permutation(32)[:_TOKENS], *(make.contiguous(2, 16, 1, width) for width in (_RANK, _ROPE))
+    return make.permutation(32)[:_TOKENS], make.contiguous(2, 16, 1, _RANK), make.contiguous(2, 16, 1, _ROPE)
 
 
 def _prolog_samples(make: SampleMaker, *, version: int) -> Samples:
@@ -98,7 +98,8 @@ def _writing(rule: Any, slots: str, *caches: str) -> dict[str, Any]:
     return {"flags": OpFlag.UNWRITTEN_GAPS, "paging": writes, "slicing": partial(rule, writes=writes)}
 
 
-_PROLOG = _writing(prolog_slicing.prolog, "cache_index", "kv_cache", "kr_cache") | {"error": _ROUNDED_ON_THE_WAY}
+_PROLOG = _writing(prolog_slicing.prolog, "cache_index", "kv_cache", "kr_cache")
+_PROLOG["error"] = _ROUNDED_ON_THE_WAY
 define(
     "npu::npu_mla_prolog_v2",
     **_PROLOG,

@@ -146,6 +146,7 @@ define(
     **_ATTENTION,
     reference=_QUANT_ATTENTION(sparse_attention.kv_quant_sparse_flash_attention),
     sample_inputs=_quant_attention_samples,
+    confirmed="op-plugin's `test_npu_kv_quant_sparse_flash_attention.py`",
 )
 define(
     "_C_ascend::npu_kv_quant_sparse_flash_attention",

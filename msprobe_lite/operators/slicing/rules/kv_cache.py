@@ -155,40 +155,51 @@ def paged_gather(args: BoundArguments) -> Iterator[SlicePlan]:
 
 def scatter_nd_update(args: BoundArguments) -> Iterator[SlicePlan]:
     """Keep the chosen tokens, and of the cache one row for each: the row that the token writes."""
-    name, indices = args.name_of("input", "self"), args["indices"]
+    name, indices = args.name_of("input", "self", "var"), args["indices"]
     require(indices.dim() == 2)
-    shape, depth = args[name].shape, indices.shape[1]
+    shape, (tokens, depth), updates = args[name].shape, indices.shape, args.name_of("updates", "update")
     rest = tuple(shape[depth:])
-    require(0 < depth <= len(shape) and args["updates"].shape == (len(indices), *rest))
+    require(0 < depth <= len(shape) and args[updates].shape == (tokens, *rest))
     steps = [math.prod(shape[dim + 1 : depth]) for dim in range(depth)]
 
     def flat_rows(coordinates: Sequence[Tensor]) -> Tensor:
         return torch.stack([coordinate * step for coordinate, step in zip(coordinates, steps, strict=True)]).sum(0)
 
+    def is_padding(whole: Tensor) -> Tensor:
+        is_first = (whole == 0).all(1)
+        return (whole[:, 0] == -1) | (is_first & (is_first.sum() > 1))
+
+    def real_tokens(context: SliceContext) -> Tensor:
+        """Return the chosen tokens, with the first real token in place of one that is padding."""
+        padding = is_padding(context.arguments["indices"])
+        chosen = context.index("chosen", padding.device)
+        return torch.where(padding[chosen], padding.int().argmin(), chosen)
+
     def coordinate_axis(dim: int) -> DerivedAxis:
         def chosen(context: SliceContext) -> Tensor:
             return context.gather(context.arguments["indices"], ("token",))[:, dim].long().clamp(0, shape[dim] - 1)
 
-        return DerivedAxis(chosen, ("token",), shape[dim])
+        return DerivedAxis(chosen, ("chosen",), shape[dim])
 
     def written_rows(context: SliceContext, cache: Tensor) -> Tensor:
         require(cache.shape == shape)
-        return gather(cache.flatten(0, depth - 1), {0: flat_rows([context.indices[axis] for axis in derived])})
+        return gather(cache.flatten(0, depth - 1), {0: flat_rows([context.indices[axis] for axis in places])})
 
     def renumbered(context: SliceContext, whole: Tensor) -> Tensor:
-        """Return the rows 0, 1, 2 and so on, but keep a call with duplicate or out-of-range indices invalid."""
-        columns = whole.long().unbind(1)
+        """Return the rows 0, 1, 2 and so on, or a row out of range if the call has invalid indices or only padding."""
+        columns, padding = whole.long().unbind(1), is_padding(whole)
         rows = flat_rows(columns)
         invalid = torch.stack([(column < 0) | (column >= size) for column, size in zip(columns, shape, strict=False)])
         _, counts = writers_of(rows, context.gather(rows, ("token",)))
         new_rows = torch.arange(len(counts), dtype=whole.dtype, device=whole.device)
-        new_rows = new_rows.masked_fill((counts > 1).any(), 0 if len(new_rows) > 1 else -1)
-        return new_rows.masked_fill(invalid.any(), -1)[:, None]
+        is_invalid = (counts > 1).any() | (invalid & ~padding).any() | padding.all()
+        return new_rows.masked_fill(is_invalid, len(new_rows))[:, None]
 
-    derived = {f"place{dim}": coordinate_axis(dim) for dim in range(depth)}
+    places = {f"place{dim}": coordinate_axis(dim) for dim in range(depth)}
+    derived = {"token": DerivedAxis(real_tokens, ("chosen",), tokens)} | places
     cache = Computed(written_rows, ("place0", *rest), traceable=depth == 1)
-    inputs = {name: cache, "indices": Computed(renumbered, ("token", 1), traceable=True), "updates": ("token",)}
-    yield SlicePlan(inputs, [cache], derived=derived)
+    inputs = {name: cache, "indices": Computed(renumbered, ("token", 1), traceable=True), updates: ("token",)}
+    yield SlicePlan(inputs, [cache][: args.schema.returns], axes={"chosen": tokens}, derived=derived)
 
 
 def scatter_update(args: BoundArguments) -> Iterator[SlicePlan]:
