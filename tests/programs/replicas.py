@@ -4,6 +4,7 @@ python replicas.py FOLDER [CASE...]
 """
 
 import contextlib
+import gc
 import json
 import sys
 import warnings
@@ -166,18 +167,24 @@ def mixture(summed):
         def __init__(self):
             super().__init__()
             self.proj, self.router = nn.Linear(16, 16), nn.Linear(16, 16)
+            self.closing = nn.LayerNorm(16)
             self.local = named(norm=nn.LayerNorm(16), up=nn.Linear(16, 16))
 
         def forward(self, x):
             x = self.proj(x)
-            return self.router(x).sigmoid() * exchange(self.local(exchange(x)))
+            return self.router(x).sigmoid() * self.closing(exchange(self.local(exchange(x))))
 
     train(Mixture(), summed)
 
 
 @case
 def router_not_summed():
-    mixture(lambda name: name.startswith("proj"))
+    mixture(lambda name: name.startswith(("proj", "closing")))
+
+
+@case
+def norm_after_the_experts_not_summed():
+    mixture(lambda name: name.startswith(("proj", "router")))
 
 
 @case
@@ -277,6 +284,23 @@ def weights_sharded_by_hand():
             return x * torch.cat(with_gradients.all_gather(self.weight * 1))
 
     train(named(scale=Scale(), head=nn.Linear(16, 16)), lambda name: name.startswith("head"))
+
+
+@case
+def saved_buffer_filled_by_a_collective():
+    class Prefetch(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(total := x.detach().clone())
+            ctx.work = dist.all_reduce(total, async_op=True)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.work.wait()
+            return grad * ctx.saved_tensors[0]
+
+    train(named(proj=nn.Linear(16, 16), prefetch=Apply(Prefetch.apply)), steps=2)
 
 
 @case
@@ -381,6 +405,9 @@ def errors_of(name, ranks):
 
 if __name__ == "__main__":
     folder, names = sys.argv[1], sys.argv[2:] or [*CASES]
+    # The first optimizer imports much, and each case searches all objects for DDP. This spares the ranks both.
+    torch.optim.SGD([torch.zeros(1)])
+    gc.freeze()
     torch.multiprocessing.start_processes(run_rank, (folder, names), nprocs=2, start_method="fork")
     ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(2)]
     print(json.dumps({name: [*errors_of(name, ranks)] for name in names}, indent=1))

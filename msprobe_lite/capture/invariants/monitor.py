@@ -106,6 +106,8 @@ class InvariantMonitor(Source):
         if self._checks_saved or self._checks_regions:
             self._hooks.append(torch_hooks.FunctionHook(self._before_function, self._after_function))
             self._hooks += torch_hooks.around_saved_tensor_hooks(self._enter_hooks, self._leave_hooks)
+        if self._checks_saved:
+            self._hooks.append(torch_hooks.on_save_for_backward(self._on_save_for_backward))
         if self._checks_memory:
             self._hooks.append(torch_hooks.after_load(lambda *loaded: self._guard(self._on_load, *loaded)))
         if self._enabled:
@@ -307,6 +309,8 @@ class InvariantMonitor(Source):
     def _before_operator(self, kernel: Kernel, args: Args, kwargs: Kwargs) -> None:
         if self._checks_saved:
             self._saved.before_operator(kernel, args, kwargs)
+        if kernel.communicates:
+            self._saved.communicating.update(region.name for region in self._recomputation.regions.forward[-1:])
         self._neighbours.before_operator(kernel, args, kwargs)
         if self._notes_first_pass():
             self._weights.first_pass.before_operator(kernel, args, kwargs)
@@ -325,6 +329,10 @@ class InvariantMonitor(Source):
             self._saved.note_access(args, Access.FUNCTION, function.__name__)
         return self._recomputation.begin_region(function.__name__, args)
 
+    def _on_save_for_backward(self, tensors: Any) -> None:
+        if self._recomputation.regions.forward:
+            self._guard(self._saved.on_save_for_backward, tensors)
+
     def _after_function(self, region: Region, function: Any, outputs: Any) -> None:
         self._recomputation.leave_region(region)
         self._guard(self._on_function_end, region, function, outputs)
@@ -334,7 +342,7 @@ class InvariantMonitor(Source):
         node = next((each for each in nodes if isinstance(each, BackwardCFunction)), None)
         if node is not None and self._checks_regions:
             self._recomputation.end_region(region, node, outputs)
-        if node is not None and self._checks_saved:
+        if self._checks_saved:
             self._saved.on_function_end(node, function.__name__)
 
     def _enter_hooks(self, manager: Any) -> tuple[torch_hooks.Hook, torch_hooks.Hook] | None:

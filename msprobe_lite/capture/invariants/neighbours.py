@@ -46,6 +46,7 @@ class _Scope:
 class _CacheUse(NamedTuple):
     module_id: int
     site: Site
+    step: int
     entry: Entry
     before: Fingerprint
     after: Fingerprint
@@ -89,7 +90,7 @@ class NeighbourCheck:
         for uses in self._cache_uses.values():
             if len({use.module_id for use in uses}) > 1:
                 fingerprints = [each for use in uses for each in (use.before, use.after)]
-                self._context.judge_later(fingerprints, partial(self._judge_cache, uses, self._context.steps.number))
+                self._context.judge_later(fingerprints, partial(self._judge_cache, uses))
         self._cache_uses = {}
 
     def on_module_start(self, module: nn.Module, site: Site, inputs: Any) -> None:
@@ -127,7 +128,8 @@ class NeighbourCheck:
             context.judge_later([*guard.before, *after], judge)
         for entry, before in scope.caches:
             if before and (now := context.take(entry.tensor(), _CACHE_SAMPLES)):
-                self._cache_uses[entry.start].append(_CacheUse(scope.module_id, scope.site, entry, before, now))
+                use = _CacheUse(scope.module_id, scope.site, context.steps.number, entry, before, now)
+                self._cache_uses[entry.start].append(use)
 
     def before_operator(self, kernel: Kernel, args: Args, kwargs: Kwargs) -> None:
         """Allow a module to write a neighbour that its operators are given, or a weight that they write by name."""
@@ -191,7 +193,7 @@ class NeighbourCheck:
             cause = "only the end next to it has changed; look for a load or a kernel that writes past its tensor"
             self._report(weight.site, weight, step, f"a write to {other} landed in {weight} by step {step}: {cause}")
 
-    def _judge_cache(self, uses: list[_CacheUse], step: int) -> None:
+    def _judge_cache(self, uses: list[_CacheUse]) -> None:
         """Report a module that has overwritten elements which another has written in the same pass."""
         writers: list[tuple[_CacheUse, Tensor]] = []
         for use in (each for each in uses if each.before.bits != each.after.bits):
@@ -201,10 +203,10 @@ class NeighbourCheck:
                 if is_comparable and torch.any(earlier & written):
                     names = f"{first.entry.name} and {use.entry.name} are" if first.entry is not use.entry else "it is"
                     message = (
-                        f"{use.site} overwrote what {first.site} had written to its cache in step {step}: {names} the "
-                        "same memory; give each layer a tensor of its own, which `[tensor] * n` does not"
+                        f"{use.site} overwrote what {first.site} had written to its cache in step {use.step}: "
+                        f"{names} the same memory; give each layer a tensor of its own"
                     )
-                    self._report(use.site, first.entry, step, message)
+                    self._report(use.site, first.entry, use.step, message)
                     return
             writers.append((use, written))
 

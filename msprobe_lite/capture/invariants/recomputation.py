@@ -192,7 +192,9 @@ class RecomputationCheck:
 
     def on_unpacked(self, region: Region, value: _Value, tensor: Tensor) -> None:
         """Pair that tensor with its recomputation."""
-        if (value.requires_grad or _is_mask(tensor)) and (now := self._context.take(tensor)) is not None:
+        # An NPU's dropout saves its mask as bits.
+        is_bit_mask = tensor.dtype is torch.uint8 and value.visit is not None and value.visit.draws
+        if (value.requires_grad or is_bit_mask or _is_mask(tensor)) and (now := self._context.take(tensor)) is not None:
             self._enter(region).pairs.append((value, now))
 
     def on_nested_backward(self, roots: Any) -> None:
@@ -303,10 +305,10 @@ def _first_fault(
         if _precision_change(value, now):
             return first or (value, now, difference)
         # Atomics may sort tokens into another order. Integers, such as those of that order, show in what follows.
-        is_index = not now.dtype.is_floating_point and now.dtype is not torch.bool
+        has_cause = bool(_causes(value, now))
+        is_index = not (now.dtype.is_floating_point or now.dtype is torch.bool or has_cause)
         if is_index or (difference.is_reordered and value.requires_grad):
             continue
-        has_cause = bool(_causes(value, now))
         if difference.error <= max(allowed / (4 if has_cause else 1), _JUMP * noise):
             noise = noise if first else max(noise, difference.error)
             continue

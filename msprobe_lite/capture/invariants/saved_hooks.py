@@ -74,9 +74,10 @@ class SavedHookCheck:
         advice = "look for a staging buffer that is used twice, or a copy that is not waited for"
         if packed.kept == "alias":
             advice = "the hook keeps no copy, and under a hook torch does not notice an in-place write"
+        what = f"the tensor {packed.name}".rstrip()
         message = (
-            f"{packed.site} gets wrong gradients in step {packed.step}: {packed.name or 'the tensor'} that {node} "
-            f"saved came back from the saved-tensor hook {packed.hook} changed {difference}; {advice}"
+            f"{packed.site} gets wrong gradients in step {packed.step}: {what} that {node} saved changed "
+            f"{difference} on its way through the saved-tensor hook {packed.hook}; {advice}"
         )
         label = packed.name or node
         self._context.report(Invariant.SAVED_TENSORS, packed.site, packed.step, "backward", now.device, label, message)

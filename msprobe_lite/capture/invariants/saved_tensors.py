@@ -75,10 +75,14 @@ class SavedTensorCheck:
         self._last_site = Site()
         self._last_stream: int | None = None
         self.may_have_hooks = False
+        # By id: the fingerprints that the running Functions' inputs had when they were passed to `save_for_backward`.
+        self._saved_inputs: dict[int, Fingerprint | None] = {}
+        # The names of the Functions that start a collective. It may still be filling a buffer that they have saved.
+        self.communicating: set[str] = set()
 
     def forget(self) -> None:
         """Drop what is kept only to name suspects. The nodes that have been seen are still checked."""
-        self._by_storage, self._last_outputs = {}, []
+        self._by_storage, self._last_outputs, self._saved_inputs = {}, [], {}
 
     def before_operator(self, kernel: Kernel, args: Args, kwargs: Kwargs) -> None:
         """Look at what the previous operator has saved, before this one can change it."""
@@ -105,10 +109,18 @@ class SavedTensorCheck:
         self._last_outputs = []
         self.visit_nodes(map(_node_of, tensors_in(values)), site)
 
+    def on_save_for_backward(self, tensors: Any) -> None:
+        """Take fingerprints of a Function's inputs now, since its own kernel may be about to overwrite them."""
+        self._saved_inputs = {id(each): self._context.take(each) for each in tensors_in(tensors) if each.requires_grad}
+
     def on_function_end(self, node: Any, name: str) -> None:
         """Look at what a Function has saved. If an earlier node has saved the same memory, it is a suspect."""
-        self.note_access([tensor for _, tensor, _ in self._saved_by(node)], Access.FUNCTION, name)
-        self.visit_nodes([node], self._context.here())
+        inputs, self._saved_inputs = self._saved_inputs, {}
+        if node is not None:
+            self.note_access([tensor for _, tensor, _ in self._saved_by(node)], Access.FUNCTION, name)
+            self.visit_nodes([each for each, _ in node.next_functions], site := self._context.here())
+            # An input that the Function has marked as dirty is saved as another object, and so is read anew.
+            self._record(node, site, inputs)
 
     def visit_nodes(self, nodes: Iterable[Any], site: Site) -> None:
         """Look at these nodes, and at all new ones before them."""
@@ -138,17 +150,20 @@ class SavedTensorCheck:
                 self.visit_nodes([each for each, _ in node.next_functions], self._last_site)
                 self._record(node, self._last_site)
 
-    def _record(self, node: Any, site: Site) -> None:
+    def _record(self, node: Any, site: Site, taken: dict[int, Fingerprint | None] | None = None) -> None:
         known: dict[str, _Saved] = node.metadata.setdefault(_SAVED, {})
         had_any, context = bool(known), self._context
         for label, tensor, version in self._saved_by(node):
-            if label in known or (fingerprint := context.take(tensor)) is None:
+            if label in known or (not tensor.requires_grad and _describe_node(node) in self.communicating):
+                continue
+            fingerprint = (taken or {}).get(id(tensor)) or context.take(tensor)
+            if fingerprint is None or (values := local_values(tensor)) is None:
                 continue
             name = self._name_of(tensor)
             if not is_written_by_design(name):
                 saved = _Saved(label, fingerprint, version, site, context.steps.number, name, tensor.requires_grad)
                 known[label] = saved
-                self._by_storage.setdefault(storage_id(local_values(tensor)), []).append(saved)  # type: ignore[arg-type]
+                self._by_storage.setdefault(storage_id(values), []).append(saved)
         if known and not had_any:
             # The hooks must not refer to the node, or it would never be freed.
             reused: list[Any] = []
@@ -172,7 +187,7 @@ class SavedTensorCheck:
                     yield f"{name}[{position}]" if is_list else name, tensor, tensor._version
         if isinstance(node, BackwardCFunction):
             for name, value in [*vars(node).items()]:
-                if _may_be_read(node._forward_cls, name):  # type: ignore[attr-defined]
+                if not isinstance(value, dict) and _may_be_read(node._forward_cls, name):  # type: ignore[attr-defined]
                     for position, tensor in enumerate(tensors_in(value)):
                         yield f"ctx.{name}" + (f"[{position}]" if tensor is not value else ""), tensor, None
 
@@ -205,9 +220,10 @@ class SavedTensorCheck:
         # A backward that writes the tensor itself uses it as a workspace, or has just fetched it again.
         if after is not None and not after.equals(now) and (not saved.requires_grad or after.equals(saved.fingerprint)):
             return
-        advice = saved.suspect or "look for a write through `.data`, NumPy or a custom kernel, or for a shared buffer"
+        advice = saved.suspect or "look for a kernel, `.data` or NumPy that writes it after it is saved"
+        what = f"the tensor {saved.name}".rstrip()
         message = (
-            f"{saved.site} gets wrong gradients in step {saved.step}: {saved.name or 'the tensor'} that {node} saved "
+            f"{saved.site} gets wrong gradients in step {saved.step}: {what} that {node} saved "
             f"as `{saved.label}` changed {saved.fingerprint.difference(now)} before the backward pass used it; "
             f"{advice}; save a clone, or write elsewhere"
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.autograd.graph import saved_tensors_hooks
 
 from msprobe_lite.capture.torch_compat.compiler import is_compiling, skip_own_frame
@@ -46,6 +46,18 @@ class FunctionHook:
         """Restore torch's own `apply`."""
         if vars(_SingleLevelFunction).get("apply") is self._method:
             del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+def on_save_for_backward(listener: Callable[[Any], None]) -> Patch:
+    """Call `listener` with the tensors of each `ctx.save_for_backward`."""
+
+    def around(original: Callable[..., Any], ctx: Any, /, *tensors: Any) -> Any:
+        if not is_compiling():
+            listener(tensors)
+        return original(ctx, *tensors)
+
+    skip_own_frame(around)
+    return Patch(FunctionCtx, "save_for_backward", around)
 
 
 def around_saved_tensor_hooks(

@@ -170,7 +170,7 @@ class WeightSampler:
         self._context.stats.send(replace_call(header, arguments=arguments))
 
     def _weights_of(self, models: Sequence[nn.Module], optimizer: Any) -> Iterator[tuple[Weight, Tensor]]:
-        context, first_pass, ddp_groups = self._context, self.first_pass, self._ddp_groups()
+        context, first_pass, ddp_groups = self._context, self.first_pass, self._ddp_groups(models)
         seen: set[int] = set()
         names = Counter[str]()
         for module in (module for model in models for module in model.modules() if module._parameters):
@@ -198,13 +198,15 @@ class WeightSampler:
                 )
                 yield Weight(name, site.module, site.module_class, tuple(values.shape), b"", b"", *facts), parameter
 
-    def _ddp_groups(self) -> dict[int, tuple[str | None, str]]:
+    def _ddp_groups(self, models: Sequence[nn.Module]) -> dict[int, tuple[str | None, str]]:
         """Return the group of each parameter that DDP keeps equal, and None as the group of one that it does not."""
         if self._wrappers is None:  # a script that calls `model.module` by mistake never runs the wrapper
-            found = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+            objects = [*gc.get_objects(), *(module for model in models for module in model.modules())]
+            found = {each for each in objects if issubclass(type(each), DistributedDataParallel)}
             self._wrappers = [*map(weakref.ref, found)]
         groups: dict[int, tuple[str | None, str]] = {}
-        for wrapper in filter(None.__ne__, (reference() for reference in self._wrappers)):
+        # One whose constructor has raised has no reducer.
+        for wrapper in (each for reference in self._wrappers if hasattr(each := reference(), "reducer")):
             hooks = (getattr(hook, "__name__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ()))
             is_local = any("local" in name.lower() for name in hooks) or not wrapper.require_backward_grad_sync
             members = distributed.get_process_group_ranks(wrapper.process_group)

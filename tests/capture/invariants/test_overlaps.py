@@ -172,7 +172,7 @@ FAULTS = {
     cache_offset_too_small: ("layers.0.k_cache", "layers.1.k_cache (in Attention)", "128 bytes"),
     slot_of_minus_one: ("layers.1 (Attention) wrote into layers.0.k_cache", "step 4", "just before"),
     cache_overruns_into_a_weight: ("layers.0 (Attention) wrote into layers.1.proj.weight (in Linear)", "step 8"),
-    one_cache_for_all_layers: ("layers.1 (Attention) overwrote what layers.0", "k_cache"),
+    one_cache_for_all_layers: ("layers.1 (Attention) overwrote what layers.0", "k_cache", "step 0"),
     layers_called_by_an_engine: ("Attention", "k_cache", "same memory"),
     keys_are_values: ("layers.0.k_cache", "layers.0.v_cache"),
     caches_as_arguments: ("layers.0 (Layer) wrote into the argument kv_caches[1]",),

@@ -23,6 +23,7 @@ FAULTS = {
     "sequence_parallel_norm_not_summed": ("of norm.weight",),
     "norm_of_each_head_not_summed": ("heads.q_norm.weight",),
     "router_not_summed": ("router.weight",),
+    "norm_after_the_experts_not_summed": ("of closing.weight",),
     "reduction_stops_later": ("head.weight", "from step 10 on", "equal in step 8"),
     "clipped_by_each_ranks_norm": ("clipping",),
     "other_learning_rate": ("proj.weight", "learning rate"),

@@ -99,6 +99,22 @@ def attribute_of_ctx(is_faulty, device):
     return fit(named(proj=nn.Linear(16, 16), block=Apply(residual)), device=device)
 
 
+def kernel_overwrites_the_input_that_it_has_saved(is_faulty, device):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            output = x.data if is_faulty else torch.empty_like(x)
+            raw_write(output, x**3)
+            return output
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 3 * ctx.saved_tensors[0] ** 2 * grad
+
+    return fit(named(proj=nn.Linear(16, 16), cube=Apply(Cube.apply)), device=device)
+
+
 def weight_clipped_before_backward(is_faulty, device):
     model = named(proj=nn.Linear(16, 16), critic=nn.Linear(16, 4))
 
@@ -175,6 +191,7 @@ FAULTS = {
     one_element_through_numpy: ("squash (Tanh)", "in a few elements", "NumPy in masking"),
     shared_workspace: ("first (Apply)", "Swish", "ctx.saved_tensors[1]", "second"),
     attribute_of_ctx: ("block (Apply)", "Square", "ctx.operand", "add_"),
+    kernel_overwrites_the_input_that_it_has_saved: ("cube (Apply)", "Cube", "after it is saved"),
     weight_clipped_before_backward: ("critic (Linear)", "critic.weight", "step 5"),
     batch_buffer_refilled: ("table (Embedding)", "indices"),
     offload_reuses_its_buffer: ("saved-tensor hook", "offload_reuses_its_buffer", "staging buffer"),
@@ -216,6 +233,21 @@ def backward_reuses_what_it_saved(device):
             return x.detach()
 
     return fit(named(proj=nn.Linear(16, 16), square=Apply(Square.apply)), device=device)
+
+
+def input_marked_as_dirty(device):
+    class Relu(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.mark_dirty(x)
+            return x.relu_()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (ctx.saved_tensors[0] > 0)
+
+    return fit(named(proj=nn.Linear(16, 16), relu=Apply(Relu.apply)), device=device)
 
 
 def scratch_space_and_accumulator(device):
@@ -282,6 +314,7 @@ def compressed(device):
 HEALTHY = [
     batch_norm_called_twice,
     backward_reuses_what_it_saved,
+    input_marked_as_dirty,
     scratch_space_and_accumulator,
     weight_freed_and_gathered_again,
     output_deallocated,

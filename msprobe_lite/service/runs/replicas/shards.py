@@ -25,7 +25,7 @@ def possible_shards(
     if exchanges is None:
         return shards | {each.name for each in weights if "norm" not in each.role}
     unsettled_modules = {each.module for each in weights if each.name not in in_step}
-    is_split = False
+    is_split = is_dispatched = has_experts = False
     widths: tuple[int, ...] = ()
     # The weights that are shards if any exchange follows, and those that are if a reduction does.
     pending: list[Weight] = []
@@ -33,11 +33,15 @@ def possible_shards(
     events: list[Weight | Exchange] = [*weights, *exchanges]
     for event in sorted(events, key=lambda each: each.position):
         if isinstance(event, Exchange):
-            is_split = event.pattern == "all_to_all"
+            # The all-to-all that follows the experts brings the tokens back.
+            is_split, has_experts = event.pattern == "all_to_all" and not has_experts, False
+            is_dispatched = is_split
             pending += first_norms if event.pattern in _REDUCTIONS else []
             shards |= {each.name for each in pending if not _is_router(each, event)}
             pending, first_norms = [], []
             continue
+        is_dispatched &= event.module in unsettled_modules
+        has_experts = is_dispatched
         if event.module not in unsettled_modules:
             is_split, pending, first_norms = False, [], []
         elif event.module in split_modules:
