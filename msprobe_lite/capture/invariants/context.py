@@ -1,6 +1,5 @@
 """Holds what the checks of all invariants share: where the program is, the comparisons that wait, and the findings."""
 
-import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -23,8 +22,6 @@ from msprobe_lite.operators.patterns import any_match, module_and_parents
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.invariants import Invariant
 from msprobe_lite.records.metadata import Origin, Phase
-
-log = logging.getLogger(__name__)
 
 # A fault in every layer is one finding, and a few of its places are enough to see that.
 _MAX_FINDINGS = 32
@@ -118,8 +115,6 @@ class CheckContext:
             return
         if self.is_excluded(site.module) or self.is_excluded(label):
             return
-        if not reported:
-            log.warning("%s", message)
         reported.add((site.module, label))
         origin = Origin(current_rank(), step, phase, site.module, site.source)
         verdict = invariant.broken(origin, label, message)
