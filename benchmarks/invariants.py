@@ -85,10 +85,16 @@ def healthy(options):
 
 def cost(options):
     """Alternate steps without a turn and with one. No window is opened, so only the invariants are measured."""
-    clock = time.thread_time if options.device == "cpu" else time.perf_counter
+    is_cpu = options.device == "cpu"
+    clock = time.thread_time if is_cpu else time.perf_counter
 
     def timed(workload, has_turn=False):
-        with patch.object(StepPolicy, "take_turn", lambda policy, *work: has_turn and not policy._turns.take(*work, 0)):
+        def take_turn(policy, family, variant):
+            policy._turns.take(family, variant, 0)
+            return has_turn
+
+        in_fp32 = patch("torch.autocast", lambda *_, **__: contextlib.nullcontext())
+        with patch.object(StepPolicy, "take_turn", take_turn), in_fp32 if is_cpu else contextlib.nullcontext():
             began = clock()
             workload.step()
             return clock() - began
@@ -97,6 +103,8 @@ def cost(options):
         for way in ("training", "checkpointed", "decoding"):
             workload = (Decoding if way == "decoding" else Training)(name, options.device, options.small)
             workload.TOKENS = 10
+            if is_cpu:  # its bf16 is so slow that any cost would look small
+                workload.model.float()
             if way == "checkpointed":
                 workload.model.gradient_checkpointing_enable({"use_reentrant": False})
             seconds = {"excluded": [], "no turn": [], "turn": []}
@@ -107,7 +115,10 @@ def cost(options):
                     seconds["no turn"].append(min(timed(workload), timed(workload)))
                     seconds["turn"].append(min(timed(workload, True), timed(workload, True)))
             base, idle, turn = map(statistics.median, seconds.values())
-            print(f"{name}, {way}: {1e3 * base:.0f} ms; {idle / base:.3f}x without a turn, {turn / base:.2f}x with one")
+            print(
+                f"{name}, {way}: {1e3 * base:.0f} ms; {idle / base:.3f}x without a turn, {turn / base:.2f}x with one",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -175,8 +175,9 @@ class SavedTensorCheck:
     def _saved_by(self, node: Any) -> Iterator[tuple[str, Tensor, int | None]]:
         """Yield each tensor that a node holds without a hook of the user's, with its label and its version."""
         for attribute in _saved_attributes(node.__class__) if _SHOWS_HOOKS or not self.may_have_hooks else ():
+            unpacked = "saved_tensors" if isinstance(node, BackwardCFunction) else attribute.removeprefix("_raw")
             try:
-                slots = getattr(node, attribute if _SHOWS_HOOKS else attribute.removeprefix("_raw"))
+                slots = getattr(node, attribute if _SHOWS_HOOKS else unpacked)
             except RuntimeError:  # a backward pass has freed it
                 continue
             name = "ctx.saved_tensors" if isinstance(node, BackwardCFunction) else attribute.removeprefix(_RAW)
