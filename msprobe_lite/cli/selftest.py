@@ -26,7 +26,7 @@ _HEADLINE = ("device", "chip", "torch", "torch_npu", "CANN", "CUDA")
 def selftest(
     names: Annotated[
         list[str] | None,
-        Argument(metavar="[NAME...]", help="Only these features or operators, as in slices, npu_swiglu or 'npu::*'."),
+        Argument(metavar="NAME", help="Only these features or operators, as in slices, npu_swiglu or 'npu::*'."),
     ] = None,
     *,
     flags: Flags,
@@ -98,9 +98,13 @@ def _print_results(report: Report) -> None:
             print(f"{status.value:<{_STATUS_WIDTH}}{len(rows) - _MAX_LISTED} more, which the file lists")
     print(f"\nselftest: {report.outcome}, after {report.seconds} s")
     lines = [f"{part.value}: {counts}" for part in Part if (counts := report.counts(part))]
+    if any(entry.status is CaseStatus.ABSENT for entry in report.finished(*Part)):
+        lines.append("absent means that this device, or what is installed, does not have it")
     if report.stop_reason:
         lines.append(escape_controls(report.stop_reason))
     if report.environment["device"] == "cpu":
         lines.append("The device is the CPU that also computes the references, so this says nothing of an accelerator.")
+    if wrong := next((entry for entry in report.finished(*Part) if entry.status.is_wrong), None):
+        lines.append(f"to try one again, add its name to the command, as in {wrong.name}")
     lines.append(f"attach this file to a bug report: {report.path}")
     print(*(f"  {line}" for line in lines), sep="\n")

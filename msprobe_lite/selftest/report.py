@@ -10,7 +10,6 @@ from typing import Any
 from msprobe_lite.selftest.messages import CaseResult, CaseStatus, Part
 from msprobe_lite.selftest.redaction import redact
 
-FILE_NAME = "selftest.json"
 _FORMAT_VERSION = 1
 _EXIT_STATUSES = {"clean": 0, "wrong": 1, "incomplete": 2}
 # These keep the file small even if every operator fails.
@@ -64,8 +63,8 @@ class Report:
         stop_reason: Why it has not run to its end, if it has not.
     """
 
-    def __init__(self, out: Path) -> None:
-        self.path = out / FILE_NAME
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.environment: dict[str, str] = {}
         self.entries: dict[Part, list[Entry]] = {}
         self.stop_reason = ""

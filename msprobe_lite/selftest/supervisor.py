@@ -34,8 +34,9 @@ def run_selftest(patterns: Sequence[str], options: SelftestOptions, progress: Pr
         MsprobeError: Nothing could be tried.
     """
     require_writable(options.out, "--out")
-    supervisor = _Supervisor(tuple(patterns), options, progress, Report(options.out))
-    report = supervisor.report
+    # Trying one operator again must not replace the file of a whole run.
+    report = Report(options.out / ("selftest_selected.json" if patterns else "selftest.json"))
+    supervisor = _Supervisor(tuple(patterns), options, progress, report)
     try:
         for part in Part:
             while not report.environment or report.remaining(part):

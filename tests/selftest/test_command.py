@@ -28,7 +28,7 @@ def test_a_segfault_is_named_and_the_other_operators_are_still_tried(tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN_LIBRARY)
     flags = ["--device", "cpu", "--library", "broken:kernels"]
     done = run("python", "-m", "msprobe_lite", "selftest", "recurrent", "abs", "Aten.exp", *flags, cwd=tmp_path)
-    text = (tmp_path / "msprobe_reports" / "selftest.json").read_text()
+    text = (tmp_path / "msprobe_reports" / "selftest_selected.json").read_text()
     report = json.loads(text)
     assert (done.returncode, report["outcome"], report["features"]) == (1, "wrong", {"recurrent": {"status": "pass"}})
     statuses = {name: each["status"] for name, each in report["operators"].items()}
