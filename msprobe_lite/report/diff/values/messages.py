@@ -113,12 +113,14 @@ def coverage_notes(comparison: StepComparison) -> Iterator[str]:
         yield f"the new run scales its loss by {comparison.loss_scale:g} relative to the old; that was divided out"
     for reason, count in comparison.not_compared.items():
         yield f"{pluralize(count, 'tensor')} not compared: {_NOT_COMPARED[reason]}"
-    for name, run in zip(_RUN_NAMES, (comparison.matching.old, comparison.matching.new), strict=True):
+    runs = (comparison.matching.old, comparison.matching.new)
+    have_gradients = [any(sample.is_gradient for sample in run.samples) for run in runs]
+    for name, run, has_gradients in zip(_RUN_NAMES, runs, have_gradients, strict=True):
         if run.values.left_out:
             yield f"the {name} run had no room for {run.values.left_out:,} of its calls and tensors"
-        if not any(sample.is_gradient for sample in run.samples):
+        if any(have_gradients) and not has_gradients:
             yield f"the {name} run's step has no gradients"
-        elif not run.weight_gradients:
+        elif has_gradients and not run.weight_gradients:
             yield f"the {name} run's weights had no `grad` when its step ended"
 
 
