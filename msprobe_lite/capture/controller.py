@@ -24,7 +24,6 @@ from msprobe_lite.capture.context.passes import RunningPasses, describe_pass, in
 from msprobe_lite.capture.context.steps import StepTracker
 from msprobe_lite.capture.invariants.context import CheckContext
 from msprobe_lite.capture.invariants.monitor import InvariantMonitor
-from msprobe_lite.capture.monitors.gradients import GradientMonitor
 from msprobe_lite.capture.monitors.screen_support import ScreenSupport
 from msprobe_lite.capture.monitors.step_warnings import StepInfo, StepWarnings
 from msprobe_lite.capture.options import CaptureOptions
@@ -45,6 +44,7 @@ from msprobe_lite.capture.torch_compat import training_hooks
 from msprobe_lite.capture.torch_compat.compiler import is_compiling, never_compiled
 from msprobe_lite.capture.torch_compat.ddp_teardown import pause_before_freeing
 from msprobe_lite.capture.torch_compat.state import in_backward, in_func_transform, is_jit_tracing
+from msprobe_lite.capture.trace.gradients import GradientMonitor
 from msprobe_lite.capture.trace.norms import NormLauncher
 from msprobe_lite.capture.trace.readback import Readback
 from msprobe_lite.capture.trace.recorder import TraceRecorder

@@ -1,1 +1,1 @@
-"""Takes a few numbers from every step, and the settings once, for `diff --values`. See `recorder.TraceRecorder`."""
+"""Takes a few numbers from every step, for `diff --values` and for the check that the gradients are finite."""

@@ -159,7 +159,9 @@ def _values_lines(compared: list[ProcessComparison]) -> list[str]:
     counts = sum((each.tensors for each in compared), Counter[str]())
     counts["gradient"] = sum(counts.pop(role) for role in list(counts) if role.endswith("gradient"))
     steps = format_ranges({step for each in compared for step in each.value_steps})
-    tensors = ", ".join(pluralize(counts[role], role) for role in ("weight", "input", "output", "gradient") if counts[role])
+    tensors = ", ".join(
+        pluralize(counts[role], role) for role in ("weight", "input", "output", "gradient") if counts[role]
+    )
     lines = [f"compared module by module, in step {steps}: {tensors}"] if tensors else []
     worst = max(firsts, key=lambda comparison: comparison.largest.error)
     if pair := worst.largest.pair:

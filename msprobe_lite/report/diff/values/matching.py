@@ -157,6 +157,31 @@ class Matching:
         """Return whether the call's module has another class in the new run."""
         return call in self.calls and len({each.class_name for each in self.both_calls(call)}) > 1
 
+    def lone_producer(self, pair: Pair) -> ModuleCall | None:
+        """Return a module that only one run calls, if the tensor is its output, and a matched tensor is its input.
+
+        A run shows no call of a module that it has compiled.
+        """
+        if pair.role not in ("input", "output") or (caller := self.producer_of(pair)) not in self.calls:
+            return None
+        for run, other, parent, sample in (
+            (self.old, self.new, caller, pair.old),
+            (self.new, self.old, self.calls[caller], pair.new),
+        ):
+            known = {call.module for call in other.calls}
+            # Equal numbers are stored once, so equal tensors have the same start.
+            matched = {
+                each.start for each in run.samples if run.calls[each.call].module in known and not each.is_gradient
+            }
+            for number, call in enumerate(run.calls):
+                if call.caller == parent and call.module not in known:
+                    inputs, outputs = (
+                        {run.samples[at].start for at in run.positions[number, role].values()} for role in _GRADIENT_OF
+                    )
+                    if sample.start in outputs and inputs <= matched - {sample.start}:
+                        return call
+        return None
+
     def _call_owning(self, weight: Sample) -> int:
         path = owner_of(weight.label)
         while path and path not in self._first_calls:

@@ -146,6 +146,11 @@ def _full_name(matching: Matching, call: int) -> str:
 
 def _place_and_cause(matching: Matching, pair: Pair) -> tuple[str, str]:
     """Return a phrase for where the runs first differ, and a line on where to look for the cause."""
+    if lone := matching.lone_producer(pair):
+        cause = (
+            "its inputs agree, so the cause is in it, or in what the other run has in its place, such as compiled code"
+        )
+        return f"the outputs of {lone.module} ({lone.class_name}), which only one run calls", cause
     path, module = matching.old.calls[pair.call].module, _full_name(matching, pair.call)
     if pair.role.startswith("weight") and owner_of(pair.old.label) != path:
         module = owner_of(pair.old.label)

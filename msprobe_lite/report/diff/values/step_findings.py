@@ -85,6 +85,8 @@ def _located(start: FirstDifference, matching: Matching, difference: Difference)
     if pair.role.startswith("weight") and module != owner_of(pair.old.label):  # its module is never called
         module, class_name = owner_of(pair.old.label), ""
     size = difference.measurement.error if difference.measurement else None
+    if lone := matching.lone_producer(pair):
+        return start._replace(role="output", module=lone.module, class_name=lone.class_name, size=size)
     return start._replace(
         role=_role_of(matching, pair), module=module, class_name=class_name, label=pair.old.label, size=size
     )

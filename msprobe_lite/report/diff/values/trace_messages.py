@@ -51,11 +51,13 @@ def trace_diff(difference: TraceDifference, others: list[Series], pairing: Pairi
     lines = [f"the runs first differ in {subject(series)}: {when}", evidence(difference)]
     if modules := dict.fromkeys(each.module for each in others if each.module not in ("", series.module)):
         lines.append(f"so do those of {short_list(modules)}")
+    if series.role == "gradient" and len(modules) > 2:
+        lines.append("look at the backward pass, and at what scales, averages or clips gradients")
     if advice := _ADVICE.get(series.role if first.role == "setting" else first.role, ""):
         lines.append(advice)
     elif not (has_values or pairing.is_joined):
         steps = f"0,{step}" if step else "0"
-        lines.append(f"to name the module, run both again with --steps {steps} --include Step.values")
+        lines.append(f"to name the module, run both again with --steps {steps}")
     return ValuesDiff(DIFFER, lines, first)
 
 

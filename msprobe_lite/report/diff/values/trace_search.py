@@ -7,7 +7,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from msprobe_lite.records.trace import VECTORS, Reading, Series, Trace, are_identical
+from msprobe_lite.records.trace import ALL_VECTORS, VECTORS, Reading, Series, Trace, are_identical
 from msprobe_lite.report.diff.values.distance import SAMPLE_ROUNDOFF
 from msprobe_lite.report.diff.values.divergence import LARGE_ERROR, REPEAT_MARGIN
 from msprobe_lite.report.diff.values.readings import (
@@ -182,8 +182,12 @@ class TraceSearch:
                 result.largest = measured
         elif cause is not Cause.RISE:
             result.limit = result.limit or measured._replace(cause=cause)
-        elif result.first_difference:
-            result.also_differ.append(series)
+        elif first := result.first_difference:
+            # The module with the largest difference is the best guess at its source.
+            other, result.first_difference = sorted(
+                (measured, first), key=lambda each: (each.series.label != ALL_VECTORS, each.error)
+            )
+            result.also_differ.append(other.series)
         elif not result.limit or result.limit.cause in (Cause.DRIFT, Cause.NOT_REPEATABLE):
             result.first_difference = measured
 

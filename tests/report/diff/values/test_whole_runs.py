@@ -209,6 +209,18 @@ def test_a_module_that_misses_reloaded_weights_is_named():
     assert diff.first[:5] == (6, ("", 0), "output", "2", "Linear") and diff.agreed_steps == [*range(6)]
 
 
+@pytest.mark.parametrize("position", [1, 2])
+def test_a_module_whose_call_one_run_hides_is_named(position):
+    def hide(step, model):
+        forward = model[position].forward
+        model[position]._compiled_call_impl = lambda x: 1.1 * forward(x)  # what `Module.compile` sets
+
+    plain, hidden = serve(count=1), serve(hide, count=1)
+    for diff in (diff_of(plain, hidden), diff_of(hidden, plain)):
+        assert_differ(diff, f"the outputs of {position} (")
+        assert diff.first[2:5] == ("output", str(position), type(small_model()[position]).__name__)
+
+
 def test_weights_that_are_reloaded_come_round():
     def scale_unused_weight(factor):
         def change(step, model):
