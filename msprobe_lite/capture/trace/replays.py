@@ -32,7 +32,8 @@ class ReplayOutputs:
             # Memory from outside the graph may be freed, or be a large cache.
             own = [view for view in reversed(outputs) if view.dtype.is_floating_point and not view.memory.is_external]
             matches = ((view, model) for view in own if (model := self._models.get(_key_of(view))))
-            self._chosen[id(outputs)] = (outputs, *next(matches, (own[0] if own else None, None)))
+            view, model = next(matches, (own[0] if own else None, None))
+            self._chosen[id(outputs)] = (outputs, view, model)
         _, view, model = self._chosen[id(outputs)]
         return None if view is None else view.on(view.memory.storage()), None if model is None else model()
 

@@ -74,7 +74,7 @@ class RunValues:
                 kind = read_prefix(body).kind
                 if kind in (BodyKind.VALUES, BodyKind.TRACE):
                     header = read_header(body, ValuesHeader)
-                    key, read = (hello.role, header.rank), partial(memoryview, body)
+                    key, read = (hello.role, header.rank), partial(bytes, body)
                     process = run._add(hello.client, key, header.step, kind is BodyKind.TRACE, read)
                 elif kind is BodyKind.HELLO:
                     hello = read_header(body, Hello)

@@ -119,8 +119,8 @@ class TraceSearch:
         result, tolerance, old, new = self._result, self._tolerance, self._old.steps[step], self._new.steps[step]
         result.are_identical &= all(are_identical(old[series], new[series]) for series in old.keys() & new.keys())
         if self._old.has_skipped_update(step) != self._new.has_skipped_update(step):
-            scalers = (each.get(Series("loss scale"), Reading((0.0,))) for each in (old, new))
-            result.limit = result.limit or TraceDifference(Cause.SKIPPED_UPDATE, step, Series("loss scale"), *scalers)
+            a, b = (each.get(Series("loss scale"), Reading((0.0,))) for each in (old, new))
+            result.limit = result.limit or TraceDifference(Cause.SKIPPED_UPDATE, step, Series("loss scale"), a, b)
         may_scale = tolerance.roundoff >= SAMPLE_ROUNDOFF["float16"]
         pairs = list(comparable_readings(self._old, self._new, step, self._ranks, may_scale))
         gradients = (magnitude(series, a) for series, a, _ in pairs if series.role == "gradient")
