@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from msprobe_lite.capture.kernel import Args, Kwargs
 from msprobe_lite.capture.pipeline import CapturePipeline
@@ -156,7 +156,7 @@ class ReplayCheck:
                 return tree_map_only(View, tensor_for, wrapper.result)
 
         wrappers = self._tape.wrappers if on_wrapper else []
-        values = tree_leaves([(each.args, each.kwargs, each.result) for each in wrappers])
+        values = tree_flatten([(each.args, each.kwargs, each.result) for each in wrappers])[0]
         kept, start = {view.memory for view in (*self._views.values(), *values) if isinstance(view, View)}, 0
         with mode:
             for wrapper in wrappers:
