@@ -46,6 +46,10 @@ class ModuleState:
         """Return whether the default generator has moved since this state was noted."""
         return self._generator != generator_hash(self._device)
 
+    def has_other_generator(self, later: "ModuleState") -> bool:
+        """Return whether the default generator was in another state then."""
+        return self._generator != later._generator
+
     def autocast_change(self, later: "ModuleState") -> str:
         """Return a phrase if autocast is set differently, or else an empty string."""
         if self.autocast == later.autocast or self._device != later._device:
@@ -61,7 +65,7 @@ class ModuleState:
             for name, value in later._settings.items()
             if name in old and repr(old[name]) != repr(value)
         ]
-        if draws and self._generator != later._generator:
+        if draws and self.has_other_generator(later):
             changes.append("it draws other random numbers: restore the generator, as preserve_rng_state=True does")
         written = (name for name, version in later._tensors.items() if self._tensors.get(name, version) != version)
         return changes + [f"{owner} buffer `{name}` has been written since" for name in written]

@@ -192,9 +192,10 @@ class RecomputationCheck:
 
     def on_unpacked(self, region: Region, value: _Value, tensor: Tensor) -> None:
         """Pair that tensor with its recomputation."""
-        # An NPU's dropout saves its mask as bits.
-        is_bit_mask = tensor.dtype is torch.uint8 and value.visit is not None and value.visit.draws
-        if (value.requires_grad or is_bit_mask or _is_mask(tensor)) and (now := self._context.take(tensor)) is not None:
+        # A mask need not look like one: an NPU's dropout saves it as bits.
+        visit = value.visit
+        is_redrawn = visit and visit.draws and visit.later_state and visit.state.has_other_generator(visit.later_state)
+        if (value.requires_grad or is_redrawn or _is_mask(tensor)) and (now := self._context.take(tensor)) is not None:
             self._enter(region).pairs.append((value, now))
 
     def on_nested_backward(self, roots: Any) -> None:

@@ -189,14 +189,18 @@ class WeightSampler:
                 if group is None:
                     continue
                 role: Any = "embedding" if isinstance(module, nn.Embedding) else first_pass.roles.get(id(parameter))
-                facts = (
-                    role or "other",
-                    _is_shard(name, parameter),
-                    group,
-                    declared_by,
-                    first_pass.positions.get(id(parameter), 0),
+                weight = Weight(
+                    name,
+                    site.module,
+                    site.module_class,
+                    tuple(values.shape),
+                    role=role or "other",
+                    is_shard=_is_shard(name, parameter),
+                    copy_group=group,
+                    declared_by=declared_by,
+                    position=first_pass.positions.get(id(parameter), 0),
                 )
-                yield Weight(name, site.module, site.module_class, tuple(values.shape), b"", b"", *facts), parameter
+                yield weight, parameter
 
     def _ddp_groups(self, models: Sequence[nn.Module]) -> dict[int, tuple[str | None, str]]:
         """Return the group of each parameter that DDP keeps equal, and None as the group of one that it does not."""
