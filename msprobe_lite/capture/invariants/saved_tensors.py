@@ -96,7 +96,7 @@ class SavedTensorCheck:
         if kernel.ignores_values:
             # What `.data` and `numpy` show of themselves is a view of the whole tensor.
             is_view = len(args) == 1 and type(result) is Tensor and not (result.is_nested or in_backward())
-            if is_view and isinstance(args[0], Tensor) and result.shape == args[0].shape:
+            if is_view and (source := local_values(args[0])) is not None and result.shape == source.shape:
                 self.note_access(args, Access.ALIAS, "`.data`, `detach` or NumPy")
         elif torch.is_grad_enabled():
             outputs = [each for each in tensors_in(result) if type(each) is Tensor]

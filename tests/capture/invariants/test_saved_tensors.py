@@ -295,6 +295,11 @@ def output_deallocated(device):
     return [model.proj.weight.grad]
 
 
+def lazy_and_sparse_weights(device):
+    model = named(table=nn.Embedding(9, 16, sparse=True), proj=nn.LazyLinear(4), norm=nn.LazyBatchNorm1d())
+    return fit(model, device=device, forward=lambda _: model(torch.arange(8, device=device)))
+
+
 def compressed(device):
     kept = []
 
@@ -318,6 +323,7 @@ HEALTHY = [
     scratch_space_and_accumulator,
     weight_freed_and_gathered_again,
     output_deallocated,
+    lazy_and_sparse_weights,
     compressed,
 ]
 
