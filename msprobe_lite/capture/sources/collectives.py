@@ -318,8 +318,10 @@ def _is_ready_for_use(pending: _PendingCollective) -> bool:
     work = pending.work
     if work is None or work.is_completed():
         return True
-    # The user's kernel would read a message at this point of the stream too.
-    if pending.collective.is_point_to_point and pending.device.type != "cpu":
+    # The user's kernel reads a message at this point of the stream too. An old torch cannot tell more on a CPU.
+    if pending.collective.is_point_to_point and not (
+        pending.device.type == "cpu" and hasattr(distributed.Work, "unbox")
+    ):
         return True
     # On a device only the stream waits, as it must before it uses the output.
     if pending.device.type != "cpu" or pending.context.is_from_ddp:
