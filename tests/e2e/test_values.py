@@ -124,7 +124,10 @@ def test_a_version_2_trace_opens_and_agrees_with_todays(tmp_path):
     losses = record_sample(tmp_path, "today")
     today, sample = (RunValues.from_bodies(map(read_bodies, find_recordings(each))) for each in (tmp_path, DATA / "v2"))
     with open_run(shutil.copy(DATA / "v2" / "trace.sqlite", tmp_path / "v2.sqlite")) as store:
-        assert [point.loss for point in store.trace().curve()] == pytest.approx([*losses, None], rel=1e-4)
+        assert [point.loss for point in store.trace().curve()] == [
+            *(pytest.approx(each, 1e-4) for each in losses),
+            None,
+        ]
         for old in (sample, RunValues.from_store(store)):
             diff = compare_run_values(old, today)
             assert diff.exit_status == 0 and diff.agreed_steps == [*range(10)], diff.text
