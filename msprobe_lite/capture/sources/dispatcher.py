@@ -1,6 +1,7 @@
 """Sees every operator call that passes through torch's dispatcher, with a dispatch mode."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import perf_counter
@@ -23,13 +24,14 @@ from msprobe_lite.capture.sources.threads import ThreadModes
 from msprobe_lite.capture.sources.work_detector import is_arithmetic
 from msprobe_lite.capture.torch_compat.capture_mode import is_wrapper_subclass, pop_for_node
 from msprobe_lite.capture.torch_compat.redispatching import redispatch
-from msprobe_lite.capture.torch_compat.state import next_sequence_nr
+from msprobe_lite.capture.torch_compat.state import next_sequence_nr, storage_id
 from msprobe_lite.operators.higher_order import handles_random_state
 from msprobe_lite.records.gaps import UnseenWork
 from msprobe_lite.records.tree import tensors_in
 
-# By `Kernel.name`, for an operator that takes a handle in place of a tensor. Each is given the usual capture first.
-CAPTURE_ADAPTERS: dict[str, Callable[..., OnResult | None]] = {}
+# By the storage of a tensor that is only a handle to some data: what captures the calls that take it, given the usual
+# capture first. The handle's owner keeps the entry alive.
+HANDLES: weakref.WeakValueDictionary[int, Callable[..., OnResult | None]] = weakref.WeakValueDictionary()
 
 
 class DispatcherSource(Source):
@@ -172,8 +174,8 @@ class DispatcherSource(Source):
             run = partial(composites.run_inside, self._threads.current, op, args, kwargs, key)
             return wrappers.run_wrapper(pipeline, kernel, args, kwargs, run, is_chosen)
         capture: Capture | None = collectives.capture if kernel.collective else None
-        if kernel.name in CAPTURE_ADAPTERS:
-            capture = partial(CAPTURE_ADAPTERS[kernel.name], pipeline.default_capture)
+        if not kernel.is_aten and HANDLES and (of_handle := _capture_of_handle(args)):
+            capture = partial(of_handle, pipeline.default_capture)
         pending = pipeline.begin(kernel, args, kwargs, capture, is_chosen=is_chosen)
         result = op._op(*args, **kwargs) if pending.can_call_directly else redispatch(op, args, kwargs)
         pending.finish(result)
@@ -225,6 +227,11 @@ class DispatcherSource(Source):
                 self.pipeline.report_blind_spot(UnseenWork.COMPILED_CODE, f"the inside of {op} is not checked")
             self.pipeline.unseen_writes.reset()
         return op(*args, **kwargs)
+
+
+def _capture_of_handle(args: Args) -> Callable[..., OnResult | None] | None:
+    plain = (each for each in tensors_in(args) if composites.are_plain([each]))
+    return next(filter(None, (HANDLES.get(storage_id(each)) for each in plain)), None)
 
 
 def _node_key(node: Any) -> tuple[int, str]:
