@@ -19,7 +19,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-import torch._inductor.config
 from servers import serving
 
 import msprobe_lite as msprobe
@@ -55,7 +54,6 @@ def trial(name, precision, options, server):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False
-    torch._inductor.config.deterministic = True
     began, pairs, not_widened, compare = time.perf_counter(), [], [], LocalChecker.compare
 
     def noting(checker, call, got, runs):

@@ -71,6 +71,8 @@ def replace_weight(decoder):
 
 def rebind_input(decoder):
     decoder.token = decoder.logits.argmax(-1)
+    # Zeros take the freed memory. As a token, what else lands there would stop a GPU and so end the other trials.
+    decoder.fillers = [torch.zeros_like(decoder.token) for _ in range(4096)]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch._inductor.config
 from helpers.calls import capturing_everything
 from helpers.models import have_same_bits
 from helpers.wrong_compilers import FAULTS, Model
@@ -12,9 +11,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    # Otherwise inductor chooses a reduction's kernel by timing, and two plain runs may differ.
-    with torch._inductor.config.patch(deterministic=True):
-        yield
+    # Otherwise inductor chooses a reduction's kernel by timing. Dynamo resets inductor's own switch to this one.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
     torch._dynamo.reset()
 
 

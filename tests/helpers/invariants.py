@@ -39,7 +39,7 @@ def assert_first_names(findings, invariant, *words):
 def fit(model, steps=3, shape=(8, 16), device="cpu", after_forward=lambda step: None, forward=None):
     """Train on random rows, and return the weights."""
     model.to(device)
-    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, foreach=False)  # on a GPU, overlapping updates would race
     for step in range(steps):
         batch = torch.randn(shape, device=device, requires_grad=True)
         loss = (forward or model)(batch).float().square().mean()

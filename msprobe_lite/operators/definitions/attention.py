@@ -152,12 +152,19 @@ def _cpu_attention_backward_samples(make: SampleMaker) -> Samples:
 def _efficient_attention_backward_samples(make: SampleMaker) -> Samples:
     inputs, bias, output, logsumexp = _attention_backward(make, biased=True, aligned=True)
     padded = functional.pad(logsumexp, (0, 32 - logsumexp.shape[-1]))
+    # The kernel takes the output in the layout that the forward kernel gives it, whatever its strides say.
+    output = output.transpose(1, 2).contiguous().transpose(1, 2)
     yield Sample(*inputs, bias, output, padded, *_random_state(), 0.0, make.output_mask(4))
 
 
 def _cudnn_attention_backward_samples(make: SampleMaker) -> Samples:
     inputs, bias, output, logsumexp = _attention_backward(make, biased=make.flag(), aligned=True)
     yield Sample(*inputs, output, logsumexp.unsqueeze(-1), *_random_state(), bias, *_no_packing(inputs), 0.0, False)
+
+
+def _without_fp32(samples: Callable[[SampleMaker], Samples]) -> Callable[[SampleMaker], Samples]:
+    """Return samples that have fp16 in place of fp32. Torch never gives cuDNN's attention fp32, and it returns NaN."""
+    return lambda make: samples(replace(make, dtype=torch.float16) if make.dtype is torch.float32 else make)
 
 
 def _overrideable_attention_backward_samples(make: SampleMaker) -> Samples:
@@ -376,8 +383,8 @@ _define_backend(
 )
 _define_backend(
     "_scaled_dot_product_cudnn_attention",
-    _biased_attention_samples,
-    _cudnn_attention_backward_samples,
+    _without_fp32(_biased_attention_samples),
+    _without_fp32(_cudnn_attention_backward_samples),
     coarse_draws=True,
     results=probes.FLASH_RESULTS,
     statistic_shape=probes.cudnn_statistic_shape,

@@ -95,8 +95,14 @@ define_each(
 define_each(
     "aten::cholesky_solve",
     "aten::triangular_solve",
+    flags=OpFlag.NEEDS_FINITE_MATRICES,
+    sample_inputs=_matrix_pair_samples,
+)
+define(
     "aten::linalg_lstsq",
     flags=OpFlag.NEEDS_FINITE_MATRICES,
+    # Each device has another default driver, and the driver decides which of the further outputs are empty.
+    unspecified=lambda arguments: () if arguments.get("driver") else (1, 2, 3),
     sample_inputs=_matrix_pair_samples,
 )
 define(

@@ -51,6 +51,7 @@ class _Graph:
     is_due: bool = False
     next_look_at_addresses: float = 0.0
     looks: int = 0
+    has_freed_a_tensor: bool = False
     has_lost_memory: bool = False
 
 
@@ -215,6 +216,9 @@ class GraphSource(Source):
                 self.pipeline.report_blind_spot(UnseenWork.GRAPH_REPLAY, description)
             return replay(graph, *args, **kwargs)
         self._run_deferred()
+        if state.has_freed_a_tensor:  # the replay may stop the device, so this comes first
+            state.has_freed_a_tensor = False
+            self._look_at_addresses(state)
         after_replay = self._start_check(state) if self._is_turn(state) else None
         if state.tasks.events:
             self._updates.on_replay(state.tasks)
@@ -322,7 +326,7 @@ def graph_classes() -> dict[str, type]:
 
 def _look_at_next_replay(reference: weakref.ref[_Graph]) -> None:
     if (state := reference()) is not None and not state.has_lost_memory:
-        state.next_look_at_addresses = 0.0
+        state.has_freed_a_tensor = True
 
 
 def _is_in_graph_pool(memory: Memory) -> bool:
