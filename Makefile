@@ -8,14 +8,14 @@ TEST_TOOLS := expecttest hypothesis pytest pytest-timeout pytest-xdist
 # The files with a marker. Old environments cannot import the other files, so `-m` alone would not do.
 marked = $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests)
 
-.PHONY: demo test test-unit test-torch-2.7 test-floor test-triton lint format docs
+.PHONY: demo test test-unit test-torch-2.7 test-floor test-triton test-training test-vllm lint format docs
 
 demo: .venv/installed
 	$(BIN)/msprobe-lite demo
 
 test: .venv/installed .venv/upstream/installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
-	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest tests/npu_sim
+	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(BIN)/python $(PYTEST) tests/npu_sim
 
 test-unit: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m unit
@@ -32,6 +32,14 @@ test-triton: .venv/triton-3.2.0/installed .venv/triton-3.9.0/installed
 	for folder in $(^D); do \
 		PYTHONPATH=$$folder TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --dist load -m triton $(call marked,triton) || exit; \
 	done
+
+test-training: .venv/training/installed
+	PYTHONPATH=$(<D) $(BIN)/python benchmarks/training.py --quick
+
+# The first script makes an environment with vLLM's CPU build.
+test-vllm:
+	$(PYTHON) benchmarks/vllm_serving.py --quick --environment $(ENVIRONMENTS)/vllm
+	$(ENVIRONMENTS)/vllm/bin/python benchmarks/vllm_kernels.py
 
 lint: .venv/installed
 	$(BIN)/ruff format --check .
@@ -62,6 +70,11 @@ docs: .venv/installed
 # Triton stays off the path of the other tests. The interpreter of 3.2 needs an older NumPy.
 .venv/triton-%/installed: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) triton==$* 'numpy<2.3'
+	touch $@
+
+# megatron-core and DeepSpeed stay off the path of the other tests too.
+.venv/training/installed: benchmarks/training_jobs/requirements.txt | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --requirement $<
 	touch $@
 
 # Makes the target's folder anew. The arguments are the versions of Python and torch.

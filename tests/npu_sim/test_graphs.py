@@ -20,6 +20,12 @@ LIBRARY.define("wrapped(Tensor x) -> Tensor")
 LIBRARY.impl("wrapped", lambda x: x.tanh(), "PrivateUse1")
 
 
+@pytest.fixture(autouse=True)
+def large_allowance(monkeypatch):
+    """The tests count checked replays, which must not depend on how busy the machine is."""
+    monkeypatch.setattr("msprobe_lite.capture.options._ALLOWANCE_SECONDS", 1e4)
+
+
 class Decoder(nn.Module):
     """One step of decoding, with a static cache."""
 

@@ -164,7 +164,9 @@ def _cudnn_attention_backward_samples(make: SampleMaker) -> Samples:
 
 def _without_fp32(samples: Callable[[SampleMaker], Samples]) -> Callable[[SampleMaker], Samples]:
     """Return samples that have fp16 in place of fp32. Torch never gives cuDNN's attention fp32, and it returns NaN."""
-    return lambda make: samples(replace(make, dtype=torch.float16) if make.dtype is torch.float32 else make)
+    return lambda make: samples(
+        SampleMaker(make.random.getrandbits(32), torch.float16) if make.dtype is torch.float32 else make
+    )
 
 
 def _overrideable_attention_backward_samples(make: SampleMaker) -> Samples:
