@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -65,7 +66,7 @@ class Store:
 
     def __init__(self, path: Path, lock: int | None = None) -> None:
         self.path, self._lock = path, lock
-        self._database = sqlite3.connect(path, check_same_thread=False)
+        self._database = self._connect()
         self._opened_file = path.stat()
 
     @classmethod
@@ -137,16 +138,30 @@ class Store:
         size: int | None = self._database.execute("SELECT max(csv_bytes) FROM run").fetchone()[0]
         return size
 
+    @property
+    def last_call_id(self) -> int:
+        """The id of the newest call. Calls are numbered from 1, and none is ever changed or deleted."""
+        return int(self._database.execute("SELECT max(id) FROM calls").fetchone()[0] or 0)
+
     def rows(self, batch_size: int = 2000) -> Iterator[CallRow]:
         """Yield the calls that were stored when the iteration began, oldest first.
 
         They are read in batches, because an open query would block the writer of a live run.
         """
-        last = self._database.execute("SELECT max(id) FROM calls").fetchone()[0] or 0
-        query = "SELECT * FROM calls WHERE id > ? AND id <= ? ORDER BY id"
+        last = self.last_call_id
         for start in range(0, last, batch_size):
-            for _, *columns in self._database.execute(query, (start, min(start + batch_size, last))).fetchall():
+            for _, *columns in self.call_columns(start, min(start + batch_size, last)):
                 yield from_columns(columns)
+
+    def call_columns(self, after: int, last: int, *, without_passes: bool = False, limit: int = -1) -> list[Any]:
+        """Return the SQL columns, `id` included, of the calls with the ids above `after` and up to `last`."""
+        query = "SELECT * FROM calls WHERE id > ? AND id <= ? AND status IS NOT ? ORDER BY id LIMIT ?"
+        return self._database.execute(query, (after, last, "pass" if without_passes else None, limit)).fetchall()
+
+    def rows_by_id(self, ids: Sequence[int]) -> dict[int, CallRow]:
+        """Return the calls with these ids. An id that no call has is left out."""
+        rows = self._database.execute(f"SELECT * FROM calls WHERE id IN ({', '.join('?' * len(ids))})", ids)
+        return {row_id: from_columns(columns) for row_id, *columns in rows}
 
     def clients(self) -> dict[str, ClientRow]:
         """Return the latest state of each client, by its id."""
@@ -233,6 +248,9 @@ class Store:
         """Close the file, and release the write lock."""
         self._database.close()
         self._unlock()
+
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(self.path, check_same_thread=False)
 
     def _copy_into_folder(self) -> "Store":
         temporary = self.path.with_name(f".{self.path.stem}.{os.getpid()}.draft")

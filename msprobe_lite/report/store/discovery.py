@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from msprobe_lite.errors import FormatError, MsprobeError
@@ -16,6 +16,8 @@ _ORIGINAL_NAME = f"msprobe_{'[0-9]' * 14}.sqlite"
 # A file server's clock may differ from ours.
 _CLOCK_MARGIN_SECONDS = 600.0
 _MAX_LISTED_RUNS = 8
+
+OpenStore = Callable[[Path], Store]
 
 
 def find_store(path: Path, run: str | None = None) -> Path:
@@ -72,35 +74,35 @@ def find_client_stores(directory: Path, clients: Collection[str]) -> dict[str, t
     return found
 
 
-def stores_of_run(path: Path) -> list[Path]:
+def stores_of_run(path: Path, open_store: OpenStore = Store.open) -> list[Path]:
     """Return all the stores of the run that `path` belongs to, oldest first.
 
     A run has several if its processes reached different servers that share a folder. They are the stores in that
     folder with the same run name. For an unnamed run, they are the stores of the same job that were being written at
     the same time, since a later job may have the same id.
     """
-    name, job = _read_identity(path) if path.match(_ORIGINAL_NAME) else (None, None)
+    name, job = _read_identity(path, open_store) if path.match(_ORIGINAL_NAME) else (None, None)
     if name:
         neighbors = path.parent.glob(_ORIGINAL_NAME)
-        return sorted(other for other in neighbors if other == path or _read_identity(other)[0] == name)
+        return sorted(other for other in neighbors if other == path or _read_identity(other, open_store)[0] == name)
     if job is None:
         return [path]
-    found, others = {path: job}, dict(_stores_of_job(path, job))
+    found, others = {path: job}, dict(_stores_of_job(path, job, open_store))
     while overlapping := [key for key, other in others.items() if any(_overlap(other, j) for j in found.values())]:
         found |= {key: others.pop(key) for key in overlapping}
     return sorted(found)
 
 
-def _read_identity(path: Path) -> tuple[str | None, JobRow | None]:
+def _read_identity(path: Path, open_store: OpenStore) -> tuple[str | None, JobRow | None]:
     """Return a store's run name and job. One that stays locked raises `BlockingIOError`, since it may be the run's."""
     with contextlib.suppress(FormatError, sqlite3.Error):
         if path.is_file():
-            with contextlib.closing(Store.open(path)) as store:
+            with contextlib.closing(open_store(path)) as store:
                 return store.name, store.job
     return None, None
 
 
-def _stores_of_job(path: Path, job: JobRow) -> Iterator[tuple[Path, JobRow]]:
+def _stores_of_job(path: Path, job: JobRow, open_store: OpenStore) -> Iterator[tuple[Path, JobRow]]:
     """Yield the other stores with that job's id, without opening those that were last changed before it began."""
     changed_at = {}
     for other in path.parent.glob(_ORIGINAL_NAME):
@@ -110,7 +112,7 @@ def _stores_of_job(path: Path, job: JobRow) -> Iterator[tuple[Path, JobRow]]:
     for other in sorted(changed_at, key=changed_at.__getitem__, reverse=True):
         if changed_at[other] < earliest - _CLOCK_MARGIN_SECONDS:
             return
-        if other != path and (other_job := _read_identity(other)[1]) and other_job.id == job.id:
+        if other != path and (other_job := _read_identity(other, open_store)[1]) and other_job.id == job.id:
             earliest = min(earliest, other_job.began)
             yield other, other_job
 

@@ -20,7 +20,8 @@ from msprobe_lite.errors import FormatError
 from msprobe_lite.records.policy import DEFAULT_EVIDENCE_BYTES
 from msprobe_lite.records.result import Status
 from msprobe_lite.report.files import open_for_writing
-from msprobe_lite.report.store.discovery import stores_of_run
+from msprobe_lite.report.store.database import Store
+from msprobe_lite.report.store.discovery import OpenStore, stores_of_run
 from msprobe_lite.report.store.rows import CallRow
 
 log = logging.getLogger(__name__)
@@ -66,9 +67,9 @@ class _File(NamedTuple):
 _Files = defaultdict[_Group, list[_File]]
 
 
-def evidence_finder(store: Path) -> Callable[[CallRow], Path | None]:
+def evidence_finder(store: Path, open_store: OpenStore = Store.open) -> Callable[[CallRow], Path | None]:
     """Return a function that gives the file with the body of a row's call, or None if that was not kept."""
-    folders = filter(_is_evidence_folder, map(_folder_of, stores_of_run(store)))
+    folders = filter(_is_evidence_folder, map(_folder_of, stores_of_run(store, open_store)))
     files = {path.name.split("-", 3)[-1]: path for folder in folders for path in folder.glob("*.call")}
     return lambda row: files.get(_name_suffix(row))
 

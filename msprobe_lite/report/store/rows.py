@@ -124,3 +124,25 @@ def from_columns(columns: Sequence[Any]) -> CallRow:
         signature=details.signature,
     )
     return CallRow(client, sequence, name, result)
+
+
+class _OutputOutline(msgspec.Struct, gc=False):
+    rule: str
+    dtype: str = ""
+    bound_used: float | None = None
+    outside: int = 0
+
+
+class DetailsOutline(msgspec.Struct, gc=False):
+    """The fields of `details` by which passing calls are counted and sorted. They decode several times faster."""
+
+    outputs: tuple[_OutputOutline, ...]
+    accepted: bool
+    rerun: RerunResult | None
+    skip_cause: SkipCause = SkipCause.OTHER
+    misuse: str = ""
+    signature: int = 0
+    role: str = ""
+
+
+decode_outline = msgspec.msgpack.Decoder(DetailsOutline).decode
