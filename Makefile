@@ -8,7 +8,7 @@ TEST_TOOLS := expecttest hypothesis pytest pytest-timeout pytest-xdist
 # The files with a marker. Old environments cannot import the other files, so `-m` alone would not do.
 marked = $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests)
 
-.PHONY: demo test test-unit test-torch-2.7 test-floor test-triton test-training test-vllm lint format docs
+.PHONY: demo test test-unit test-browser test-torch-2.7 test-floor test-triton test-training test-vllm lint format docs
 
 demo: .venv/installed
 	$(BIN)/msprobe-lite demo
@@ -19,6 +19,9 @@ test: .venv/installed .venv/upstream/installed
 
 test-unit: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m unit
+
+test-browser: .venv/browser/installed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --dist load tests/browser
 
 test-torch-2.7: $(ENVIRONMENTS)/torch-2.7/installed
 	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m all_torch_versions $(call marked,all_torch_versions)
@@ -65,6 +68,14 @@ docs: .venv/installed
 	$(BIN)/pip install --quiet --no-warn-conflicts --target .venv/upstream/libraries --requirement $<
 	$(BIN)/pip install --quiet --no-deps --target .venv/upstream/1.0.3 mindstudio-probe==1.0.3
 	$(BIN)/pip install --quiet --no-deps --target .venv/upstream/8.1.2 mindstudio-probe==8.1.2
+	touch $@
+
+# Playwright drives the system's Chromium, and axe-core checks accessibility. apt-get installs what the system lacks.
+.venv/browser/installed: | .venv/installed
+	missing="$$({ command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null || echo chromium) $$(command -v npm >/dev/null || echo npm)"; \
+	[ "$$missing" = " " ] || $$([ $$(id -u) = 0 ] || echo sudo) sh -c "apt-get update -qq && apt-get install -qq --yes --no-install-recommends $$missing"
+	$(BIN)/pip install --quiet playwright
+	npm install --silent --no-audit --no-fund --prefix $(@D) axe-core@4.14.1
 	touch $@
 
 # Triton stays off the path of the other tests. The interpreter of 3.2 needs an older NumPy.

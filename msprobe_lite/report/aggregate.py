@@ -102,6 +102,8 @@ class RunAggregate:
     # The calls that did not pass, worst first.
     groups: list[CallGroup] = field(default_factory=list)
     processes: set[RoleRank] = field(default_factory=set)
+    # Those of the calls' worst outputs.
+    dtypes: set[str] = field(default_factory=set)
     # These three count calls by status label. A module's key is its role and its name.
     operators: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     modules: defaultdict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -147,8 +149,8 @@ def aggregate_run(
             run.modules[origin.role, origin.module][status] += 1
             run.steps[origin.step][status] += 1
             coverage.add(row.client, result.op, origin, status)
+            run.dtypes.add((output := worst_output(result)).dtype)
             if status != "pass":
-                output = worst_output(result)
                 if (status, operator) not in groups:
                     groups[status, operator] = CallGroup(status, operator, row, output)
                 groups[status, operator].add(row, output)
