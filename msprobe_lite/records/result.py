@@ -7,7 +7,7 @@ from typing import Final
 import msgspec
 
 from msprobe_lite.errors import SkipCause
-from msprobe_lite.records.metadata import Origin, RerunResult
+from msprobe_lite.records.metadata import DeviceInfo, Origin, RerunResult
 
 # The upper ends of the bins of an error histogram, in ulps. One more bin takes the rest.
 ULP_EDGES = (0.5, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 16384.0)
@@ -74,6 +74,15 @@ class WorstElement(msgspec.Struct, frozen=True):
     expected: str
     error: float
     allowed: float | None
+    # For an elementwise operator: the value of each tensor argument at this element, by its label.
+    inputs: dict[str, str] = {}
+
+
+class PlotAxis(msgspec.Struct, frozen=True):
+    """Another x axis for a scatter plot: a value for each marked point, followed by one for each other point."""
+
+    against: str
+    values: tuple[float, ...]
 
 
 class PlotData(msgspec.Struct, frozen=True):
@@ -95,6 +104,12 @@ class PlotData(msgspec.Struct, frozen=True):
     # The type of the device on which the peer ran.
     peer: str
     worst: tuple[WorstElement, ...]
+    other_axes: tuple[PlotAxis, ...] = ()
+    # How many of the tensor's rows were checked in each row of the grid, and likewise for the columns.
+    checked_rows: tuple[int, ...] = ()
+    checked_columns: tuple[int, ...] = ()
+    # The largest error of a marked element, in ulps. None unless the output is floating.
+    max_ulps: float | None = None
 
 
 class OutputResult(msgspec.Struct, frozen=True):
@@ -135,6 +150,10 @@ class Result(msgspec.Struct, frozen=True):
     misuse: str = ""
     # The client's number for the call's signature. The server sets it; 0 means unknown.
     signature: int = 0
+    # By name, as text: a tensor's dtype and shape, or any other argument's value. The server sets them.
+    arguments: dict[str, str] = {}
+    # The server sets it for an error or a Warning.
+    device: DeviceInfo | None = None
 
     @classmethod
     def skipped(cls, op: str, origin: Origin, reason: str, cause: SkipCause = SkipCause.OTHER) -> "Result":

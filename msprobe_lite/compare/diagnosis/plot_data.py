@@ -1,7 +1,6 @@
 """Computes the data that a report plots for an output that did not pass. Its size does not depend on the tensor's."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from msgspec import structs
@@ -11,7 +10,8 @@ from msprobe_lite.compare.diagnosis.messages import format_value, unravel_index
 from msprobe_lite.compare.floats import equal_nan, to_fp64, ulp
 from msprobe_lite.compare.outputs import Output
 from msprobe_lite.compare.replay.operator import Replay
-from msprobe_lite.records.result import ULP_EDGES, OutputResult, PlotData, WorstElement
+from msprobe_lite.operators.slicing.rules import foreach, losses, pointwise
+from msprobe_lite.records.result import ULP_EDGES, OutputResult, PlotAxis, PlotData, WorstElement
 from msprobe_lite.util.memory import OutOfMemory
 
 _GRID_ROWS, _GRID_COLUMNS = 24, 32
@@ -22,6 +22,17 @@ _WORST_ELEMENTS = 8
 _MAX_OPERANDS = 4
 # A foreach call may have hundreds of wrong outputs, and its verdict has to fit in one message.
 _MAX_PLOTS_PER_CALL = 3
+_EXPECTED = "expected value"
+# These arguments only receive the result.
+_OUT_ARGUMENTS = ("out", "grad_input")
+# torch does not tag every elementwise operator, so the way in which a call is sliced also counts.
+_ELEMENTWISE_SLICING = (
+    pointwise.broadcasting,
+    pointwise.with_buffer,
+    pointwise.like_input,
+    foreach.elementwise,
+    losses.elementwise_backward,
+)
 _GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -68,31 +79,41 @@ def _compute_plot_data(
         marks, marked = _choose_marks(used, device_ulps, near)
     hits, others = marked.flatten().nonzero().flatten(), (~marked).flatten().nonzero().flatten()
     severity = _severity(error.flatten()[hits], expected)
+    max_ulps = _max_ulps(error.flatten()[hits], expected.flatten()[hits], output.got.dtype)
     worst = hits[scores.flatten()[hits].topk(min(_WORST_ELEMENTS, len(hits))).indices]
     hits, others = torch.cat([worst, _subsample(hits)]).unique(), _subsample(others)
+    inputs, shown, split = _inputs(replay, shape), torch.cat([hits, others]), len(hits)
+    axes = {f"input {label}": _on_axis(values, shown) for label, values in inputs.items()}
+    is_elementwise = _is_elementwise(replay) and bool(inputs)
+    candidates = list(axes) if is_elementwise else [_EXPECTED, *axes]
+    axes[_EXPECTED] = _on_axis(expected, shown)
     # The axis that best separates the marked elements from the others says most about the fault.
-    x_label, x_values = min(_x_axes(replay, expected), key=lambda axis: _overlap(axis[1][hits], axis[1][others]))
-
-    def points(positions: Tensor) -> tuple[tuple[float, float], ...]:
-        return tuple(zip(x_values[positions].tolist(), error.flatten()[positions].tolist(), strict=True))
+    x_label = min(candidates, key=lambda label: _overlap(axes[label][:split], axes[label][split:]))
+    points = tuple(zip(axes.pop(x_label).tolist(), error.flatten()[shown].tolist(), strict=True))
+    grid, checked_rows, checked_columns = _grid(output, marked)
 
     def element(position: int) -> WorstElement:
         at = unravel_index(position, shape)
         index = tuple(output.index_map.index(at)) if output.index_map else at
         bound = None if allowed is None else float(allowed.expand(shape)[at])
-        return WorstElement(index, format_value(got[at]), format_value(expected[at]), float(error[at]), bound)
+        values = {label: format_value(each[at]) for label, each in inputs.items() if is_elementwise}
+        return WorstElement(index, format_value(got[at]), format_value(expected[at]), float(error[at]), bound, values)
 
     return PlotData(
         marks=marks,
         severity=severity,
-        grid=_grid(output, marked),
+        grid=grid,
         against=x_label,
-        marked_points=points(hits),
-        other_points=points(others),
+        marked_points=points[:split],
+        other_points=points[split:],
         device_ulps=_histogram(device_ulps),
         peer_ulps=_histogram(peer_ulps),
         peer=replay.native_device.type,
         worst=tuple(map(element, worst.tolist())),
+        other_axes=tuple(PlotAxis(label, tuple(values.tolist())) for label, values in axes.items()),
+        checked_rows=checked_rows,
+        checked_columns=checked_columns,
+        max_ulps=max_ulps,
     )
 
 
@@ -115,6 +136,12 @@ def _severity(errors: Tensor, expected: Tensor) -> float:
     return float((largest / sizes.square().mean().sqrt()).nan_to_num(0, math.inf))
 
 
+def _max_ulps(errors: Tensor, expected: Tensor, dtype: torch.dtype) -> float | None:
+    if not (dtype.is_floating_point and len(errors)):
+        return None
+    return float((errors / ulp(expected.abs().double().nan_to_num(0, 0), dtype)).max())
+
+
 def _subsample(positions: Tensor) -> Tensor:
     """Return a few of the positions, in steps of the golden ratio. Even steps could all fall into one column."""
     if len(positions) <= _POINTS:
@@ -123,15 +150,29 @@ def _subsample(positions: Tensor) -> Tensor:
     return positions[(fractions * len(positions)).long().to(positions.device)]
 
 
-def _x_axes(replay: Replay, expected: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Yield the label and the flat values of each candidate for the x axis, the preferred one first."""
-    operands = [
-        (label, each) for label, each in replay.tensors.items() if each.shape == expected.shape and label != "out"
-    ]
-    inputs = [(f"input {label}", replay.to_device(snapshot)) for label, snapshot in operands[:_MAX_OPERANDS]]
-    result = [("expected value", expected)]
-    for label, values in inputs + result if replay.spec.is_elementwise else result + inputs:
-        yield label, (to_fp64(values).abs() if values.is_complex() else values.double()).flatten()
+def _is_elementwise(replay: Replay) -> bool:
+    return replay.spec.is_elementwise or replay.spec.slicing in _ELEMENTWISE_SLICING
+
+
+def _inputs(replay: Replay, shape: torch.Size) -> dict[str, Tensor]:
+    """Return the first few tensor arguments that have a value for each output element, in the output's shape.
+
+    `self` comes first, since a kernel's branches depend on it more often than on a gradient.
+    """
+
+    def fits(own: tuple[int, ...]) -> bool:
+        broadcasts = len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
+        return broadcasts if _is_elementwise(replay) else own == shape
+
+    labels = [label for label, each in replay.tensors.items() if fits(each.shape) and label not in _OUT_ARGUMENTS]
+    labels.sort(key=lambda label: label != "self")
+    return {label: replay.to_device(replay.tensors[label]).expand(shape) for label in labels[:_MAX_OPERANDS]}
+
+
+def _on_axis(values: Tensor, positions: Tensor) -> Tensor:
+    """Return the values at these flat positions as real numbers."""
+    values = to_fp64(values).flatten()[positions.to(values.device)]
+    return values.abs() if values.is_complex() else values.double()
 
 
 def _overlap(marked: Tensor, others: Tensor) -> int:
@@ -155,8 +196,10 @@ def _histogram(ulps: Tensor | None) -> tuple[int, ...]:
     return tuple(bins.bincount(minlength=len(ULP_EDGES) + 1).tolist())
 
 
-def _grid(output: Output, marked: Tensor) -> tuple[tuple[int | None, ...], ...]:
-    """Count the marked elements in each cell of the full tensor, whose leading axes are flattened into rows."""
+def _grid(
+    output: Output, marked: Tensor
+) -> tuple[tuple[tuple[int | None, ...], ...], tuple[int, ...], tuple[int, ...]]:
+    """Return a plot's `grid`, `checked_rows` and `checked_columns`. The leading axes are flattened into rows."""
     index_map, shape = output.index_map, tuple(marked.shape) or (1,)
     full_shape = (index_map.full.shape if index_map else shape) or (1,)
     positions = [torch.arange(size) for size in shape]
@@ -170,8 +213,10 @@ def _grid(output: Output, marked: Tensor) -> tuple[tuple[int | None, ...], ...]:
     row_cells, column_cells = rows * height // all_rows, positions[-1] * width // full_shape[-1]
     row, column = marked.reshape(len(rows), -1).nonzero().cpu().unbind(1)
     counts = (row_cells[row] * width + column_cells[column]).bincount(minlength=height * width).view(height, width)
-    checked_rows, checked_columns = set(row_cells.unique().tolist()), set(column_cells.unique().tolist())
-    return tuple(
-        tuple(count if y in checked_rows and x in checked_columns else None for x, count in enumerate(line))
+    checked_rows = tuple(row_cells.bincount(minlength=height).tolist())
+    checked_columns = tuple(column_cells.bincount(minlength=width).tolist())
+    grid = tuple(
+        tuple(count if checked_rows[y] and checked_columns[x] else None for x, count in enumerate(line))
         for y, line in enumerate(counts.tolist())
     )
+    return grid, checked_rows, checked_columns

@@ -7,7 +7,7 @@ import msgspec
 
 from msprobe_lite.errors import SkipCause
 from msprobe_lite.records.codec.envelope import Bytes
-from msprobe_lite.records.metadata import Origin, RerunResult
+from msprobe_lite.records.metadata import DeviceInfo, Origin, RerunResult
 from msprobe_lite.records.result import OutputResult, Result, Status
 from msprobe_lite.records.tally import Tally
 
@@ -91,6 +91,8 @@ class _Details(msgspec.Struct):
     signature: int = 0
     role: str = ""
     within: str = ""
+    arguments: dict[str, str] = {}
+    device: DeviceInfo | None = None
 
 
 def to_columns(row: CallRow) -> tuple[object, ...]:
@@ -98,7 +100,7 @@ def to_columns(row: CallRow) -> tuple[object, ...]:
     result, origin = row.result, row.result.origin
     details = _Details(
         *(result.outputs, result.accepted, result.rerun, result.skip_cause, result.misuse, result.signature),
-        *(origin.role, origin.within),
+        *(origin.role, origin.within, result.arguments, result.device),
     )
     return (
         *(row.client, row.sequence, row.name, result.op),
@@ -122,6 +124,8 @@ def from_columns(columns: Sequence[Any]) -> CallRow:
         skip_cause=details.skip_cause,
         misuse=details.misuse,
         signature=details.signature,
+        arguments=details.arguments,
+        device=details.device,
     )
     return CallRow(client, sequence, name, result)
 

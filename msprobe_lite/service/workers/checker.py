@@ -6,6 +6,7 @@ from msprobe_lite.compare.checking import check, check_collective
 from msprobe_lite.errors import FormatError, SkipCause
 from msprobe_lite.operators.user_references import load_bench_modules
 from msprobe_lite.records.call import CallForm
+from msprobe_lite.records.call_details import with_call_details
 from msprobe_lite.records.codec.batch import decode_batch
 from msprobe_lite.records.codec.call import decode_call
 from msprobe_lite.records.codec.envelope import BodyKind, read_header, read_prefix
@@ -47,8 +48,8 @@ class Checker:
             torch.cuda.synchronize()
             if result.skip_cause is SkipCause.TOO_LARGE:  # the host may have more memory than the GPU
                 torch.cuda.empty_cache()
-                return check_call(call, "cpu", self._policy)
-        return result
+                result = check_call(call, "cpu", self._policy)
+        return with_call_details(result, call)
 
     def _check_collective(self, bodies: list[bytearray]) -> list[Result]:
         """Check the members' samples together. They are small, so the CPU does it."""
@@ -56,7 +57,7 @@ class Checker:
             calls = [decode_call(body) for body in bodies]
         except FormatError as error:
             return [_unreadable(body, error) for body in bodies]
-        return check_collective(calls, self._policy)
+        return list(map(with_call_details, check_collective(calls, self._policy), calls))
 
 
 def _start_cuda(device: torch.device) -> None:

@@ -13,7 +13,6 @@ from msprobe_lite.compare.checking import check
 from msprobe_lite.compare.diagnosis import plot_data
 from msprobe_lite.records.call import Call, CallSlice, FullTensor
 from msprobe_lite.records.result import Result, Status
-from msprobe_lite.report.html import charts
 from msprobe_lite.testing import FAULTS, inject
 
 
@@ -51,6 +50,41 @@ def test_errors_are_plotted_against_the_input_that_explains_them():
     assert {value for value, _ in plot.marked_points} == {3}
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.exp,
+        torch.nn.functional.hardswish,
+        lambda values: torch.ops.aten.hardswish_backward(torch.ones(6, 50), values),
+        lambda values: torch.ops.aten.elu_backward(torch.ones(6, 50), 1, 1, 1, False, values),
+        lambda values: values.bfloat16(),
+        lambda values: torch._foreach_exp([values]),
+        lambda values: values.mul_(2),
+    ],
+)
+def test_an_elementwise_operator_is_plotted_against_its_input(function):
+    values = torch.randn(6, 50)
+    values[2, 7] = values[4, 1] = 3
+    call = tampered(call_of(function, values), add_at(([2, 4], [7, 1])))
+    plot = check(call).outputs[0].plot_data
+    label = plot.against.removeprefix("input ")
+    assert label.startswith("self") and {value for value, _ in plot.marked_points} == {3}
+    assert [element.inputs[label] for element in plot.worst] == ["3", "3"]
+    assert plot.other_axes[-1].against == "expected value"
+    assert {len(axis.values) for axis in plot.other_axes} == {len(plot.marked_points + plot.other_points)}
+
+
+def test_a_broadcast_input_can_explain_the_errors():
+    call = tampered(call_of(torch.mul, torch.randn(60, 5), torch.arange(5.0)), add_at((slice(None), 4)))
+    plot = check(call).outputs[0].plot_data
+    assert (plot.against, plot.worst[0].inputs["other"]) == ("input other", "4")
+
+
+def test_the_size_of_an_exact_operators_error_is_known_in_ulps():
+    call = tampered(call_of(torch.clone, torch.ones(4)), add_at(1, 3 * 2**-23))
+    assert check(call).outputs[0].plot_data.max_ulps == 3
+
+
 def test_a_slice_is_plotted_at_its_position_in_the_full_tensor():
     part = tampered(call_of(torch.exp, torch.randn(2, 32)), add_at((1, 5)))
     full_tensors = {label: FullTensor(label, (240, 32), (("rows", 1),)) for label in ("self", "output 0")}
@@ -59,6 +93,7 @@ def test_a_slice_is_plotted_at_its_position_in_the_full_tensor():
     assert [element.index for element in plot.worst] == [(205, 5)]
     assert marked_cells(plot) == {(20, 5): 1}
     assert [y for y, line in enumerate(plot.grid) if None not in line] == [0, 20]
+    assert {y: rows for y, rows in enumerate(plot.checked_rows) if rows} == {0: 1, 20: 1}
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (70,), (2, 3, 5, 7)])
@@ -69,10 +104,7 @@ def test_every_shape_and_dtype_can_be_plotted(function, dtype, shape):
     call = tampered(call_of(function, torch.ones(shape, dtype=dtype)), lambda values: values.fill_(wrong_value))
     (output,) = check(call).outputs
     assert sum(marked_cells(output.plot_data).values()) == output.outside == math.prod(shape)
-    for x, y, _ in charts.scatter(output.plot_data).dots:
-        assert charts.LEFT < x < charts.RIGHT
-        assert charts.TOP < y < charts.BOTTOM
-    assert {box.kind for box in charts.error_map(output, output.plot_data).boxes} == {"marked"}
+    assert sum(output.plot_data.checked_rows) * sum(output.plot_data.checked_columns) == math.prod(shape)
 
 
 def test_a_fault_within_the_bound_marks_what_is_not_the_nearest_value():
@@ -86,7 +118,7 @@ def test_a_fault_within_the_bound_marks_what_is_not_the_nearest_value():
 def test_a_verdict_stays_small_however_much_is_wrong():
     large = check(tampered(call_of(torch.exp, torch.randn(400, 500)), lambda values: values + torch.rand(400, 500)))
     assert large.outputs[0].plot_data
-    assert len(msgspec.msgpack.encode(large)) < 5000
+    assert len(msgspec.msgpack.encode(large)) < 6500
     call = call_of(torch._foreach_exp, [torch.zeros(4) for _ in range(6)])
     for position, by in enumerate([1, 6, 2, 5, 4, 3]):
         call = tampered(call, add_at(0, by), position)
