@@ -68,6 +68,9 @@ class CallGroup:
     sites: defaultdict[CallSite, Occurrences] = field(default_factory=lambda: defaultdict(Occurrences))
     dtypes: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.first = self.worst
+
     def add(self, row: CallRow, output: OutputResult) -> None:
         """Count a call, whose worst output is `output`."""
         origin = row.result.origin

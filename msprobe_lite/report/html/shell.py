@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from msprobe_lite._version import __version__
+from msprobe_lite.records.codec.escaping import escape_strings
 
 ASSETS = Path(__file__).with_name("assets")
 _TEMPLATE = """<!doctype html>
@@ -69,7 +70,10 @@ def render_shell(kind: str, title: str, data: object = None, *, endpoint: str = 
 
 def to_json(value: object) -> bytes:
     """Return JSON for a page. A float that is not finite becomes null, unless it has passed through `number`."""
-    return msgspec.json.encode(value)
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # a file's name may have bytes that are not UTF-8
+        return msgspec.json.encode(escape_strings(value))
 
 
 def number(value: float | None) -> float | str | None:
