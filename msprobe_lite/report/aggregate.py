@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_lite.records.findings import WORST_FIRST, Finding, status_label
-from msprobe_lite.records.metadata import RoleRank
+from msprobe_lite.records.metadata import Origin, RoleRank
 from msprobe_lite.records.result import OutputResult, Result, api_name
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.records.tally import Tally
@@ -128,6 +128,54 @@ class RunAggregate:
         return next(finding for finding in self.summary.findings if (finding.status, finding.operator) == key)
 
 
+class RunAggregator:
+    """Groups the calls of a run as they are read, so that a live run never has to be read twice."""
+
+    def __init__(self, path: Path, name: str | None, timestamp: str) -> None:
+        self._run = RunAggregate(path, name, timestamp)
+        self._counts, self._coverage = VerdictCounts(), CoverageCounts()
+        self._groups: dict[tuple[str, str], CallGroup] = {}
+        self._calls: Counter[tuple[str, RoleRank]] = Counter()
+
+    def add(self, row: CallRow) -> None:
+        """Count a call."""
+        status, operator = status_label(row.result), api_name(row.result.op)
+        self.count_verdicts(row)
+        self.count_places(row.client, row.result.op, row.result.origin, status)
+        if status != "pass":
+            output = worst_output(row.result)
+            if (status, operator) not in self._groups:
+                self._groups[status, operator] = CallGroup(status, operator, row, output)
+            self._groups[status, operator].add(row, output)
+
+    def count_verdicts(self, row: CallRow, calls: int = 1) -> None:
+        """Count what was checked. `row` may stand for many plain passes that differ only in their place and figures."""
+        result = row.result
+        self._counts.add(row.name, result, row.client, calls)
+        self._calls[row.client, result.origin.role_rank] += calls
+        self._run.operators[api_name(result.op)][status_label(result)] += calls
+        self._run.dtypes.add(worst_output(result).dtype)
+
+    def count_places(self, client: str, op: str, origin: Origin, status: str, calls: int = 1) -> None:
+        """Count in which module and step the calls were. Of `op`, only its `CallKind` matters."""
+        self._run.modules[origin.role, origin.module][status] += calls
+        self._run.steps[origin.step][status] += calls
+        self._coverage.add(client, op, origin, status, calls)
+
+    def run(self, clients: Mapping[str, ClientRow], incomplete: str = "") -> RunAggregate:
+        """Return the run so far. It is valid until the next call is added."""
+        if not incomplete and (unfinished := _unfinished_processes(clients, self._calls)):
+            incomplete = f"rank {format_ranks(unfinished)} is still running, or went away without closing its session"
+        run, tallies = self._run, {client: row.tally for client, row in clients.items()}
+        run.summary = self._counts.summary(Tally.total(tallies.values()), (), incomplete, tallies)
+        run.processes, run.coverage = self._counts.processes, self._coverage.coverage(tallies)
+        run.groups = sorted(
+            self._groups.values(),
+            key=lambda group: (WORST_FIRST.index(group.status), -group.severity, -group.occurrences.calls),
+        )
+        return run
+
+
 def aggregate_run(
     path: Path, incomplete: str = "", on_row: Callable[[CallRow], None] = lambda row: None
 ) -> RunAggregate:
@@ -139,34 +187,12 @@ def aggregate_run(
             nothing in the store. By default the reason is derived from the store.
         on_row: Called for each call, so that a report needs no second pass.
     """
-    counts, groups = VerdictCounts(), dict[tuple[str, str], CallGroup]()
-    calls, coverage = Counter[tuple[str, RoleRank]](), CoverageCounts()
     with open_run(path) as reader:
-        run = RunAggregate(path, reader.name, reader.timestamp)
+        aggregator = RunAggregator(path, reader.name, reader.timestamp)
         for row in reader.rows():
-            result, origin = row.result, row.result.origin
-            status, operator = status_label(result), api_name(result.op)
-            counts.add(row.name, result, row.client)
-            calls[row.client, origin.role_rank] += 1
-            run.operators[operator][status] += 1
-            run.modules[origin.role, origin.module][status] += 1
-            run.steps[origin.step][status] += 1
-            coverage.add(row.client, result.op, origin, status)
-            run.dtypes.add((output := worst_output(result)).dtype)
-            if status != "pass":
-                if (status, operator) not in groups:
-                    groups[status, operator] = CallGroup(status, operator, row, output)
-                groups[status, operator].add(row, output)
+            aggregator.add(row)
             on_row(row)
-    if not incomplete and (unfinished := _unfinished_processes(reader.clients, calls)):
-        incomplete = f"rank {format_ranks(unfinished)} is still running, or went away without closing its session"
-    tallies = {client: row.tally for client, row in reader.clients.items()}
-    run.summary = counts.summary(Tally.total(tallies.values()), (), incomplete, tallies)
-    run.processes, run.coverage = counts.processes, coverage.coverage(tallies)
-    run.groups = sorted(
-        groups.values(), key=lambda group: (WORST_FIRST.index(group.status), -group.severity, -group.occurrences.calls)
-    )
-    return run
+    return aggregator.run(reader.clients, incomplete)
 
 
 def _unfinished_processes(clients: Mapping[str, ClientRow], calls: Counter[tuple[str, RoleRank]]) -> set[RoleRank]:

@@ -60,8 +60,8 @@ class CoverageCounts:
         self._steps: defaultdict[tuple[str, str], defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         self._spans: dict[tuple[str, str], tuple[int, int]] = {}
 
-    def add(self, client: str, op: str, origin: Origin, status: str) -> None:
-        """Count a row, whose status is one of `WORST_FIRST`."""
+    def add(self, client: str, op: str, origin: Origin, status: str, calls: int = 1) -> None:
+        """Count rows, whose status is one of `WORST_FIRST`."""
         if CallKind.of(op) in _NOT_CALLS:
             return
         process, step = (client, origin.role), origin.step
@@ -70,7 +70,7 @@ class CoverageCounts:
         checks, steps = self._checks_of(origin.role, origin.module), self._steps[process][origin.module]
         if status == "SKIP":
             return
-        checks.calls_by_step[step] += 1
+        checks.calls_by_step[step] += calls
         if not steps or steps[-1] != step:
             steps.append(step)
         if status != "pass":
@@ -79,6 +79,8 @@ class CoverageCounts:
     def coverage(self, tallies: Mapping[str, Tally]) -> Coverage:
         """Return the coverage, given the tally of each client. A process counts from its first step with a call."""
         spans = []
+        for checks in self._modules.values():  # a live run is asked again and again
+            checks.captured_call_sites = checks.call_sites = checks.longest_unchecked = 0
         for (client, role), by_module in self._steps.items():
             tally, (first, last) = tallies.get(client, Tally()), self._spans[client, role]
             spans.append(span := range(first, max(last + 1, tally.steps)))

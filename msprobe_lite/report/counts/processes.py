@@ -19,12 +19,12 @@ class ProcessCounts:
         self._checked: defaultdict[str, Counter[tuple[str, RoleRank]]] = defaultdict(Counter)
         self._errors: defaultdict[str, Counter[tuple[str, RoleRank]]] = defaultdict(Counter)
 
-    def add(self, client: str, operator: str, result: Result) -> None:
-        """Count a call, whatever its status."""
+    def add(self, client: str, operator: str, result: Result, calls: int = 1) -> None:
+        """Count calls with this result, whatever its status."""
         if result.status is not Status.SKIP:
-            self._checked[operator][client, result.origin.role_rank] += 1
+            self._checked[operator][client, result.origin.role_rank] += calls
         if result.status is Status.ERROR:
-            self._errors[operator][client, result.origin.role_rank] += 1
+            self._errors[operator][client, result.origin.role_rank] += calls
 
     def was_checked(self, operator: str) -> bool:
         """Return whether any call of the operator has a verdict."""

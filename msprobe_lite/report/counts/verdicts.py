@@ -32,12 +32,12 @@ class VerdictCounts:
         # By operator and source line.
         self._misuses: dict[tuple[str, str], Misuse] = {}
 
-    def add(self, name: str, result: Result, client: str = "") -> None:
-        """Count the verdict on the call that reports call `name`."""
+    def add(self, name: str, result: Result, client: str = "", calls: int = 1) -> None:
+        """Count the verdict on the call that reports call `name`. Only a pass may stand for several `calls`."""
         operator, origin = api_name(result.op), result.origin
         self.processes.add(origin.role_rank)
-        self._by_status[result.status] += 1
-        self._by_process.add(client, operator, result)
+        self._by_status[result.status] += calls
+        self._by_process.add(client, operator, result, calls)
         self._skips.add(client, operator, result)
         if result.misuse and len(self._misuses) < _MAX_MISUSES:
             misuse = Misuse(operator, origin.module, origin.source, result.misuse)

@@ -131,6 +131,7 @@ def from_columns(columns: Sequence[Any]) -> CallRow:
 
 
 class _OutputOutline(msgspec.Struct, gc=False):
+    status: Status
     rule: str
     dtype: str = ""
     bound_used: float | None = None
