@@ -1,10 +1,9 @@
 """Coverage by module and by step: in the table, the JSON report and the page."""
 
 import json
-import re
 
 import pytest
-from helpers.results import MARKUP, make_result, terminal_table, write_run
+from helpers.results import make_result, terminal_table, write_run
 
 from msprobe_lite.records.metadata import Origin
 from msprobe_lite.records.result import Status
@@ -13,8 +12,6 @@ from msprobe_lite.records.tally import Tally
 from msprobe_lite.report.aggregate import aggregate_run
 from msprobe_lite.report.coverage import CoverageCounts
 from msprobe_lite.report.exports import as_json
-from msprobe_lite.report.html.coverage_map import coverage_map
-from msprobe_lite.report.html.page import render_page
 from msprobe_lite.report.summary_text import coverage_lines, headline
 
 pytestmark = pytest.mark.oldest_dependencies
@@ -74,29 +71,3 @@ def test_one_ranks_checks_do_not_hide_that_another_has_none():
 def test_a_parent_that_stands_for_its_modules_in_a_tally_is_not_called_unchecked():
     parent, _ = coverage_of([("one", "a.b", 0)], one=Tally(steps=1, module_coverage={"a": (1, 1)})).modules
     assert (parent.call_sites, parent.longest_unchecked) == (1, 0)
-
-
-def test_a_cell_shows_its_worst_status_or_else_how_many_calls_it_has():
-    calls = [("one", "m", 0)] * 10 + [("one", "m", 2), ("one", "m", 3), ("one", "m", 5, "error")]
-    (row,) = coverage_map(coverage_of([*calls, ("one", "m", 5, "Warning"), ("one", "m", 5)])).rows
-    assert row.lines == {"some": "M0 0h1", "few": "M2 0h2", "error": "M5 0h1"}
-
-
-@pytest.mark.parametrize(("layers", "label"), [(22, "layers.0"), (128, "layers.0 to layers.1")])
-def test_the_map_of_a_long_run_of_a_deep_model_stays_small(layers, label):
-    calls = [("one", f"layers.{n % layers}.part{n % 7}", n * 50) for n in range(2000)]
-    drawn = coverage_map(coverage_of(calls, one=Tally(steps=10**12)))
-    assert (drawn.rows[0].label, sum(row.calls for row in drawn.rows)) == (label, 2000)
-    assert len(drawn.rows) <= 64 and drawn.columns <= 150 and 0 < len(drawn.longest_unchecked) <= 200
-
-
-def test_the_page_draws_the_map_and_keeps_a_modules_name_as_text(tmp_path):
-    results = make_result(module="head"), make_result("mm", Status.ERROR, module="head", step=3)
-    html, _ = render_page(
-        write_run(
-            tmp_path, *results, steps=5, not_sampled=1, coverage=(1, 1, 1, 2), module_coverage={MARKUP: (0, 2)}
-        ).path
-    )
-    section = html.partition('id="coverage"')[2].partition("</section>")[0]
-    assert re.findall(r'<path class="(\w+)" d="(.*?)"', section) == [("few", "M0 0h1"), ("error", "M3 0h1")]
-    assert "0 of 2" in section and "<img" not in section

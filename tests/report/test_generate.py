@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from helpers.files import DATA
+from helpers.pages import page_data
 from helpers.processes import run
 from helpers.results import make_result, write_run
 from typer.testing import CliRunner
@@ -67,5 +68,6 @@ def test_a_version_1_store_is_reported_without_torch_or_pandas(tmp_path):
     shutil.copy(next((DATA / "v1").glob("msprobe_*.sqlite")), tmp_path)
     done = run(sys.executable, "-X", "importtime", "-m", "msprobe_lite", "report", tmp_path)
     assert done.returncode == 1
-    assert re.findall("<h3>(.*?)</h3>", next(tmp_path.glob("*.html")).read_text("utf-8")) == ["Aten.abs"]
-    assert set(re.findall(r"\| +(torch|pandas|jinja2)$", done.stderr, re.MULTILINE)) == {"jinja2"}
+    assert (findings := page_data(next(tmp_path.glob("*.html")).read_text("utf-8"))["findings"])
+    assert [each["operator"] for each in findings if each["status"] == "error"] == ["Aten.abs"]
+    assert set(re.findall(r"\| +(torch|pandas|msgspec)$", done.stderr, re.MULTILINE)) == {"msgspec"}

@@ -1,1 +1,1 @@
-"""Renders a run as one self-contained HTML page."""
+"""Builds the HTML pages. Each is one file that loads nothing."""

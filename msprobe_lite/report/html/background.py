@@ -6,6 +6,8 @@ import sys
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+from msprobe_lite.report.html import page
+
 log = logging.getLogger(__name__)
 
 _CLOSE_WAIT_SECONDS = 2.0
@@ -37,9 +39,7 @@ class HtmlRenderer:
     def _write(self, store: Path, incomplete: str) -> None:
         try:
             if store.stat().st_size <= self._max_in_process_bytes:
-                from msprobe_lite.report.html.page import write_page  # so that the server starts without Jinja
-
-                write_page(store, incomplete=incomplete)
+                page.write_page(store, incomplete=incomplete)
             else:
                 _write_in_child_process(store, incomplete)
         except Exception as error:

@@ -88,7 +88,11 @@ class _ProcessCurves:
         latest: StepReadings = {}
         for point in points:
             readings = self._open.steps.pop(point.step).items()
-            latest |= {series: each for series, each in readings if series.role == "gradient"}
+            latest |= {
+                series: each
+                for series, each in readings
+                if series.role == "gradient" and math.isfinite(each.numbers[0])
+            }
         self._open.steps[_BEFORE_ANY_STEP] = latest
 
 

@@ -28,6 +28,7 @@ def run_data(run: RunAggregate, trace: TraceCurves, has_evidence: HasEvidence) -
         "name": run.name,
         "timestamp": run.timestamp,
         "store": str(run.path.absolute()),
+        "view_command": shlex.join(["msprobe-lite", "view", str(run.path.absolute().parent)]),
         "outcome": summary.outcome,
         "headline": summary_text.describe_outcome(summary),
         "coverage": summary_text.describe_coverage(summary),
@@ -68,6 +69,7 @@ def _finding(
             calls[key] += occurrences.calls
     # An operator's first call has the highest priority for evidence, and `repro` takes the worst that has any.
     can_be_reproduced = is_reproducible(result) and any(map(has_evidence, (group.worst, group.first)))
+    can_be_reproduced &= not run.summary.tally.scope  # the tensors were not the device's own
     can_be_replaced = group.status == "error" and CallKind.of(result.op) in _REPLACEABLE_KINDS
     return {
         "status": group.status,

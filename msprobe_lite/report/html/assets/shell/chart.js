@@ -33,6 +33,12 @@ function Chart(props) {
   </figure>`;
 }
 
+/** Returns the ends of an x axis that shows this range. */
+function withMargin([from, to]) {
+  const margin = Math.max(0.5, (to - from) / 100);
+  return [from - margin, to + margin];
+}
+
 function cssColor(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 }
@@ -43,11 +49,7 @@ function chartOptions(latest) {
   const axis = { stroke: cssColor("faint"), font, labelFont: font, labelSize: 18, grid, ticks: { ...grid, size: 4 } };
   const wholeSteps = Array.from({ length: 39 }, (_, at) => [1, 2, 5][at % 3] * 10 ** Math.floor(at / 3));
   const areCounts = series.every(({ kind }) => kind === "bars") && series.every(({ values }) => values.every((each) => each == null || Number.isInteger(each)));
-  const xRange = (_, low, high) => {
-    const [from, to] = latest.current.range ?? [low ?? 0, high ?? 1];
-    const margin = Math.max(0.5, (to - from) / 100);
-    return [from - margin, to + margin];
-  };
+  const xRange = (_, low, high) => withMargin(latest.current.range ?? [low ?? 0, high ?? 1]);
   const yRange = (_, low, high) => {
     if (high == null) return log ? [1, 10] : [0, 1];
     if (log) return uPlot.rangeLog(low, high, 10, true);

@@ -14,10 +14,14 @@ function t(english, values = {}) {
   return form.replace(/\{(\w+)\}/g, (_, key) => (typeof values[key] === "number" ? count(values[key]) : values[key]));
 }
 
-/** Adds translations for clauses of the sentences that Python writes. A {name} stands for any text. */
+/**
+ * Adds translations for the clauses of sentences that Python writes. The first pattern that matches is used.
+ * In a pattern, {n}, {m} and {k} stand for numbers, any other {name} for any text, and (s) for a plural's ending.
+ */
 function messageTranslations(table) {
   for (const [english, translated] of Object.entries(table)) {
-    const pattern = english.replace(/[.*+?^$()[\]\\]/g, "\\$&").replace(/\{(\w+)\}/g, "(?<$1>.+?)");
+    const escaped = english.replace(/[.*+?^$()[\]\\]/g, "\\$&").replaceAll("\\(s\\)", "s?");
+    const pattern = escaped.replace(/\{(\w+)\}/g, (_, key) => `(?<${key}>${/^[nmk]$/.test(key) ? "[\\d,.]*\\d" : ".+?"})`);
     chineseMessages.push([new RegExp(`^(?:${pattern})$`), translated]);
   }
 }
@@ -25,11 +29,15 @@ function messageTranslations(table) {
 /** Translates the clauses of a sentence from Python that have a translation. The others stay in English. */
 function translateMessage(text) {
   if (document.documentElement.lang === "en") return text;
-  const translateClause = (clause) => {
-    const [pattern, translated] = chineseMessages.find(([pattern]) => pattern.test(clause)) ?? [];
-    return pattern ? translated.replace(/\{(\w+)\}/g, (_, key) => pattern.exec(clause).groups[key]) : clause;
-  };
-  return text.split("; ").map(translateClause).join("；");
+  return text.split("; ").map(translateClause).reduce((all, clause) => all + (/[\u4e00-\uffff]/.test(all.slice(-20) + clause) ? "；" : "; ") + clause);
+}
+
+/** What a pattern calls {clause}, {clause2} and so on is translated in its turn. */
+function translateClause(clause) {
+  const [pattern, translated] = chineseMessages.find(([pattern]) => pattern.test(clause)) ?? [];
+  const { groups } = pattern?.exec(clause) ?? {};
+  const fill = (_, key) => (key.startsWith("clause") ? translateClause(groups[key]) : groups[key]);
+  return pattern ? translated.replace(/\{(\w+)\}/g, fill) : clause;
 }
 
 const countFormat = new Intl.NumberFormat("en");
@@ -45,6 +53,7 @@ function figure(value, digits = 3) {
   if (!Number.isFinite(x)) return Number.isNaN(x) ? "NaN" : x > 0 ? "inf" : "-inf";
   const rounded = Number(x.toPrecision(digits));
   const isPlain = x === 0 || (Math.abs(x) >= 1e-3 && Math.abs(x) < 1e6);
+  if (isPlain && Math.abs(x) >= 1000 && Number.isInteger(rounded)) return count(rounded);
   return isPlain ? String(rounded) : rounded.toExponential().replace("e+", "e");
 }
 
