@@ -21,7 +21,7 @@ test-unit: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m unit
 
 test-browser: .venv/browser/installed
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --dist load tests/browser
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) tests/browser
 
 test-torch-2.7: $(ENVIRONMENTS)/torch-2.7/installed
 	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m all_torch_versions $(call marked,all_torch_versions)
