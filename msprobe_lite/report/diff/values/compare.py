@@ -1,6 +1,7 @@
 """Compares two whole runs, process by process."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from msprobe_lite.report.diff.values import messages, trace_messages
@@ -35,7 +36,12 @@ def compare_values(old_store: Path, new_store: Path) -> ValuesDiff:
 
 
 def compare_run_values(
-    old: RunValues, new: RunValues, *, old_again: RunValues | None = None, new_again: RunValues | None = None
+    old: RunValues,
+    new: RunValues,
+    *,
+    old_again: RunValues | None = None,
+    new_again: RunValues | None = None,
+    on_process: Callable[[ProcessComparison], None] = lambda process: None,
 ) -> ValuesDiff:
     """Find the first place where two runs differ by more than rounding explains.
 
@@ -44,6 +50,7 @@ def compare_run_values(
         new: The run under test.
         old_again: A second run of the old one's command. A difference must also exceed those between the two.
         new_again: The same for the new one.
+        on_process: Gets the comparison of each process that has steps in both runs.
 
     Returns:
         The place and its likely cause, or what was compared if the runs agree, or why they cannot be compared.
@@ -62,6 +69,8 @@ def compare_run_values(
         )
     if not (compared := [each for each in compared if each.steps[0] & each.steps[1]]):
         return _nothing_in_common(runs)
+    for each in compared:
+        on_process(each)
     finding = first_finding([each.finding for each in compared if each.finding])
     agreed = set.intersection(*({*each.trace.agreed, *each.value_steps} for each in compared))
     if finding:

@@ -90,6 +90,10 @@ class StepComparison:
     coarsest_rounding: str = ""
     # The new run's loss scale over the old run's.
     loss_scale: float = 1.0
+    # By their positions in the old run: the pairs that the search has reached, those that agree, and their errors.
+    reached: set[int] = field(default_factory=set)
+    agreed: set[int] = field(default_factory=set)
+    measurements: dict[int, Measurement] = field(default_factory=dict)
 
 
 class DivergenceSearch:
@@ -138,6 +142,7 @@ class DivergenceSearch:
             if result.first_difference or result.different_draw:
                 self._compare_remaining_weight(pair)
                 continue
+            result.reached.add(pair.old_position)
             if pair.role != "weight":
                 self._apply_error_sources(pair)
             if reason := self._reason_to_skip(pair):
@@ -211,7 +216,7 @@ class DivergenceSearch:
         if pair.is_floating:
             return self._compare_floats(pair, is_of_form)
         if self._integers_agree(pair):
-            self._result.compared[role] += 1
+            self._count_agreement(pair)
             return None
         is_mask = "bool" in (old.dtype, new.dtype) or old.dtype in SAMPLE_ROUNDOFF or new.dtype in SAMPLE_ROUNDOFF
         is_inner = role != "weight" and not self._matching.is_outermost(pair)
@@ -228,12 +233,13 @@ class DivergenceSearch:
             measurement = self._tolerance.measure_weight(pair, distance)
         else:
             measurement = self._tolerance.measure(pair, distance, self._epsilons_differ(pair))
+        result.measurements[pair.old_position] = measurement
         is_trained_weight = role == "weight" and self._is_trained and not is_of_form and math.isfinite(distance.error)
         is_noise = measurement.error <= REPEAT_MARGIN * self._repeat_noise and self._repeat_noise
         if not (measurement.ratio <= 1 or is_trained_weight or is_noise):
             return Difference(pair, measurement, is_of_form and not pair.old.is_gradient)
         self._tolerance.accept(pair, distance, measurement)
-        result.compared[role] += 1
+        self._count_agreement(pair)
         if not is_trained_weight and measurement.error > result.largest.error:
             result.largest = LargestError(measurement.error, pair)
         # A gradient that is only rounding error may have any direction, and so may a bias that gets no other.
@@ -243,6 +249,10 @@ class DivergenceSearch:
         if measurement.error > LARGE_ERROR and not (is_residue or (is_trained_weight and len(pair.old.shape) < 2)):
             result.drifted.append(pair)
         return None
+
+    def _count_agreement(self, pair: Pair) -> None:
+        self._result.compared[pair.role] += 1
+        self._result.agreed.add(pair.old_position)
 
     def _integers_agree(self, pair: Pair) -> bool:
         old, new = self._matching.numbers(pair)

@@ -48,6 +48,7 @@ class ProcessComparison:
         finding: The first difference, or else why the runs cannot be compared, or None if they agree.
         trace: What the traces show.
         first_step: The first step's module values, if both runs have any.
+        last_step: Those of the last step that was compared.
         value_steps: The steps whose module values agree.
         tensors: By role, how many tensors agree in those.
         steps: The steps that each run has recorded.
@@ -64,6 +65,7 @@ class ProcessComparison:
         # How many steps both have run, if one has no trace of them.
         self.untraced_count = 0 if old.steps and new.steps else min(process.step_count for process in firsts)
         self.first_step: StepComparison | None = None
+        self.last_step: StepComparison | None = None
         self.value_steps: list[int] = []
         self.tensors, self.notes = Counter[str](), list[str]()
         self._previous: StepComparison | None = None
@@ -84,6 +86,7 @@ class ProcessComparison:
         found, comparisons = [], list(self._search(step))
         for pairing, comparison in comparisons:
             self.first_step = self.first_step or comparison
+            self.last_step = self.last_step if found else comparison
             for finding in step_findings(comparison, self._previous, pairing):
                 finding.diff.notes += messages.structure_notes(comparison)
                 found.append(finding)
