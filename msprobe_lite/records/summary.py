@@ -4,6 +4,7 @@ import msgspec
 
 from msprobe_lite.records.findings import Finding, Misuse, UncheckedCalls
 from msprobe_lite.records.gaps import Gap, find_gaps
+from msprobe_lite.records.summary_html import summary_html
 from msprobe_lite.records.tally import Tally
 
 _EXIT_STATUSES = {"clean": 0, "wrong": 1, "incomplete": 2}
@@ -81,3 +82,10 @@ class Summary(msgspec.Struct, frozen=True):
     def ok(self) -> bool:
         """Whether the run is clean: something was checked, nothing was wrong, and no gap is open."""
         return self.outcome == "clean"
+
+    def _repr_html_(self) -> str:
+        """Return what a notebook shows for the summary."""
+        counts = {"calls checked": self.checked, "wrong": self.errors, "with a Warning": self.warnings}
+        counts |= {"skipped": self.skipped, "not sampled": self.not_sampled}
+        counts[f"of {self.tally.steps:,} steps checked"] = self.tally.watched_steps
+        return summary_html(self.outcome, counts, self.findings, self.gaps, self.misuses)
