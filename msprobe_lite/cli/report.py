@@ -1,11 +1,13 @@
 """Defines the commands that read a finished run: `msprobe-lite report` and `diff`."""
 
+import sys
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from msprobe_lite.errors import MsprobeError
 from msprobe_lite.util.text import escape_controls
 
 _RUN_PATH_HELP = "A folder of reports, or one run's .sqlite file."
@@ -48,17 +50,23 @@ def diff(
     old_run: RunName = None,
     new_run: RunName = None,
     values: Annotated[bool, Option("--values", help="Name the first module in which the runs' values differ.")] = False,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Where the page of --values goes.  [default: beside NEW's run]")
+    ] = None,
 ) -> None:
     """Say what became wrong, was fixed, or lost accuracy between two runs."""
     from msprobe_lite.report.diff.runs import compare_runs, format_comparison
-    from msprobe_lite.report.diff.values.compare import compare_values
+    from msprobe_lite.report.html.values_page import compare_and_save
     from msprobe_lite.report.store.discovery import find_two_runs
 
+    if out and not (values and out.suffix == ".html"):
+        raise MsprobeError("--out names the page of `diff --values`; give --values too, and a name that ends in .html")
     old_store, new_store = find_two_runs(old, new, old_run, new_run)
     if values:
-        verdict = compare_values(old_store, new_store)
+        verdict, page = compare_and_save(old_store, new_store, out)
         print(escape_controls(f"old: {old_store}"), escape_controls(f"new: {new_store}"), "", sep="\n")
-        print(verdict.text, end="")
+        print(verdict.text, end="", flush=True)
+        print(page, file=sys.stderr)
         raise Exit(verdict.exit_status)
     comparison = compare_runs(old_store, new_store)
     print(format_comparison(comparison), end="")

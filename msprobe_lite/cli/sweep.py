@@ -34,6 +34,7 @@ def sweep(
 
     from msprobe_lite.report.terminal import print_summary
     from msprobe_lite.sweep.command import run_sweep
+    from msprobe_lite.sweep.page import save_sweep_page
     from msprobe_lite.sweep.results import timing_table, verdict_table
     from msprobe_lite.util.progress import ProgressLine
 
@@ -43,7 +44,9 @@ def sweep(
     if report.baseline:
         print(f"baseline: {report.baseline}")
     print(f"\n{timing_table(report.results) if report.baseline else verdict_table(report.results)}\n", flush=True)
+    repro_flags = ["--library", options.library] if options.library and not options.function else []
+    print(save_sweep_page(report, attach_options.out, repro_flags), file=sys.stderr)
     print_summary(report.summary, sys.stderr)
-    if report.summary.exit_status == 1 and options.library and not options.function:
+    if report.summary.exit_status == 1 and repro_flags:
         print(f"for a reproducer, give `msprobe-lite repro` --library {options.library} too", file=sys.stderr)
     raise Exit(report.summary.exit_status)

@@ -34,6 +34,7 @@ from msprobe_lite.diagnose.experiments import (
     Suspect,
 )
 from msprobe_lite.diagnose.judging import AGAIN, Judge, first_non_finite_step
+from msprobe_lite.diagnose.page import save_diagnosis_page
 from msprobe_lite.diagnose.runs import Run
 from msprobe_lite.diagnose.trials import Trials, Variant
 from msprobe_lite.errors import MsprobeError, require_writable
@@ -86,6 +87,7 @@ def diagnose(command: Sequence[str], options: AttachOptions, against: str | None
     text = screen.render(answers, connection.summary, run, trials.count)
     (logs / "diagnosis.txt").write_text(text, encoding="utf-8")
     screen.show(text, connection.summary.outcome, sys.stderr)
+    _say(save_diagnosis_page(answers, connection.summary, run, trials.count, command))
     return connection.summary.exit_status
 
 

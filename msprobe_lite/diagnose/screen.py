@@ -35,27 +35,32 @@ def message(suspect: Suspect, answer: Answer) -> str:
 def render(answers: Answers, summary: Summary, run: Run, runs: int) -> str:
     """Return the screen. `run` is the first of the `runs`, and `summary` is its check."""
     causes = [suspect for suspect, answer in answers.items() if answer.outcome is Outcome.CAUSE]
-    headline = {
-        "wrong": f"the cause is {_describe(causes[0], summary) if causes else 'a wrong call'}",
-        "incomplete": "found no cause, but could not rule out everything",
-        "clean": "found no cause",
-    }[summary.outcome]
-    lines = [f"msprobe_lite diagnose: {headline} ({pluralize(runs, 'run')} of {pluralize(run.steps, 'step')})"]
-    for label, texts in _sections(answers, causes, summary, run):
+    extent = f"{pluralize(runs, 'run')} of {pluralize(run.steps, 'step')}"
+    lines = [f"msprobe_lite diagnose: {headline(causes, summary)} ({extent})"]
+    for label, texts in sections(answers, causes, summary, run):
         body = textwrap.indent("\n".join(map(escape_controls, texts)), " " * _LABEL_WIDTH)
         lines += [f"  {label}".ljust(_LABEL_WIDTH) + body[_LABEL_WIDTH:]] if texts else []
     return "".join(f"{line}\n" for line in lines)
 
 
+def headline(causes: list[Suspect], summary: Summary) -> str:
+    """Return the result in a few words."""
+    return {
+        "wrong": f"the cause is {_describe(causes[0], summary) if causes else 'a wrong call'}",
+        "incomplete": "found no cause, but could not rule out everything",
+        "clean": "found no cause",
+    }[summary.outcome]
+
+
 def show(text: str, outcome: str, file: TextIO) -> None:
     """Print the screen, with its first line in the outcome's colour."""
-    headline, _, rest = text.partition("\n")
-    Console(file=file).print(
-        Text.assemble("\n", (headline, OUTCOME_STYLES[outcome]), f"\n{rest}"), soft_wrap=True, end=""
-    )
+    first, _, rest = text.partition("\n")
+    Console(file=file).print(Text.assemble("\n", (first, OUTCOME_STYLES[outcome]), f"\n{rest}"), soft_wrap=True, end="")
 
 
-def _sections(answers: Answers, causes: list[Suspect], summary: Summary, run: Run) -> Iterator[tuple[str, list[str]]]:
+def sections(answers: Answers, causes: list[Suspect], summary: Summary, run: Run) -> Iterator[tuple[str, list[str]]]:
+    """Yield the label and the lines of each part of the screen."""
+
     def listed(outcome: Outcome) -> list[str]:
         chosen = ((suspect, answer) for suspect, answer in answers.items() if answer.outcome is outcome)
         return [": ".join([suspect.description, *answer.lines]) for suspect, answer in chosen]

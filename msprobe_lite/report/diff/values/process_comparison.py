@@ -83,7 +83,7 @@ class ProcessComparison:
         self.finding = self._choose(in_values, in_trace)
 
     def _compare_values(self, step: int) -> Finding | None:
-        found, comparisons = [], list(self._search(step))
+        found, comparisons = list[Finding](), list(self._search(step))
         for pairing, comparison in comparisons:
             self.first_step = self.first_step or comparison
             self.last_step = self.last_step if found else comparison

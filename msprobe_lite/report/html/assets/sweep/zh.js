@@ -1,0 +1,36 @@
+translations({
+  "Operators": "算子",
+  "Operator": "算子",
+  "Cases": "用例",
+  "{n}, of which {wrong} wrong": "{n} 个，其中 {wrong} 个有错",
+  "Candidate": "被测实现",
+  "Baseline": "基线",
+  "Next step": "下一步",
+  "Write a small script that shows the fault to the kernel's authors:": "生成一个小的复现脚本，交给 kernel 的开发者：",
+  "Overview": "概览",
+  "Dtype": "dtype",
+  "Status": "结论",
+  "Direction": "方向",
+  "Inputs": "输入",
+  "Note": "说明",
+  "Baseline, ms": "基线（毫秒）",
+  "Candidate, ms": "被测（毫秒）",
+  "Speed-up": "加速比",
+  "speed-up": "加速比",
+  "GB/s": "GB/s",
+  "all": "全部",
+  "No case matches.": "没有符合条件的用例。",
+  "raised": "抛出异常",
+  "forward": "前向",
+  "backward": "反向",
+  "The baseline's time divided by the candidate's. Only a correct case is timed. A group has the geometric mean, and none if one of its cases is wrong.":
+    "基线耗时除以被测实现的耗时。只有结果正确的用例才计时。每组取几何平均；组内只要有一个用例有错，就不给出均值。",
+});
+
+messageTranslations({
+  "it makes no call that computes": "它没有产生任何计算调用",
+  "the candidate raised an exception in {n} case(s)": "被测实现在 {n} 个用例中抛出了异常",
+  "Ctrl-C ended the sweep": "扫描被 Ctrl-C 中止",
+  "Aten.{operator}: {clause}": "Aten.{operator}：{clause}",
+  "NPU.{operator}: {clause}": "NPU.{operator}：{clause}",
+});
