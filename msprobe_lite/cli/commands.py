@@ -13,6 +13,7 @@ from msprobe_lite.cli.report import diff, report
 from msprobe_lite.cli.repro import repro
 from msprobe_lite.cli.selftest import selftest
 from msprobe_lite.cli.sweep import sweep
+from msprobe_lite.cli.view import view
 from msprobe_lite.config.options import AttachOptions, flag_name
 from msprobe_lite.config.resolve import resolve_attach_options
 
@@ -85,5 +86,6 @@ def ask(
 app.command()(certs)
 app.command()(check)
 app.command()(report)
+app.command()(view)
 app.command()(repro)
 app.command()(diff)

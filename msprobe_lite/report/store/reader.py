@@ -11,7 +11,7 @@ from msprobe_lite.errors import FormatError
 from msprobe_lite.records.metadata import RoleRank
 from msprobe_lite.records.trace import Trace
 from msprobe_lite.report.store.database import Store
-from msprobe_lite.report.store.discovery import stores_of_run
+from msprobe_lite.report.store.discovery import OpenStore, stores_of_run
 from msprobe_lite.report.store.rows import CallRow, ClientRow, ValuesEntry
 
 
@@ -19,7 +19,7 @@ class RunReader:
     """Presents the stores of one run as a single one. `open_run` makes it."""
 
     def __init__(self, requested: Store, stores: Sequence[Store]) -> None:
-        self.name, self.timestamp, self._stores = requested.name, requested.timestamp, stores
+        self.name, self.timestamp, self.stores = requested.name, requested.timestamp, stores
         # Read before any call, so that a run which ends meanwhile does not look complete with calls missing.
         self.clients: dict[str, ClientRow] = {}
         for store in stores:
@@ -31,12 +31,12 @@ class RunReader:
     def rows(self) -> Iterator[CallRow]:
         """Yield every call once, also one that two servers have checked."""
         in_earlier_stores = set[tuple[str, int]]()
-        for store in self._stores:
+        for store in self.stores:
             in_this_store = set()
             for row in store.rows():
                 if (key := (row.client, row.sequence)) not in in_earlier_stores:
                     yield row
-                if store is not self._stores[-1]:
+                if store is not self.stores[-1]:
                     in_this_store.add(key)
             in_earlier_stores |= in_this_store
 
@@ -44,14 +44,14 @@ class RunReader:
         """Return an entry for each step whose values are stored, or each chunk of a trace, in the order of arrival."""
         entries = {
             (entry.client, entry.sequence): entry._replace(store_index=index)  # two servers may have one body
-            for index, store in enumerate(self._stores)
+            for index, store in enumerate(self.stores)
             for entry in store.values_entries(is_trace)
         }
         return list(entries.values())
 
     def values_body(self, entry: ValuesEntry) -> bytes:
         """Return the body that an entry identifies."""
-        return self._stores[entry.store_index].values_body(entry)
+        return self.stores[entry.store_index].values_body(entry)
 
     def trace(self, process: RoleRank | None = None) -> Trace:
         """Return the trace of a role and rank, by default the first. Of several starts, it is that of the last.
@@ -66,7 +66,7 @@ class RunReader:
 
 
 @contextlib.contextmanager
-def open_run(path: Path) -> Iterator[RunReader]:
+def open_run(path: Path, open_store: OpenStore = Store.open) -> Iterator[RunReader]:
     """Open the run that the store at `path` belongs to.
 
     Raises:
@@ -79,8 +79,9 @@ def open_run(path: Path) -> Iterator[RunReader]:
     """
     if not path.is_file():  # SQLite would create it
         raise FileNotFoundError(f"{path} does not exist")
+    paths = stores_of_run(path, open_store)
     with contextlib.ExitStack() as stack:
-        stores = {each: stack.enter_context(contextlib.closing(Store.open(each))) for each in stores_of_run(path)}
+        stores = {each: stack.enter_context(contextlib.closing(open_store(each))) for each in paths}
         try:
             yield RunReader(stores[path], list(stores.values()))
         except (sqlite3.Error, msgspec.DecodeError) as error:
