@@ -1,8 +1,9 @@
-"""Holds what `msprobe-lite` and `msprobe-server` share: start-up, `--version`, Ctrl-C and the exit status."""
+"""Holds what `msprobe-lite` and `msprobe-server` share: start-up, common flags, Ctrl-C and the exit status."""
 
 import atexit
 import contextlib
 import io
+import logging
 import os
 import signal
 import sys
@@ -11,9 +12,12 @@ from typing import Annotated
 import typer
 
 from msprobe_lite._version import __version__
+from msprobe_lite.cli.program import Program
 from msprobe_lite.errors import MsprobeError
 from msprobe_lite.session.messages import configure_logging
 from msprobe_lite.util.text import escape_controls
+
+log = logging.getLogger(__name__)
 
 # The status of a command that could not do its job. 0 is a clean run, and 1 means that a wrong result was found.
 EXIT_INCOMPLETE = 2
@@ -31,9 +35,13 @@ Version = Annotated[
 
 
 def new_app(*, no_args_is_help: bool = False) -> typer.Typer:
-    """Return a typer app with plain help and plain tracebacks."""
-    return typer.Typer(
-        add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, no_args_is_help=no_args_is_help
+    """Return a typer app with plain help and plain tracebacks, whose commands take `-h`, `-v` and `-q`."""
+    return Program(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        no_args_is_help=no_args_is_help,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
 
 
@@ -46,6 +54,7 @@ def run_app(app: typer.Typer, name: str) -> None:
     try:
         app(prog_name=name)
     except (MsprobeError, OSError) as error:
+        log.debug("the command has failed here:", exc_info=True)
         print(f"{name}: {escape_controls(str(error))}", file=sys.stderr)
         sys.exit(EXIT_INCOMPLETE)
     except SystemExit as exit_request:

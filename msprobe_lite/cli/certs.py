@@ -27,13 +27,23 @@ _Names = list[str] | None
 
 @option_flags("flags", ServerOptions, "cert_names")
 def certs(
-    folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("certs"),
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="The folder of the certificates.  [default: certs]")] = Path(
+        "certs"
+    ),
     *,
     flags: Flags,
-    issue: Annotated[_Names, Option(metavar="NAME", help="A key pair for another client, or a revoked one.")] = None,
-    revoke: Annotated[_Names, Option(metavar="NAME", help="client, server, or the name of another client.")] = None,
+    issue: Annotated[
+        _Names, Option(metavar="NAME", help="Make a key pair for another client, or replace a revoked one.")
+    ] = None,
+    revoke: Annotated[
+        _Names, Option(metavar="NAME", help="Revoke a certificate: client, server, or the name of another client.")
+    ] = None,
 ) -> None:
-    """Make a CA and both key pairs in DIR (certs by default), add names to the server's, or issue and revoke."""
+    """Make, issue and revoke the TLS certificates.
+
+    With no option, it makes a certificate authority, and a key pair each for the server and for the clients.
+    Certificates that exist are kept.
+    """
     from msprobe_lite.transport.tls import certificates
 
     for name in ascii_names(revoke or ()):

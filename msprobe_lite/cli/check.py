@@ -8,22 +8,33 @@ from typer import Argument, Exit, Option
 from msprobe_lite.cli.flags import Flags, load_server_options, option_flags
 from msprobe_lite.config.options import CSV_OPTIONS, ServerOptions, flag_name
 from msprobe_lite.errors import MsprobeError
+from msprobe_lite.util import progress
 
 _JOIN_OPTIONS = ("out", "headers", "config")
 
 
 @option_flags("flags", ServerOptions, "out", "devices", "standard", *CSV_OPTIONS, "bench_modules", "config")
 def check(
-    path: Annotated[Path | None, Argument(metavar="PATH", help="Recordings, or upstream's dumps.")] = None,
+    path: Annotated[
+        Path | None, Argument(metavar="[PATH]", help="A recording or a dump.json, or a folder with several.")
+    ] = None,
     npu: Annotated[Path | None, Option(metavar="FILE", help="The NPU's accuracy_checking_details_*.csv.")] = None,
-    gpu: Annotated[Path | None, Option(metavar="FILE", help="The GPU's, to join it with.")] = None,
+    gpu: Annotated[
+        Path | None, Option(metavar="FILE", help="The GPU's file of the same calls, to compare it with.")
+    ] = None,
     device: Annotated[
-        str | None, Option(metavar="NAME", help="Runs a statistics dump's calls.  [default: npu, else cuda, else cpu]")
+        str | None,
+        Option(
+            metavar="NAME", help="The device under test, for a dump of statistics.  [default: npu, else cuda, else cpu]"
+        ),
     ] = None,
     *,
     flags: Flags,
 ) -> None:
-    """Check recordings and mindstudio-probe's dumps, or join the two-way details of an NPU and a GPU."""
+    """Check recorded calls, or mindstudio-probe's dumps and CSV files.
+
+    `msprobe-lite run --record DIR` makes recordings. Give either PATH, or both --npu and --gpu.
+    """
     if path and not npu and not gpu:
         from msprobe_lite.service.offline.check import check_path
 
@@ -34,9 +45,10 @@ def check(
     if device:
         unused.append("--device")
     if unused:
-        raise MsprobeError(f"a join of two CSVs replays nothing; leave out {' and '.join(unused)}")
+        raise MsprobeError(f"comparing two CSV files runs no call; leave out {' and '.join(unused)}")
     options = load_server_options(flags)
 
     from msprobe_lite.upstream.reports.command import join_details
 
-    raise Exit(join_details(npu, gpu, options.out, options.policy))
+    with progress.activity("comparing the two files"):
+        raise Exit(join_details(npu, gpu, options.out, options.policy))

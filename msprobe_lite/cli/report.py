@@ -7,12 +7,16 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from msprobe_lite.config.options import DEFAULT_OUT
 from msprobe_lite.errors import MsprobeError
+from msprobe_lite.util import progress
 from msprobe_lite.util.text import escape_controls
 
 _RUN_PATH_HELP = "A folder of reports, or one run's .sqlite file."
-RunPath = Annotated[Path, Argument(metavar="DIR", help=_RUN_PATH_HELP)]
-RunName = Annotated[str | None, Option(metavar="NAME", help="A run's name or time.  [default: the newest]")]
+RunPath = Annotated[Path, Argument(metavar="[DIR]", help=f"{_RUN_PATH_HELP}  [default: {DEFAULT_OUT}]")]
+RunName = Annotated[
+    str | None, Option(metavar="NAME", help="A run's name, or the time in its files' names.  [default: the newest run]")
+]
 
 
 class ReportFormat(str, Enum):
@@ -25,17 +29,22 @@ class ReportFormat(str, Enum):
 
 
 def report(
-    path: RunPath,
-    report_format: Annotated[ReportFormat, Option("--format")] = ReportFormat.HTML,
-    out: Annotated[Path | None, Option(metavar="FILE", help="[default: in DIR for html, or else stdout]")] = None,
+    path: RunPath = Path(DEFAULT_OUT),
+    report_format: Annotated[
+        ReportFormat, Option("--format", metavar="FORMAT", help="html, json, junit or markdown.", case_sensitive=False)
+    ] = ReportFormat.HTML,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The file to write.  [default: in DIR for html, or else stdout]")
+    ] = None,
     run: RunName = None,
 ) -> None:
-    """Write a run's report: a page to look at, or text for scripts."""
+    """Write a run's report as a web page, JSON, JUnit XML or Markdown."""
     from msprobe_lite.report.generate import generate_report
     from msprobe_lite.report.store.discovery import find_store
     from msprobe_lite.report.summary_text import headline
 
-    generated = generate_report(find_store(path, run), report_format.value, out)
+    with progress.activity("writing the report"):
+        generated = generate_report(find_store(path, run), report_format.value, out)
     summary = generated.run.summary
     if generated.path:
         print(escape_controls(f"{generated.run.title}: {headline(summary)}"), generated.path, sep="\n")
@@ -54,7 +63,12 @@ def diff(
         Path | None, Option(metavar="FILE", help="Where the page of --values goes.  [default: beside NEW's run]")
     ] = None,
 ) -> None:
-    """Say what became wrong, was fixed, or lost accuracy between two runs."""
+    """Compare two runs: their verdicts, or with --values their values.
+
+    Without --values, it lists the operators that became wrong, were fixed, or lost accuracy.
+
+    Example: msprobe-lite diff --values gpu_reports npu_reports
+    """
     from msprobe_lite.report.diff.runs import compare_runs, format_comparison
     from msprobe_lite.report.html.values_page import compare_and_save
     from msprobe_lite.report.store.discovery import find_two_runs
@@ -63,11 +77,13 @@ def diff(
         raise MsprobeError("--out names the page of `diff --values`; give --values too, and a name that ends in .html")
     old_store, new_store = find_two_runs(old, new, old_run, new_run)
     if values:
-        verdict, page = compare_and_save(old_store, new_store, out)
+        with progress.activity("comparing the values"):
+            verdict, page = compare_and_save(old_store, new_store, out)
         print(escape_controls(f"old: {old_store}"), escape_controls(f"new: {new_store}"), "", sep="\n")
         print(verdict.text, end="", flush=True)
         print(page, file=sys.stderr)
         raise Exit(verdict.exit_status)
-    comparison = compare_runs(old_store, new_store)
+    with progress.activity("comparing the verdicts"):
+        comparison = compare_runs(old_store, new_store)
     print(format_comparison(comparison), end="")
     raise Exit(comparison.exit_status)

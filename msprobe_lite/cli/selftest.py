@@ -1,7 +1,6 @@
 """Defines the command `msprobe-lite selftest`, and prints its progress and its results."""
 
 import re
-import sys
 from typing import Annotated
 
 from typer import Argument, Exit
@@ -11,13 +10,11 @@ from msprobe_lite.config.command_options import SelftestOptions, options_from_fl
 from msprobe_lite.selftest.messages import CaseStatus, Part
 from msprobe_lite.selftest.report import Entry, Report
 from msprobe_lite.selftest.supervisor import run_selftest
-from msprobe_lite.util.progress import ProgressLine
+from msprobe_lite.util import progress
 from msprobe_lite.util.text import escape_controls
 
 _STATUS_WIDTH = 9
 _MAX_LISTED = 20
-# Without a terminal, the progress is a line this often.
-_LOG_SECONDS = 15
 _MORE_OUTPUTS = re.compile(r" \(and \d+ more outputs?\)$")
 _HEADLINE = ("device", "chip", "torch", "torch_npu", "CANN", "CUDA")
 
@@ -26,15 +23,20 @@ _HEADLINE = ("device", "chip", "torch", "torch_npu", "CANN", "CUDA")
 def selftest(
     names: Annotated[
         list[str] | None,
-        Argument(metavar="NAME", help="Only these features or operators, as in slices, npu_swiglu or 'npu::*'."),
+        Argument(
+            metavar="[NAME...]", help="Try only these features or operators, as in slices, npu_swiglu or 'npu::*'."
+        ),
     ] = None,
     *,
     flags: Flags,
 ) -> None:
-    """Try msprobe-lite and every known kernel on this machine's device, and write a file for a bug report."""
+    """Try msprobe-lite and every known kernel on this machine's device.
+
+    It needs no model. It writes selftest.json, which you can attach to a bug report.
+    """
     options = options_from_flags(SelftestOptions, flags)
-    with ProgressLine(sys.stderr) as line:
-        report = run_selftest(names or (), options, _Progress(line))
+    with progress.activity("loading torch"):
+        report = run_selftest(names or (), options, _Progress())
     _print_results(report)
     raise Exit(report.exit_status)
 
@@ -42,8 +44,8 @@ def selftest(
 class _Progress:
     """Prints the device and each feature's result as they come, and shows which operator is running."""
 
-    def __init__(self, line: ProgressLine) -> None:
-        self._line, self._has_headline, self._logged_at = line, False, 0
+    def __init__(self) -> None:
+        self._has_headline = False
 
     def __call__(self, report: Report, activity: str, finished: Entry | None) -> None:
         if report.environment and not self._has_headline:
@@ -54,16 +56,11 @@ class _Progress:
             self._print(_describe(finished))
         done, operators = len(report.finished(Part.OPERATORS)), report.entries.get(Part.OPERATORS, ())
         wrong = sum(entry.status.is_wrong for entry in report.finished(Part.OPERATORS))
-        text = f"{done} of {len(operators)} operators, {wrong} wrong: {activity}" if done else activity
-        if self._line.is_terminal:
-            self._line.show(text)
-        elif report.seconds >= self._logged_at + _LOG_SECONDS:
-            self._logged_at = report.seconds
-            print(f"after {report.seconds} s: {text}", file=sys.stderr, flush=True)
+        progress.update(f"{done} of {len(operators)} operators, {wrong} wrong: {activity}" if done else activity)
 
     def _print(self, text: str) -> None:
-        self._line.clear()
-        print(text, flush=True)
+        with progress.hidden():
+            print(text, flush=True)
 
 
 def _describe(entry: Entry) -> str:

@@ -18,7 +18,12 @@ app = new_app()
 @app.command()
 @option_flags("flags", ServerOptions)
 def serve(*, flags: Flags, _version: Version = False) -> None:
-    """Recompute and check the operator calls that training jobs send. SIGTERM and Ctrl-C finish the queue first."""
+    """Recompute and check the operator calls that training jobs send.
+
+    After SIGTERM or Ctrl-C, it checks the calls that are still waiting, and then exits.
+
+    Example: msprobe-server --port 8000 --tls certs/
+    """
     options = load_server_options(flags)
 
     from msprobe_lite.service.standalone import run_server

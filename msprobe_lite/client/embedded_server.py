@@ -12,6 +12,7 @@ Clients with the same settings share a server. They find it through a runtime fo
 import contextlib
 import fcntl
 import hashlib
+import logging
 import os
 import socket
 import stat
@@ -26,7 +27,10 @@ from msprobe_lite.config.options import AttachOptions
 from msprobe_lite.errors import MsprobeError, require_writable
 from msprobe_lite.transport.client import poll_until
 from msprobe_lite.transport.connect import Address
+from msprobe_lite.util import progress
 from msprobe_lite.util.affinity import widen_affinity
+
+log = logging.getLogger(__name__)
 
 _MAX_SERVER_THREADS = 4
 _MAX_EXIT_WAIT_SECONDS = 5.0
@@ -98,7 +102,8 @@ class EmbeddedServer:
         widen_affinity(server.pid)
         threading.Thread(target=server.wait, name="msprobe-reaper", daemon=True).start()
         assert server.stdout is not None
-        with server.stdout:
+        log.debug("started a server as process %d; its log is %s", server.pid, self._folder / "log")
+        with server.stdout, progress.activity("starting a server on this machine"):
             name = next((line.strip() for line in server.stdout if line.endswith(b".sock\n")), None)
         if name is None:
             raise MsprobeError(

@@ -20,6 +20,7 @@ from msprobe_lite.records.tally import Tally
 from msprobe_lite.transport.client import FrameClient, poll_until
 from msprobe_lite.transport.connect import Address
 from msprobe_lite.transport.tls.client import client_context
+from msprobe_lite.util import progress
 from msprobe_lite.util.text import pluralize
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,8 @@ log = logging.getLogger(__name__)
 _MAX_PENDING_CALLS = 20_000
 # Even `close(timeout=0)` gives the goodbye this long to leave.
 _MIN_CLOSE_SECONDS = 0.05
-# After this long, closing tells the user what it is waiting for.
-_QUIET_CLOSE_SECONDS = 10.0
+# After this long, closing tells the user what it is waiting for: on a terminal, and in a log.
+_TERMINAL_NOTICE_SECONDS, _LOG_NOTICE_SECONDS = 2.0, 10.0
 _VERDICTS_LOST = "the server lost earlier verdicts of this run when it was restarted; run the job again"
 
 
@@ -106,6 +107,7 @@ class ServerConnection(Destination):
                 self._embedded.release()
             raise
         super().__init__(hello, self._frame_client)
+        log.debug("rank %d sends to %s, %s TLS", hello.rank, self.address, "with" if tls else "without")
 
     @property
     def backlog(self) -> int:
@@ -222,7 +224,7 @@ class ServerConnection(Destination):
         """Wait for the server's answer to the goodbye. Return why it did not come, or nothing if it did."""
         server = "the local server" if self.address.is_local else f"the server at {self.address}"
         started = accepting_at = time.monotonic()
-        has_warned = False
+        notice_at = started + (_TERMINAL_NOTICE_SECONDS if progress.is_on_terminal() else _LOG_NOTICE_SECONDS)
         while not poll_until(lambda: self._has_final_summary, _MIN_CLOSE_SECONDS):
             now, pause_reason = time.monotonic(), self._frame_client.pause_reason
             # A server that has paused us is still of use while it sends verdicts.
@@ -239,8 +241,9 @@ class ServerConnection(Destination):
                 return f"{server} {pause_reason}"
             if min(now - self._progress_at, self._frame_client.idle_seconds) > self.timeouts.stalled:
                 return f"{server} gave no verdict for {self.timeouts.stalled:.0f} s"
-            if not has_warned and now - started > _QUIET_CLOSE_SECONDS:
-                has_warned = True
+            progress.update(f"waiting for the last verdicts; {pluralize(self.summary.checked, 'call')} checked")
+            if now > notice_at and progress.is_wanted():
+                notice_at = math.inf
                 log.warning("waiting for the last verdicts from %s; Ctrl-C stops waiting", server)
         return ""
 
@@ -256,6 +259,8 @@ class ServerConnection(Destination):
         if not isinstance(update, StatusUpdate) or self._has_final_summary:
             return
         previous = self.summary
+        if update.summary.checked != previous.checked:
+            log.debug("the server has checked %d calls; %d are waiting", update.summary.checked, update.queued_calls)
         if update.summary != previous:
             self._progress_at = time.monotonic()
         # A launcher sends no calls, so it has no count of its own that would show a loss.

@@ -33,7 +33,7 @@ def check_with_cpu_kernel(call: Call, op: Overload, policy: Policy) -> Result:
     """
     result = merge_slices([_check_slice(each, op, policy) for each in split_slices(call)])
     if result.status is Status.SKIP:
-        message = f"its CPU kernel cannot serve as a reference ({result.message}); @msprobe.bench registers one"
+        message = f"its CPU kernel cannot serve as a reference ({result.message}); @msprobe_lite.bench registers one"
         return Result.skipped(call.op, call.origin, message, SkipCause.NO_REFERENCE)
     if result.status is Status.PASS and runs_cpu_kernel(op, call.device.type):
         return structs.replace(result, message=_SAME_KERNEL)

@@ -22,6 +22,7 @@ _RANGE = re.compile(r"(\d+)\s*((?:--?|~)\s*(\d*))?")
 _QUANTITY = re.compile(r"(\d*\.?\d+(?:e[-+]?\d+)?)\s*([a-z%]*)")
 _BYTE_UNITS = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SHARE_UNITS = {"": 1, "%": 0.01}
+_AGE_UNITS = {"s": 1.0, "min": 60, "h": 3600, "d": 86_400, "day": 86_400, "days": 86_400, "w": 7 * 86_400}
 _DTYPE = re.compile(r"bool|bfloat16|float(16|32|64|8_\w+)|complex(32|64|128)|u?int(8|16|32|64)")
 _DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _SHAPE = re.compile(r"[0-9]{1,12}(x[0-9]{1,12}){0,7}")
@@ -169,7 +170,7 @@ Share = Annotated[
     float,
     Meta(gt=0, le=1),
     Syntax(
-        "a share above 0 and at most 1, as in 0.02 or '2%'",
+        "a fraction above 0 and at most 1, as in 0.02 or '2%'",
         lambda value: _quantity(value, _SHARE_UNITS),
         show="{:.0%}".format,
     ),
@@ -178,6 +179,12 @@ Bytes = Annotated[
     int,
     Meta(ge=0, le=2**62),
     Syntax("a number of bytes from 0, as in 500_000_000 or '500MB'", _bytes, show=_in_gigabytes),
+]
+# In seconds. The unit is required, and `m` is none, because it could mean minutes or months.
+Age = Annotated[
+    float,
+    Meta(ge=0, le=1e12),
+    Syntax("a number with one of the units s, min, h, d and w, as in 30d", lambda value: _quantity(value, _AGE_UNITS)),
 ]
 StepBytes = Annotated[
     int,

@@ -1,5 +1,6 @@
 """Combines the sources of options. An argument wins over the environment, and that over the config file."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,6 +10,8 @@ from msprobe_lite.config.options import CSV_OPTIONS, AttachOptions, ServerOption
 from msprobe_lite.config.schema import convert_values, option_types
 from msprobe_lite.errors import MsprobeError
 from msprobe_lite.upstream.config.config_json import Side
+
+log = logging.getLogger(__name__)
 
 # Calls go to one of these. So setting one also overrides the other in a source of lower priority.
 _DESTINATIONS = {"server", "record"}
@@ -43,6 +46,7 @@ def resolve_attach_options(
         if source.keys() & _DESTINATIONS:
             values = {key: value for key, value in values.items() if key not in _DESTINATIONS}
         values |= source
+    _log_sources(file.attach, variables, given)
     notes = (*file.notes, *_ineffective_settings(values, given, file, name_of))
     return AttachOptions(**values, tolerances=file.tolerances, notes=notes)
 
@@ -57,6 +61,7 @@ def resolve_server_options(flags: Mapping[str, Any]) -> ServerOptions:
     given = convert_values(flags, types, flag_name)
     variables = _read_environment({key: types[key] for key in CSV_OPTIONS if key not in given})
     file = load_config(given["config"], "server") if "config" in given else ConfigFile()
+    _log_sources(file.server, variables, given)
     return ServerOptions(
         **(file.server | variables | given),
         tolerances=file.tolerances,
@@ -64,6 +69,12 @@ def resolve_server_options(flags: Mapping[str, Any]) -> ServerOptions:
         scope=file.scope,
         notes=file.notes,
     )
+
+
+def _log_sources(*sources: Mapping[str, Any]) -> None:
+    for name, source in zip(("the config file", "MSPROBE_* variables", "arguments"), sources, strict=True):
+        if source:
+            log.debug("options from %s: %s", name, ", ".join(f"{key}={value}" for key, value in source.items()))
 
 
 def _read_environment(types: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,8 @@
-"""Declares the keys of a sweep's TOML file, and reads it."""
+"""Declares the keys of a sweep's TOML file, and finds and reads such files."""
 
+import difflib
+import logging
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -9,9 +12,11 @@ from msgspec import Meta, Struct
 
 from msprobe_lite.config.parsers import NOT_EMPTY, AsciiText, Dtype, DtypeGroups, NonNegative, Shapes, Text, ascii_names
 from msprobe_lite.config.schema import Syntax
-from msprobe_lite.config.tables import convert_table, parse_toml, read_config_text
+from msprobe_lite.config.tables import convert_table, parse_toml, read_config_text, suggest
 from msprobe_lite.errors import MsprobeError
 from msprobe_lite.util.text import split_list, to_halfwidth
+
+log = logging.getLogger(__name__)
 
 Layout = Literal["contiguous", "transposed", "strided", "offset", "expanded", "channels_last"]
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
@@ -19,6 +24,11 @@ DEFAULT_DTYPES = (("float32",), ("float16",), ("bfloat16",))
 
 # `a` is the first size of the case's shape, `b` the second, and so on.
 SizeLetter = Literal["a", "b", "c", "d", "e", "f", "g", "h"]
+_SHIPPED_FOLDER = Path(__file__).parent / "sweeps"
+# How a user may name the folder of a shipped sweep: not at all, or as a clone of the repository has it.
+_SHIPPED_FOLDER_NAMES = (Path(), Path("configs/sweeps"))
+# No operator's name ends like one of these, or like a misspelling of one.
+_FILE_SUFFIXES = ("toml", "yaml", "json", "txt", "csv", "py", "msprobe")
 _Table = TypeVar("_Table", bound=Struct)
 
 
@@ -81,8 +91,38 @@ def load_sweep_sources(arguments: Iterable[str]) -> list[str | SweepTable]:
     """Return the operator names among a sweep's arguments, and the tables of the TOML files among them, in order."""
     sources: list[str | SweepTable] = []
     for argument in arguments:
-        sources += load_sweep_file(Path(argument)) if argument.endswith(".toml") else split_list(to_halfwidth(argument))
+        if _is_file_name(argument):
+            sources += (table for path in _find_sweep_files(argument) for table in load_sweep_file(path))
+        else:
+            sources += split_list(to_halfwidth(argument))
     return sources
+
+
+def shipped_sweeps() -> list[Path]:
+    """Return the sweep files that are installed with the package."""
+    return sorted(_SHIPPED_FOLDER.glob("*.toml"))
+
+
+def _is_file_name(argument: str) -> bool:
+    suffix = Path(to_halfwidth(argument)).suffix[1:].lower()
+    looks_like_one = "/" in argument or difflib.get_close_matches(suffix, _FILE_SUFFIXES, cutoff=0.8)
+    return bool(looks_like_one or (suffix and os.path.isfile(argument)))
+
+
+def _find_sweep_files(argument: str) -> list[Path]:
+    """Return the user's file, or else the shipped sweeps that have this name or match this pattern."""
+    if (path := Path(argument)).is_dir():
+        raise MsprobeError(f"{path} is a folder; name its TOML files, or give a recording with --from")
+    if path.exists():
+        return [path]
+    typed = Path(to_halfwidth(argument))
+    if typed.parent in _SHIPPED_FOLDER_NAMES and (
+        found := [each for each in shipped_sweeps() if each.match(typed.name)]
+    ):
+        log.warning("%s is not here, so the built-in file is used: %s", path, ", ".join(map(str, found)))
+        return found
+    known = [*map(str, sorted(path.parent.glob("*.toml"))), *(each.name for each in shipped_sweeps())]
+    raise MsprobeError(f"there is no sweep file {path}; {suggest(argument, known)}")
 
 
 def load_sweep_file(path: Path) -> list[SweepTable]:

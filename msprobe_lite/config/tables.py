@@ -23,7 +23,7 @@ def read_config_text(path: Path) -> str:
     try:
         return read_text(path, _MAX_FILE_BYTES)
     except UnreadableFile as error:
-        raise MsprobeError(f"{error}; check the path of the config file") from None
+        raise MsprobeError(f"{error}; check the file's path") from None
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:

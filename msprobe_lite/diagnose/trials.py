@@ -16,7 +16,7 @@ from msprobe_lite.diagnose.runs import Run, run_once
 from msprobe_lite.report.diff.values.run_values import RunValues
 from msprobe_lite.session.launcher import launch_environment
 from msprobe_lite.transport.recording import find_recordings, read_bodies
-from msprobe_lite.util.progress import ProgressLine
+from msprobe_lite.util import progress
 from msprobe_lite.util.text import pluralize
 
 # A change may deadlock a program. Its run is stopped after this multiple of the longest run so far, and this long.
@@ -91,13 +91,13 @@ class Trials:
         total = f" of {max(self.planned, self.count)}" if self.planned else ""
         title, folder = f"run {self.count}{total}: {variant.label}", self.scratch / f"events_{self.count}"
         folder.mkdir()
-        with ProgressLine(sys.stderr) as progress:
+        with progress.activity(title):
             run = run_once(
                 variant.command or self._command,
                 environment | dict(variant.environment),
                 Request(str(folder), steps, variant.changes),
                 self.logs / f"run_{self.count}.log",
-                on_step=lambda done: progress.show(f"  {title}: {done} of {steps} steps"),
+                on_step=lambda done: progress.update(f"{title}: {done} of {steps} steps"),
                 max_seconds=_MAX_SLOWDOWN * self._longest + _SPARE_SECONDS if self._longest else float("inf"),
             )
         self._longest = max(self._longest, run.seconds)

@@ -65,7 +65,7 @@ def bench(
         ValueError: A name is malformed or already has a reference, or `slice_dims` does not fit the function.
 
     Example:
-        @msprobe.bench("myops::add_rms_norm", slice_dims={"x": 0, "residual": 0, "output 0": 0})
+        @msprobe_lite.bench("myops::add_rms_norm", slice_dims={"x": 0, "residual": 0, "output 0": 0})
         def add_rms_norm(x, residual, weight, eps):
             total = x + residual
             return total * (total.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
@@ -153,7 +153,7 @@ def load_bench_modules(modules: Iterable[str]) -> None:
         if module.endswith(".py") and Path(found).resolve() != Path(module).resolve():
             raise MsprobeError(f"the bench module {module} has the name of {found}; rename it")
         if is_new and len(USER_DEFINITIONS) == known:
-            raise MsprobeError(f"the bench module {module} registers nothing; put @msprobe.bench on its functions")
+            raise MsprobeError(f"the bench module {module} registers nothing; put @msprobe_lite.bench on its functions")
 
 
 def references_of_kind(kind: CallKind) -> dict[str, Callable[..., Any]]:

@@ -53,14 +53,14 @@ _UNSEEN_WORK_ACTIONS = {
 _REPORT_THE_BUG = "report this bug to the authors of msprobe_lite"
 _RUN_AGAIN = "run again while the server is up and has room"
 _SKIP_ACTIONS = {
-    SkipCause.NO_REFERENCE: "register a reference for it with @msprobe.bench",
+    SkipCause.NO_REFERENCE: "register a reference for it with @msprobe_lite.bench",
     SkipCause.REFERENCE_FAILED: "fix the reference, so that it does not raise",
     SkipCause.DROPOUT: "set its dropout to 0 for the check",
     SkipCause.TOO_LARGE: 'raise step_bytes=, or use sample="all" with a smaller batch',
     SkipCause.NOT_SAMPLED_BY_ALL: "give every rank the same steps=",
     SkipCause.INTERNAL_ERROR: _REPORT_THE_BUG,
     SkipCause.EXCLUDED: "take it off that list",
-    SkipCause.OTHER: "remove that cause, or check the function that calls it with msprobe.watch",
+    SkipCause.OTHER: "remove that cause, or check the function that calls it with msprobe_lite.watch",
 }
 # Where `SkipCause.OTHER` needs other advice.
 _OTHER_SKIP_ACTIONS = {
@@ -68,7 +68,7 @@ _OTHER_SKIP_ACTIONS = {
     CallKind.FUNCTION: "remove that cause",
     CallKind.COMPILED_GRAPH: "remove that cause, or check it in a run with TORCHDYNAMO_DISABLE=1",
     CallKind.GRAPH_REPLAY: "remove that cause, or check it in a run in eager mode",
-    CallKind.TRITON_LAUNCH: 'give it a reference with @msprobe.bench("triton::NAME"), or msprobe.watch its caller',
+    CallKind.TRITON_LAUNCH: 'give it a reference with @msprobe_lite.bench("triton::NAME"), or watch its caller',
     CallKind.EXTENSION: "do as that says; a reference is the same computation in plain torch",
     CallKind.SWEEP_CASE: "remove that cause, or leave the case out",
 }
@@ -92,7 +92,7 @@ def find_gaps(
         *_lost_calls(tally, unanswered, incomplete),
         *_excluded_calls(tally),
     ]
-    if not checked and all(gap.accepted for gap in gaps):
+    if not (checked or tally.has_only_values) and all(gap.accepted for gap in gaps):
         action = "attach before the model runs, and check steps=, ranks=, include= and exclude="
         gaps.append(Gap("", "nothing was checked", action))
     return tuple(sorted(gaps, key=lambda gap: gap.accepted))

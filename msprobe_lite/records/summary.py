@@ -80,7 +80,7 @@ class Summary(msgspec.Struct, frozen=True):
 
     @property
     def ok(self) -> bool:
-        """Whether the run is clean: something was checked, nothing was wrong, and no gap is open."""
+        """Whether the run is clean: nothing was wrong, and no gap is open. That nothing was checked is a gap."""
         return self.outcome == "clean"
 
     def _repr_html_(self) -> str:

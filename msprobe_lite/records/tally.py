@@ -73,6 +73,11 @@ class Tally(msgspec.Struct, frozen=True):
     # The patterns of `replace`. For one that has matched nothing, the most similar name that was seen; otherwise None.
     replaced: dict[str, str | None] = {}
 
+    @property
+    def has_only_values(self) -> bool:
+        """Whether the user's `include` has asked for the values of steps, and for no call that ran."""
+        return bool(self.steps_with_values and self.not_included and not self.sent)
+
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
         """Return the tally of a job, given those of its processes.

@@ -1,6 +1,8 @@
 """Puts a `Summary` into words. The terminal table, the page and the exports all use these sentences."""
 
 import os
+import re
+import shlex
 from decimal import Decimal
 
 from msprobe_lite.records.call_kind import CallKind
@@ -16,6 +18,16 @@ _INVARIANT_UNITS = {
     Invariant.OVERLAP: "memory range",
     Invariant.REPLICAS: "weight sample",
 }
+# By the reasons in `Tally.passed_over`. Each follows a number of calls.
+_NEEDS_NO_CHECK = {
+    "no arithmetic": "without arithmetic",
+    "views": "that only make a view",
+    "no data": "on tensors without data",
+    "graph capture": "during the capture of a graph",
+    "on the host": "on the host's CPU",
+}
+# The kinds of wrong calls for which `msprobe-lite repro` can write a script.
+_REPRODUCIBLE = (CallKind.OPERATOR, CallKind.COMPILED_GRAPH, CallKind.TRITON_LAUNCH)
 
 
 def headline(summary: Summary) -> str:
@@ -29,7 +41,8 @@ def describe_outcome(summary: Summary) -> str:
     wrong = _describe_errors(summary)
     misuses = pluralize(len(summary.misuses), "suspicious argument")
     reasons = {
-        "clean": "no wrong operator" + (f", but {misuses}" if summary.misuses else ""),
+        "clean": ("only values were recorded" if summary.tally.has_only_values else "no wrong operator")
+        + (f", but {misuses}" if summary.misuses else ""),
         "wrong": f"found {wrong}" + (f", and {gaps}" if summary.open_gaps else ""),
         "incomplete": f"the check has {gaps}",
     }
@@ -50,6 +63,10 @@ def describe_coverage(summary: Summary) -> str:
     """Return how much was checked, as in `checked 53 calls in 3 of 200 steps, about 1.5% of the run`."""
     tally = summary.tally
     text = f"checked {pluralize(summary.checked, 'call')}" if summary.checked else "nothing was checked"
+    if tally.has_only_values:
+        text = (
+            f"{pluralize(tally.steps_with_values, 'step')} of module values, and no call was checked, as include= asks"
+        )
     if summary.checked and tally.watched_steps:
         text += f" in {tally.watched_steps:,} of {pluralize(tally.steps, 'step')}"
         if tally.window_steps:  # the calls outside the windows are not counted
@@ -80,7 +97,9 @@ def describe_counts(summary: Summary) -> str:
 
 def coverage_lines(summary: Summary) -> list[str]:
     """Return a line on the call sites that were checked, unless every call was, and any on windows and invariants."""
-    tally, lines = summary.tally, []
+    tally, lines = summary.tally, list[str]()
+    if tally.has_only_values:
+        return lines
     if (tally.not_sampled or tally.window_steps) and tally.coverage[1]:
         counts = "{:,} of {:,} signatures, {:,} of {:,} call sites".format(*tally.coverage)
         lines.append(f"coverage of the checked steps: {counts}{_describe_modules(tally.module_coverage)}")
@@ -104,7 +123,7 @@ def _describe_modules(coverage: dict[str, tuple[int, int]]) -> str:
     where = f"in {module}" if module else "outside any module"
     whole = f"{len(coverage) - len(missed):,} of {pluralize(len(coverage), 'module')} in full"
     sites = f"{missed[module]:,} of {pluralize(coverage[module][1], 'call site')}"
-    return f"; in the first step, {whole}, and the most are left out {where} ({sites})"
+    return f"; in the first step, {whole}; the largest part left out is {where} ({sites})"
 
 
 def unchecked_counts(summary: Summary) -> list[tuple[str, str]]:
@@ -120,9 +139,14 @@ def unchecked_counts(summary: Summary) -> list[tuple[str, str]]:
         (signatures - checked_signatures, f"of the {signatures:,} signatures in checked steps"),
         (sites - checked_sites, f"of the {sites:,} call sites in checked steps"),
         (tally.held_back, "times that sampling was reduced, because the server was slow or gone"),
-        *((calls, f"with nothing to check: {reason}") for reason, calls in sorted(tally.passed_over.items())),
+        *((calls, f"that need no check: calls {kind}") for calls, kind in calls_needing_no_check(summary)),
     ]
     return [(f"{count:,}", description) for count, description in counts if count > 0]
+
+
+def calls_needing_no_check(summary: Summary) -> list[tuple[int, str]]:
+    """Return the number and a description of each kind of call that has no result to check."""
+    return [(calls, _NEEDS_NO_CHECK.get(reason, reason)) for reason, calls in sorted(summary.tally.passed_over.items())]
 
 
 def describe_misuse(misuse: Misuse) -> str:
@@ -165,6 +189,16 @@ def next_step(summary: Summary) -> tuple[str, str] | None:
     if not (summary.ok and summary.tally.steps_with_values):
         return None
     return "if the loss still differs from a GPU's, check a run there too", "msprobe-lite diff --values GPU_RUN NPU_RUN"
+
+
+def reproducer_command(summary: Summary) -> str:
+    """Return the command that reproduces the first wrong operator from any folder, or nothing if there is none."""
+    operators = [operator for operator in summary.wrong_operators if CallKind.of(operator) in _REPRODUCIBLE]
+    folder, name = os.path.split(summary.files[0] if summary.files else "")
+    # A scope means that the tensors were not the device's own.
+    if not (operators and (timestamp := re.search(r"\d{14}", name))) or summary.tally.scope:
+        return ""
+    return shlex.join(["msprobe-lite", "repro", os.path.join(folder, f"msprobe_{timestamp[0]}.sqlite"), operators[0]])
 
 
 def shorten_source(source: str) -> str:

@@ -114,11 +114,14 @@ def _footer(summary: Summary) -> Iterator[str]:
     yield from summary_text.notes(summary)
     yield from summary_text.coverage_lines(summary)
     if tally.too_large:
-        yield f"too large, and cannot be sliced: {_join_counts(tally.too_large.items())}"
+        counts = _join_counts((calls, operator) for operator, calls in tally.too_large.items())
+        yield f"too large, and cannot be sliced: {counts}"
     if tally.held_back:
         yield f"sampling was reduced because the server was slow or gone ({pluralize(tally.held_back, 'time')})"
     if tally.passed_over:
-        yield f"nothing to check in: {_join_counts(sorted(tally.passed_over.items()))}"
+        yield f"calls that need no check: {_join_counts(summary_text.calls_needing_no_check(summary))}"
+    if command := summary_text.reproducer_command(summary):
+        yield f"for a script that reproduces it, run on the checking host: {command}"
     if advice := summary_text.next_step(summary):
         yield ": ".join(advice)
     # Each rank has a result file, followed by a details file.
@@ -127,8 +130,8 @@ def _footer(summary: Summary) -> Iterator[str]:
         yield result_files[0] + (f" and {pluralize(others, 'more rank')}" if others else "")
 
 
-def _join_counts(counts: Iterable[tuple[str, int]]) -> str:
-    return ", ".join(f"{count:,} {label}" for label, count in counts)
+def _join_counts(counts: Iterable[tuple[int, str]]) -> str:
+    return ", ".join(f"{count:,} {label}" for count, label in counts)
 
 
 def _shorten(lines: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Does the work of `msprobe-lite repro`: finds a wrong call in a run, and writes its reproducer."""
+"""Does the work of `msprobe-lite repro`: checks a wrong call again, and writes its reproducer."""
 
 import logging
 from collections.abc import Callable
@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe_lite.config.command_options import ReproOptions
-from msprobe_lite.errors import MsprobeError, require_writable
 from msprobe_lite.operators.user_references import load_bench_modules
 from msprobe_lite.records.call import Call
 from msprobe_lite.records.codec.call import decode_call
 from msprobe_lite.records.policy import Policy
 from msprobe_lite.report.store.rows import CallRow
 from msprobe_lite.repro.build import build_reproducer
-from msprobe_lite.repro.evidence import find_evidence
+from msprobe_lite.repro.files import claim_script, require_usable
 from msprobe_lite.repro.programs import has_program, write_program
-from msprobe_lite.repro.script import describe_tensors, is_replaceable, write_reproducer
+from msprobe_lite.repro.script import describe_tensors, write_reproducer
 from msprobe_lite.repro.trials import CannotShrink, shrink_reproducer
 from msprobe_lite.util.text import escape_controls
 
@@ -25,6 +24,7 @@ log = logging.getLogger(__name__)
 class WrittenReproducer(NamedTuple):
     """What to tell the user about a reproducer that has been written."""
 
+    script: Path
     # The lines that the script opens with: what is wrong, and where the call came from.
     header: list[str]
     # A line for each input tensor.
@@ -33,33 +33,30 @@ class WrittenReproducer(NamedTuple):
 
 
 def reproduce(
-    store: Path, name: str, options: ReproOptions, policy: Policy, progress: Callable[[str], None]
+    row: CallRow, evidence: Path, options: ReproOptions, policy: Policy, progress: Callable[[str], None]
 ) -> WrittenReproducer:
     """Write a script that repeats a wrong call of a run, and its data beside it.
 
     Args:
-        store: The run's `.sqlite` file.
-        name: A row of the report, as in `Aten.mm.12`, or an operator.
+        row: The call's verdict.
+        evidence: The file with its tensors.
         options: Where to write, and whether and on which device to shrink the call.
         policy: The server's tolerances and bench modules, with which the call is checked again.
         progress: Shows one line about each trial while the call is shrunk.
 
     Raises:
-        MsprobeError: There is no such call, it cannot be reproduced, or the files cannot be written.
+        MsprobeError: The call cannot be reproduced, or the files cannot be written.
     """
-    row, evidence = find_evidence(store, name, options.rank)
-    out = options.out
-    if not is_replaceable(out):
-        raise MsprobeError(f"{out} or {out.with_suffix('.pt')} exists and is not a reproducer; give another --out")
-    require_writable(out.parent, "--out a file in")
+    require_usable(options.out)
     load_bench_modules(policy.bench_modules)
     call = decode_call(bytearray(evidence.read_bytes()))
     if has_program(call):
         if options.shrink:
             log.warning("it is written as it was recorded: only the call of an operator can be shrunk")
         header = _header_lines(row, call, row.result.message)
-        write_program(out, call, header)
-        return WrittenReproducer(header, [], options.shrink)
+        with claim_script(options.out) as script:
+            write_program(script, call, header)
+        return WrittenReproducer(script, header, [], options.shrink)
     reproducer, shrink_failed = build_reproducer(call, policy), False
     if options.shrink:
         try:
@@ -68,8 +65,9 @@ def reproduce(
             log.warning("it is written as it was recorded, not shrunk: %s", escape_controls(str(reason)))
             shrink_failed = True
     header = [*_header_lines(row, reproducer.call, reproducer.checked.result.message), *reproducer.notes]
-    write_reproducer(out, reproducer.call, reproducer.data, header, options.library)
-    return WrittenReproducer(header, describe_tensors(reproducer.call), shrink_failed)
+    with claim_script(options.out) as script:
+        write_reproducer(script, reproducer.call, reproducer.data, header, options.library)
+    return WrittenReproducer(script, header, describe_tensors(reproducer.call), shrink_failed)
 
 
 def _header_lines(row: CallRow, call: Call, message: str) -> list[str]:

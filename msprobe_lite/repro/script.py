@@ -28,7 +28,7 @@ _MAX_VALUES_SHOWN = 8
 _MAX_TENSORS_LISTED = 3
 _COMMENT_WIDTH = 118
 _INDENT = "    "
-# `is_replaceable` recognises a reproducer by this line, so it must stay as earlier releases wrote it.
+# `is_reproducer` recognises a reproducer by this line, so it must stay as earlier releases wrote it.
 _EXIT_STATUS = "It exits with 1 if the device is wrong, 0 if it is right, and 2 if the call could not be made."
 _IMPORTS = """\
 import argparse
@@ -66,11 +66,9 @@ def opening_comment(header: list[str], usage: str) -> str:
     return "".join(f"# {line}".rstrip() + "\n" for line in lines)
 
 
-def is_replaceable(path: Path) -> bool:
-    """Return whether a reproducer may be written there. It may replace another, but not a user's script or weights."""
-    if path.exists():
-        return _EXIT_STATUS.encode() in path.read_bytes()
-    return not path.with_suffix(".pt").exists()
+def is_reproducer(path: Path) -> bool:
+    """Return whether a file is the script of a reproducer."""
+    return path.is_file() and _EXIT_STATUS.encode() in path.read_bytes()
 
 
 def describe_tensors(call: Call) -> list[str]:

@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from msprobe_lite.records.result import Status
 from msprobe_lite.report.terminal import print_summary
 from msprobe_lite.service.events import Progress, RunEnded, ServerListener, Verdict
-from msprobe_lite.util.progress import ProgressLine
+from msprobe_lite.util.progress import ProgressLine, is_wanted
 from msprobe_lite.util.text import escape_controls, pluralize
+
+log = logging.getLogger(__name__)
 
 # If the output is not a terminal, progress is printed as an ordinary line, at most this often.
 _LOG_SECONDS = 5.0
@@ -27,8 +29,8 @@ class ServerConsole(ServerListener, logging.Handler):
 
     def __init__(self, *, with_times: bool = False) -> None:
         super().__init__()
-        self._progress_line = ProgressLine(sys.stdout)
-        self._with_times = with_times and not self._progress_line.is_terminal and "JOURNAL_STREAM" not in os.environ
+        self._progress_line = ProgressLine(sys.stdout) if sys.stdout.isatty() else None
+        self._with_times = with_times and not self._progress_line and "JOURNAL_STREAM" not in os.environ
         self._output_lock = threading.RLock()
         self._verdicts: Counter[Status] = Counter()
         self._last_line, self._last_line_at = "", 0.0
@@ -40,14 +42,13 @@ class ServerConsole(ServerListener, logging.Handler):
 
     def __exit__(self, *exception: object) -> None:
         logging.getLogger("msprobe_lite").handlers = self._replaced_handlers
-        with self._writing():
-            self._progress_line.clear()
+        self._clear_progress()
 
     @contextlib.contextmanager
     def printing(self) -> Iterator[None]:
         """Keep the progress line out of the way while the block prints. The next update draws it again."""
         with self._writing():
-            self._progress_line.clear()
+            self._clear_progress()
             yield
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -59,19 +60,25 @@ class ServerConsole(ServerListener, logging.Handler):
     def on_verdict(self, verdict: Verdict) -> None:
         """Count the verdict for the progress line."""
         self._verdicts[verdict.result.status] += 1
+        if (result := verdict.result).status is not Status.PASS:
+            where = f"rank {result.origin.rank}, step {result.origin.step}"
+            log.debug("%s: %s, %s: %s", result.status.label, result.op, where, result.message)
 
     def on_progress(self, progress: Progress) -> None:
         """Redraw the progress line. Away from a terminal, print it now and then while it changes."""
+        if not is_wanted():
+            return
         verdicts = self._verdicts
         line = (
-            f"{pluralize(progress.connected_clients, 'client')}: "
-            f"{verdicts.total() - verdicts[Status.SKIP]:,} checked, "
-            f"{verdicts[Status.ERROR]:,} wrong, {verdicts[Status.WARNING]:,} doubtful, "
-            f"{verdicts[Status.SKIP]:,} skipped, {progress.queued_calls:,} queued"
+            f"calls: {verdicts.total() - verdicts[Status.SKIP]:,} checked ({verdicts[Status.ERROR]:,} wrong, "
+            f"{verdicts[Status.WARNING]:,} with a Warning), {verdicts[Status.SKIP]:,} skipped, "
+            f"{progress.queued_calls:,} waiting"
         )
+        if progress.connected_clients:
+            line += f"; {pluralize(progress.connected_clients, 'client')} connected"
         is_busy = verdicts and (progress.connected_clients or progress.queued_calls)
         with self._writing():
-            if self._progress_line.is_terminal:
+            if self._progress_line:
                 self._progress_line.show(line)
             elif is_busy and line != self._last_line and time.monotonic() - self._last_line_at > _LOG_SECONDS:
                 self._last_line, self._last_line_at = line, time.monotonic()
@@ -82,6 +89,11 @@ class ServerConsole(ServerListener, logging.Handler):
         title = f"run {run.name}" if run.name else f"run on {run.hosts[0]}" + (" and others" if run.hosts[1:] else "")
         with self.printing():
             print_summary(run.summary, sys.stdout, escape_controls(title))
+
+    def _clear_progress(self) -> None:
+        with self._writing():
+            if self._progress_line:
+                self._progress_line.clear()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

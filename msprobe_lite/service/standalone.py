@@ -17,6 +17,7 @@ from msprobe_lite.transport.connect import Address
 from msprobe_lite.transport.server.sockets import bind_tcp
 from msprobe_lite.transport.tls.files import CA_FILE
 from msprobe_lite.transport.tls.server import MutualTLS
+from msprobe_lite.util import progress
 
 # Makes the certificates in a folder if they are missing, and adds names to the server's.
 PrepareCertificates = Callable[[Path, Sequence[str]], None]
@@ -53,14 +54,14 @@ def run_server(
     if options.nfs:
         require_writable(options.nfs, "--nfs")
     tls = _load_tls(options, prepare_certificates)
-    info = ServerInfo(
-        _address_of(listener),
-        _address_of(metrics_listener) if metrics_listener else None,
-        worker_devices(options.devices, options.ray, needs_gpu_peer=options.policy.upstream_decides),
-    )
-
-    owner = SpoolOwner("server", info.address.port)
-    core = ServerCore(options.out, info.devices, options.policy, evidence_bytes=options.evidence_bytes, owner=owner)
+    with progress.activity("starting the workers"):
+        info = ServerInfo(
+            _address_of(listener),
+            _address_of(metrics_listener) if metrics_listener else None,
+            worker_devices(options.devices, options.ray, needs_gpu_peer=options.policy.upstream_decides),
+        )
+        owner = SpoolOwner("server", info.address.port)
+        core = ServerCore(options.out, info.devices, options.policy, evidence_bytes=options.evidence_bytes, owner=owner)
     server = Server(core, listener, tls)
     if metrics_listener:
         server.serve_metrics(metrics_listener)

@@ -6,6 +6,7 @@ launcher is a client too: it keeps the run open until the command has ended, and
 
 import logging
 import os
+import shlex
 import signal
 import sys
 import uuid
@@ -25,6 +26,7 @@ from msprobe_lite.records.tally import Tally
 from msprobe_lite.report.terminal import print_summary
 from msprobe_lite.session.user_command import CommandResult, run_command
 from msprobe_lite.transport.recording import SUFFIX
+from msprobe_lite.util import progress
 from msprobe_lite.util.text import pluralize
 
 log = logging.getLogger(__name__)
@@ -54,7 +56,8 @@ def launch(command: Sequence[str], options: AttachOptions) -> int:
         connection.finish(Tally())
         raise
     try:
-        connection.finish(_launcher_tally(result, options))
+        with progress.activity("waiting for the last verdicts"):
+            connection.finish(_launcher_tally(result, options))
     finally:  # after Ctrl-C too, the table shows the verdicts so far
         print_summary(connection.summary, sys.stderr)
     return _exit_status(result, connection.summary.exit_status)
@@ -66,7 +69,9 @@ def _record(command: Sequence[str], environment: dict[str, str], folder: Path, o
     before = set(folder.glob(f"*{SUFFIX}"))
     result = run_command(command, environment)
     if recordings := len(set(folder.glob(f"*{SUFFIX}")) - before):
-        log.warning("made %s; check with: msprobe-lite check %s", pluralize(recordings, "recording"), folder)
+        log.warning(
+            "made %s; check with: msprobe-lite check %s", pluralize(recordings, "recording"), shlex.quote(str(folder))
+        )
     else:
         log.warning("nothing was recorded: no Python process of the command computed with torch")
     # With `checked=1`, it is not a gap that nothing has been checked yet.

@@ -1,15 +1,22 @@
 """Prints our messages inside the user's program, without disturbing its own logging."""
 
 import logging
+import os
+import shlex
 import sys
 from collections.abc import Iterable
 from types import TracebackType
 
 from msprobe_lite.errors import MsprobeError
 from msprobe_lite.records.summary import Summary
-from msprobe_lite.util.text import escape_controls, pluralize
+from msprobe_lite.util import progress
+from msprobe_lite.util.text import escape_controls, pluralize, to_halfwidth
 
 log = logging.getLogger(__name__)
+
+LOG_LEVEL_VARIABLE = "MSPROBE_LOG_LEVEL"
+# `info` adds progress to the warnings, and is the default.
+_LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 class _FallbackHandler(logging.Handler):
@@ -18,15 +25,22 @@ class _FallbackHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.root.handlers:
             lines = map(escape_controls, self.format(record).split("\n"))  # a traceback keeps its lines
-            print("msprobe_lite: " + "\n".join(lines), file=sys.stderr, flush=True)
+            with progress.hidden():
+                print("msprobe_lite: " + "\n".join(lines), file=sys.stderr, flush=True)
 
 
 _HANDLER = _FallbackHandler()
 
 
 def configure_logging() -> None:
-    """Make our warnings visible in a program that has not configured logging. A second call changes nothing."""
-    logging.getLogger("msprobe_lite").addHandler(_HANDLER)
+    """Make our warnings visible in a program that has not configured logging, and apply `MSPROBE_LOG_LEVEL`."""
+    logger = logging.getLogger("msprobe_lite")
+    logger.addHandler(_HANDLER)
+    level = to_halfwidth(os.environ.get(LOG_LEVEL_VARIABLE, "")).strip().lower()
+    if level in _LOG_LEVELS:
+        logger.setLevel(level.upper())
+    elif level:
+        log.warning("%s=%s is ignored; it must be one of %s", LOG_LEVEL_VARIABLE, level, ", ".join(_LOG_LEVELS))
 
 
 def log_notes(notes: Iterable[str]) -> None:
@@ -52,7 +66,7 @@ def hide_traceback() -> None:
 def print_final_summary(summary: Summary, title: str, recorded: bool) -> None:
     """Print a closed session's table on stderr. If its calls were only recorded, print how to check them."""
     if recorded:
-        folder = escape_controls(summary.files[0].rpartition("/")[0])
+        folder = escape_controls(shlex.quote(summary.files[0].rpartition("/")[0]))
         dropped = f" ({summary.dropped:,} dropped)" if summary.dropped else ""
         calls = pluralize(summary.tally.sent, "call")
         print(f"{title}: recorded {calls}{dropped}; check them with: msprobe-lite check {folder}", file=sys.stderr)

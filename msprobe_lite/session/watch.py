@@ -40,7 +40,7 @@ def watch(fn_or_module: Any = None, reference: Any = None, *, name: str | None =
         MsprobeError: The reference does not fit.
 
     Example:
-        rms_norm = msprobe.watch(triton_rms_norm, reference=plain_rms_norm)
+        rms_norm = msprobe_lite.watch(triton_rms_norm, reference=plain_rms_norm)
     """
     if not callable(reference):
         raise MsprobeError("watch needs reference=, the plain-torch function or module to check against")

@@ -61,7 +61,7 @@ def inject(fault: str) -> contextlib.AbstractContextManager[Any]:
         fault: A key of `FAULTS` or `NPU_FAULTS`, such as "F13".
 
     Example:
-        with inject("F13"), msprobe.attach(sample="all") as session:
+        with inject("F13"), msprobe_lite.attach(sample="all") as session:
             FAULTS["F13"].workload("cpu")
     """
     faults = FAULTS | NPU_FAULTS

@@ -22,7 +22,7 @@ class Example(Struct):
     web_port: Annotated[Port, Option("The page's port.", "N")] = 8080
     cache: Annotated[Bytes, Option("The cache's size.", "SIZE", flag="--cache-size")] = 3 * 10**9
     theme: Annotated[Literal["light", "dark"], Option("The colours.")] = "light"
-    quiet: Annotated[bool, Option("Print nothing.")] = False
+    plain: Annotated[bool, Option("Use no colours.")] = False
     not_an_option: int = 0
 
 
@@ -44,12 +44,12 @@ def test_one_field_gives_a_flag_with_its_help_and_its_default():
     _, text = invoke(Example, "--help")
     assert "--web-port N The page's port. [default: 8080]" in text
     assert "--cache-size SIZE The cache's size. [default: 3GB]" in text
-    assert "--theme light|dark The colours. [default: light] --quiet Print nothing. --help" in text
+    assert "--theme light|dark The colours. [default: light] --plain Use no colours. -v," in text
 
 
 def test_flags_are_converted_and_the_others_keep_their_defaults():
-    flags, _ = invoke(Example, "--web-port", "\uff18\uff10", "--cache-size", "1.5 MB", "--quiet")
-    assert options_from_flags(Example, flags) == Example(web_port=80, cache=1_500_000, quiet=True)
+    flags, _ = invoke(Example, "--web-port", "\uff18\uff10", "--cache-size", "1.5 MB", "--plain")
+    assert options_from_flags(Example, flags) == Example(web_port=80, cache=1_500_000, plain=True)
 
 
 @pytest.mark.parametrize(

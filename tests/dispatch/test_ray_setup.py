@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from helpers.commands import assert_one_line
 from helpers.files import ROOT
 from helpers.processes import ServerProcess, run
 from helpers.workers import ScriptedPool
@@ -57,8 +58,7 @@ def test_a_wrong_address_or_a_missing_ray_is_reported_in_one_line(tmp_path, list
             port.listen()
         options = ["--port", 0, "--ray", f"127.0.0.1:{port.getsockname()[1]}"]
         done = run("msprobe-server", *options, cwd=tmp_path, env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"})
-    (line,) = done.stderr.splitlines()
-    assert (done.returncode, message in line) == (2, True)
+    assert_one_line(done, message)
 
 
 @pytest.mark.e2e

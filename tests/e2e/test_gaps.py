@@ -128,7 +128,7 @@ def test_all_reports_agree_on_an_incomplete_run(server):
     summary = summary_of(server, lambda model: torch.ops.gaps.mystery(torch.ones(2)), sample="all")
     (gap,) = summary.gaps
     assert (gap.name, summary.never_judged) == ("Gaps.mystery", ("Gaps.mystery",))
-    assert "@msprobe.bench" in gap.action
+    assert "@msprobe_lite.bench" in gap.action
     timestamp = Path(summary.files[0]).name.removeprefix("api_precision_compare_result_").removesuffix("_rank0.csv")
     page, aggregate = render_page(server.out / f"msprobe_{timestamp}.sqlite")
     document = json.loads(as_json(aggregate))

@@ -18,7 +18,7 @@ def test_the_manual_lists_the_whole_public_surface():
     names = {*msprobe_lite.__all__, *testing.__all__, *inspect.signature(msprobe_lite.attach).parameters}
     for kind in (msprobe_lite.Session, msprobe_lite.Summary, msprobe_lite.Finding, testing.Fault):
         names |= {name for name in dir(kind) if not name.startswith("_")}
-    commands = ("demo", "run", "certs", "check", "ask", "report", "diff", "repro", "sweep")
+    commands = ("demo", "run", "certs", "check", "ask", "report", "diff", "repro", "sweep", "prune")
     for command in (["msprobe-server"], *(["msprobe-lite", name] for name in commands)):
         names |= set(re.findall(r"--[a-z-]+", run(*command, "--help").stdout))
     assert names - listed == set()

@@ -7,7 +7,7 @@ import torch
 
 from helpers.files import ROOT
 
-SWEEPS = ROOT / "configs" / "sweeps"
+SWEEPS = ROOT / "msprobe_lite" / "config" / "sweeps"
 DEFAULT_DTYPES = {"float32", "float16", "bfloat16"}
 
 

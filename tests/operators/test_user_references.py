@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers.commands import assert_one_line
 from helpers.files import ROOT
 from helpers.processes import ServerProcess, run
 
@@ -34,7 +35,7 @@ def test_a_server_loads_references_by_name_and_by_entry_point(tmp_path, monkeypa
             operator(torch.randn(4), 3.0)
     assert (session.summary.checked, session.summary.errors) == (2, 0)
     assert session.summary.never_judged == ("Tests.unknown",)
-    assert "@msprobe.bench" in session.summary.findings[0].message
+    assert "@msprobe_lite.bench" in session.summary.findings[0].message
 
 
 def test_a_config_file_names_a_module_by_a_relative_path(tmp_path):
@@ -49,8 +50,7 @@ def test_a_config_file_names_a_module_by_a_relative_path(tmp_path):
 def test_a_module_that_cannot_be_used_gives_one_clear_line(tmp_path, text, cause):
     (tmp_path / "mine.py").write_text(text)
     done = run("msprobe-server", "--port", 0, "--devices", "cpu", "--bench-module", "mine.py", cwd=tmp_path)
-    (line,) = done.stderr.splitlines()
-    assert (done.returncode, "mine.py" in line, cause in line) == (2, True, True)
+    assert_one_line(done, "mine.py", cause)
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ def test_a_pattern_is_unmatched_only_if_no_process_matches_it():
 @pytest.mark.parametrize(
     ("operator", "advice"),
     [
-        ("Aten.mm", "msprobe.watch"),
-        ("Stopwatch.tick", "msprobe.watch"),
+        ("Aten.mm", "msprobe_lite.watch"),
+        ("Stopwatch.tick", "msprobe_lite.watch"),
         ("_c10d_functional.all_reduce", "attach on every rank"),
         ("Sweep.mm", "leave the case out"),
     ],

@@ -34,7 +34,9 @@ def test_the_table_names_the_least_covered_module_and_the_rotation():
     modules = {"": (4, 4), "head": (1, 9), "tail": (6, 7)}
     steps = {"steps": 700, "watched_steps": 700, "window_steps": 699, "rotations": 2, "rotation_steps": 280}
     table = terminal_table(Summary(checked=1, tally=Tally(coverage=(3, 3, 11, 20), module_coverage=modules, **steps)))
-    assert "11 of 20 call sites; in the first step, 1 of 3 modules in full, and the most are left out in head" in table
+    assert (
+        "11 of 20 call sites; in the first step, 1 of 3 modules in full; the largest part left out is in head" in table
+    )
     assert "in head (8 of 9 call sites)" in table
     assert "covered a whole step 2 times; the last rotation took 280 steps" in table
 

@@ -1,5 +1,7 @@
 """The table at the end of a run, and its first line."""
 
+import shlex
+
 import pytest
 from helpers.results import make_result, terminal_table, write_run
 from msgspec.structs import replace
@@ -34,6 +36,29 @@ def test_wrong_operators_come_first_and_the_counts_last(tmp_path):
     order = ["1 wrong operator, in 2 calls", "Aten.mm", "layers.0", "3 elements are off", "suspect the kernel"]
     order += ["accepted  Aten.gelu", "Aten.foo", "3 checked, 7 not sampled, 1 skipped", "2 of 3 steps checked"]
     assert sorted(order, key=table.index) == order
+
+
+def test_a_wrong_run_gives_a_command_that_works_in_any_folder(tmp_path):
+    results = [make_result(name, Status.ERROR, namespace=space) for space, name in (("watch", "f"), ("aten", "mm"))]
+    writer = write_run(tmp_path / "my $run", *results)
+    (line,) = [line for line in terminal_table(writer.summary()).splitlines() if "msprobe-lite repro" in line]
+    assert shlex.split(line.partition(": ")[2]) == ["msprobe-lite", "repro", str(writer.path), "Aten.mm"]
+    assert "repro " not in terminal_table(write_run(tmp_path, results[0]).summary())
+
+
+@pytest.mark.parametrize(
+    ("changes", "first_words"),
+    [
+        ({}, "clean: only values were recorded; 2 steps of module values, and no call was checked"),
+        ({"steps_with_values": 0}, "incomplete"),
+        ({"not_included": 0}, "incomplete"),
+        ({"sent": 1}, "incomplete"),
+        ({"unmatched_includes": {"adddmm": "addmm"}}, "incomplete"),
+    ],
+)
+def test_a_run_may_check_nothing_only_if_it_was_asked_for_values_alone(changes, first_words):
+    tally = Tally(**{"steps_with_values": 2, "not_included": 50} | changes)
+    assert headline(Summary(tally=tally)).startswith(first_words)
 
 
 def test_a_suspicious_argument_comes_before_all_other_warnings(tmp_path):

@@ -11,7 +11,7 @@ from msprobe_lite.records.summary import Summary
 from msprobe_lite.service.console import ServerConsole
 from msprobe_lite.service.events import Progress, RunEnded, Verdict
 
-LINE = "2 clients: 3 checked, 1 wrong, 0 doubtful, 1 skipped, 7 queued"
+LINE = "calls: 3 checked (1 wrong, 0 with a Warning), 1 skipped, 7 waiting; 2 clients connected"
 ERASE_LINE = "\x1b[2K"
 
 

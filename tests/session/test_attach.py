@@ -139,7 +139,7 @@ def test_a_recording_gives_the_same_rows_as_a_live_server(server, tmp_path):
 
     live = session_of(**server.options).summary
     assert not session_of(record=tmp_path / "calls").summary.ok
-    done = run("msprobe-lite", "check", tmp_path / "calls", "--out", tmp_path / "out", "--devices", "cpu")
+    done = run("msprobe-lite", "check", tmp_path / "calls", "--out", tmp_path / "out", "--devices", "cpu", "-q")
     assert (done.returncode, done.stderr) == (1, "")
     assert "Aten.hardswish_backward" in done.stdout
     for kind, path in zip(("result", "details"), live.files, strict=True):

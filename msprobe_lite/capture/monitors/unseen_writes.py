@@ -34,11 +34,11 @@ _COMPILED_NODE = "CompiledFunctionBackward"
 _FUSED_ACCUMULATION = CallKind.EXTENSION.op("gradient_accumulation")
 _FUSED_ACCUMULATION_REASON = (
     "a kernel outside the dispatcher adds this weight's gradient to `main_grad`. To check it, pass "
-    '--no-gradient-accumulation-fusion, or give it a reference with @msprobe.bench("extension::NAME", writes=...)'
+    '--no-gradient-accumulation-fusion, or give it a reference with @msprobe_lite.bench("extension::NAME", writes=...)'
 )
 _FUSED_OPTIMIZER_REASON = (
     "no operator uses the gradients in this optimizer's step, so its kernel runs outside the dispatcher. To check it, "
-    "use torch's own optimizer, or pass the function that it calls to msprobe.watch"
+    "use torch's own optimizer, or pass the function that it calls to msprobe_lite.watch"
 )
 
 # A tensor's storage, its offset there, and its number of elements.

@@ -108,7 +108,7 @@ def _describe(write: UnseenWrite) -> tuple[str, str]:
     else:
         function, what = _function_that_fills(write.place), f"the tensor that {where} allocates"
     name = function.removesuffix(".apply").rpartition(".")[2].strip("<>")
-    line_to_paste = f"{function} = msprobe.watch({function}, reference=plain_{name})"
+    line_to_paste = f"{function} = msprobe_lite.watch({function}, reference=plain_{name})"
     reason = f"{what} is computed outside the dispatcher, or is read before it is written. To check it: {line_to_paste}"
     return CallKind.EXTENSION.op(name), reason
 

@@ -62,7 +62,7 @@ def _cpu_kernel(kernel: Kernel, device: torch.device) -> Callable[[Kwargs], Any]
     op = kernel.op
     if not kernel.is_aten:
         if device.type == "cpu" or operator_with_cpu_kernel(kernel.name, device.type) is None:
-            raise NotModelled("it has no reference; @msprobe.bench registers one")
+            raise NotModelled("it has no reference; @msprobe_lite.bench registers one")
     elif kernel.spec.has(OpFlag.UNSAFE_TO_REPLAY | OpFlag.READS_STORAGE):
         raise NotModelled("it cannot be run on copies")
     elif python_kernel_key(op, "cpu") is not None:

@@ -255,7 +255,7 @@ class Replay:
 
     def _why_not_replayable(self) -> str:
         if not self.spec.is_aten:
-            return "there is no reference for this operator; @msprobe.bench registers one"
+            return "there is no reference for this operator; @msprobe_lite.bench registers one"
         if self._overload is None:
             return f"the server's torch {torch.__version__} has no such operator"
         if not self.spec.is_safe_to_replay:

@@ -25,6 +25,7 @@ from msprobe_lite.report.store.rows import (
     from_columns,
     to_columns,
 )
+from msprobe_lite.util import progress
 
 STORE_VERSION = 1
 _SCHEMA = f"""
@@ -150,6 +151,7 @@ class Store:
         """
         last = self.last_call_id
         for start in range(0, last, batch_size):
+            progress.update(f"reading {self.path.name}: {start:,} of {last:,} calls")
             for _, *columns in self.call_columns(start, min(start + batch_size, last)):
                 yield from_columns(columns)
 

@@ -1,6 +1,7 @@
 """Finds stores in an output folder: by a run's name or time, by a client, and by another store of the same run."""
 
 import contextlib
+import re
 import sqlite3
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -21,12 +22,12 @@ OpenStore = Callable[[Path], Store]
 
 
 def find_store(path: Path, run: str | None = None) -> Path:
-    """Return the newest store in a folder, or the newest with the name or time `run`. `path` may also be a store."""
+    """Return the newest store in a folder, or the newest with the name or time `run`. `path` may be a run's file."""
     if not path.exists():
-        raise MsprobeError(f"{path} does not exist")
-    stores = list_stores(path) if path.is_dir() else [path]
+        raise MsprobeError(f"{path} does not exist; {_path_advice(path.parent)}")
+    stores = list_stores(path) if path.is_dir() and path.suffix != ".evidence" else [_store_beside(path)]
     if not stores:
-        raise MsprobeError(f"{path} holds no run; name the folder that has the msprobe_*.sqlite files")
+        raise MsprobeError(f"{path} holds no run; {_path_advice(path)}")
     if run is None:
         return stores[0]
     known = []
@@ -36,6 +37,25 @@ def find_store(path: Path, run: str | None = None) -> Path:
                 return candidate
             known.append(f"{store.timestamp} ({store.name})" if store.name else store.timestamp)
     raise MsprobeError(f"{path} has no run {run!r}; its newest are: {', '.join(known[:_MAX_LISTED_RUNS])}")
+
+
+def _store_beside(path: Path) -> Path:
+    """Return the store that a CSV file, a page or an evidence folder belongs to. Any other file counts as a store."""
+    if path.suffix == ".msprobe":
+        raise MsprobeError(f"{path} is a recording, which has no verdicts; give it to `msprobe-lite check` first")
+    if path.suffix.lower() not in (".csv", ".html", ".evidence"):
+        return path
+    timestamp = re.search(r"\d{14}", path.name)
+    if timestamp and (store := path.with_name(f"msprobe_{timestamp[0]}.sqlite")).is_file():
+        return store
+    raise MsprobeError(f"{path} is not a run's store, and its own is not beside it; {_path_advice(path.parent)}")
+
+
+def _path_advice(parent: Path) -> str:
+    """Return what to give in place of a wrong path: the folders in `parent` that have runs, if there are any."""
+    if folders := sorted({str(store.parent) for store in parent.glob(f"*/{_ORIGINAL_NAME}")}):
+        return f"there are runs in {', '.join(folders[:_MAX_LISTED_RUNS])}"
+    return "name the folder that has the msprobe_*.sqlite files, on the host that checked the run"
 
 
 def find_two_runs(old: Path, new: Path, old_run: str | None, new_run: str | None) -> tuple[Path, Path]:

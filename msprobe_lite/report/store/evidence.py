@@ -33,6 +33,8 @@ MAX_FILES_PER_SIGNATURE = 3
 _MIN_FREE_BYTES = 1 << 30
 _COPY_CHUNK_BYTES = 4 << 20
 _FORMAT_FILE, _TEMPORARY_FILE = "format.json", ".draft"
+# An empty file that says why calls are missing.
+_PRUNED_FILE = "pruned"
 # The status; hashes of the operator, the signature and the client; and the sequence number.
 _FILE_NAME = re.compile(r"(error|warning)-(\w{16})-(\w{16})-\w{16}-\d+\.call")
 
@@ -72,6 +74,25 @@ def evidence_finder(store: Path, open_store: OpenStore = Store.open) -> Callable
     folders = filter(_is_evidence_folder, map(_folder_of, stores_of_run(store, open_store)))
     files = {path.name.split("-", 3)[-1]: path for folder in folders for path in folder.glob("*.call")}
     return lambda row: files.get(_name_suffix(row))
+
+
+def evidence_files(store: Path) -> list[Path]:
+    """Return the files with the calls of one store. Raise `FormatError` if a later release wrote them."""
+    folder = _folder_of(store)
+    return [path for path in folder.iterdir() if _FILE_NAME.fullmatch(path.name)] if _is_evidence_folder(folder) else []
+
+
+def delete_evidence(store: Path) -> None:
+    """Delete the files with the calls of one store, and no other file. The caller must hold the store's write lock."""
+    if files := evidence_files(store):
+        for file in files:
+            file.unlink(missing_ok=True)
+        (_folder_of(store) / _PRUNED_FILE).touch()  # last, because the disk may have been full
+
+
+def was_pruned(store: Path) -> bool:
+    """Return whether `delete_evidence` has deleted calls of the run that this store belongs to."""
+    return any((_folder_of(each) / _PRUNED_FILE).exists() for each in stores_of_run(store))
 
 
 class EvidenceStore:

@@ -1,6 +1,5 @@
 """Finds the recordings and dumps under a path, checks them, and works out the exit status."""
 
-import contextlib
 import itertools
 import logging
 from collections.abc import Iterable
@@ -16,6 +15,7 @@ from msprobe_lite.service.offline.streams import InputStream, check_streams
 from msprobe_lite.service.workers.devices import worker_devices
 from msprobe_lite.transport.recording import SUFFIX, find_recordings, read_chunks
 from msprobe_lite.upstream.dumps.files import FILE_NAME, find_dumps, read_dump
+from msprobe_lite.util import progress
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +47,10 @@ def check_path(path: Path, device: str | None, options: ServerOptions) -> int:
     require_writable(options.out, "--out")
     streams: Iterable[InputStream] = [InputStream(str(file), read_chunks(file)) for file in recordings]
     if dumps:
-        from msprobe_lite.service.offline.dumps import dump_streams, open_dumps  # it loads torch
+        with progress.activity("loading torch"):
+            from msprobe_lite.service.offline.dumps import dump_streams, open_dumps
 
-        streams = itertools.chain(streams, dump_streams(open_dumps(device), dumps, options.policy))
+            streams = itertools.chain(streams, dump_streams(open_dumps(device), dumps, options.policy))
     elif device:
         log.warning("--device has no effect on a recording; --devices names the devices that check it")
     summaries = _check(streams, options)
@@ -67,11 +68,16 @@ class _SummaryCollector(ServerListener):
 
 
 def _check(streams: Iterable[InputStream], options: ServerOptions) -> list[Summary]:
-    devices = worker_devices(options.devices, needs_gpu_peer=options.policy.upstream_decides)
+    with progress.activity("starting the workers"):
+        devices = worker_devices(options.devices, needs_gpu_peer=options.policy.upstream_decides)
+        core = ServerCore(options.out, devices, options.policy, evidence_bytes=options.evidence_bytes, owner=OFFLINE)
     collector = _SummaryCollector()
-    core = ServerCore(options.out, devices, options.policy, evidence_bytes=options.evidence_bytes, owner=OFFLINE)
-    with ServerConsole() as console, contextlib.closing(core):
-        core.events.subscribe(console)
-        core.events.subscribe(collector)
-        check_streams(core, streams)
+    try:
+        with ServerConsole() as console:
+            core.events.subscribe(console)
+            core.events.subscribe(collector)
+            check_streams(core, streams)
+    finally:
+        with progress.activity("writing the page"):
+            core.close()
     return collector.summaries

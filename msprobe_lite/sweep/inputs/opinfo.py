@@ -20,6 +20,7 @@ from msprobe_lite.operators.resolve import spec_of_function
 from msprobe_lite.sweep import generators
 from msprobe_lite.sweep.cases import Case, Shape, TensorGenerator
 from msprobe_lite.sweep.grid import DtypeGroup, Grid, resolve_dtypes
+from msprobe_lite.util import progress
 
 _DTYPE_PAIRS = (
     ("float32", "bfloat16"),
@@ -48,7 +49,7 @@ def find_opinfos(name: str) -> list[Any]:
 
 def closest_opinfo_name(name: str) -> str | None:
     """Return the name in the database that a mistyped name probably meant."""
-    return next(iter(difflib.get_close_matches(opinfo_name(name), set(map(_short_name, _database())), 1)), None)
+    return next(iter(difflib.get_close_matches(opinfo_name(name), set(map(_short_name, _database())), 1, 0.7)), None)
 
 
 def opinfo_cases(info: Any, grid: Grid) -> Iterator[Case]:
@@ -62,9 +63,12 @@ def opinfo_cases(info: Any, grid: Grid) -> Iterator[Case]:
 
 def _database() -> Any:
     try:
-        return importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
+        with progress.activity("loading torch's sample inputs (OpInfo)"):
+            return importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
     except ImportError as error:
-        raise MsprobeError(f"torch's OpInfo needs {error.name}; pip install {error.name}") from None
+        raise MsprobeError(
+            f"torch's OpInfo needs {error.name}, which is missing; run: pip install expecttest numpy"
+        ) from None
 
 
 def _short_name(info: Any) -> str:

@@ -120,7 +120,7 @@ def find_functions(op: str) -> list[Function]:
         raise CannotCheck(reason, SkipCause.NO_REFERENCE if kind in _NOT_REPLAYED else SkipCause.NO_VALUES)
     if kind == "npu" or name.startswith(("npu_", "_npu_")):
         raise CannotCheck(
-            "there is no reference for this operator; @msprobe.bench registers one", SkipCause.NO_REFERENCE
+            "there is no reference for this operator; @msprobe_lite.bench registers one", SkipCause.NO_REFERENCE
         )
     raise CannotCheck(
         f"torch {torch.__version__} has no function of that name that only computes", SkipCause.NO_REFERENCE

@@ -9,6 +9,7 @@ from msprobe_lite.errors import MsprobeError, require_writable
 from msprobe_lite.records.policy import Policy, Scope
 from msprobe_lite.report.terminal import print_findings
 from msprobe_lite.upstream.reports.read_details import read_details
+from msprobe_lite.util import progress
 
 log = logging.getLogger(__name__)
 
@@ -37,5 +38,6 @@ def join_details(npu: Path, gpu: Path, out: Path, policy: Policy) -> int:
         raise MsprobeError(f"cannot write the reports to {out}: {error.strerror}") from None
     summary = summarize(calls, rows, only_on_gpu, policy)
     lines = [f"calls: {summary.checked:,} checked, {summary.skipped:,} skipped", str(result)]
-    print_findings(summary, sys.stdout, "msprobe_lite", lambda finding: finding.first_call, lines)
+    with progress.hidden():
+        print_findings(summary, sys.stdout, "msprobe_lite", lambda finding: finding.first_call, lines)
     return summary.exit_status

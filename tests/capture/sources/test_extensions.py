@@ -104,7 +104,9 @@ def test_a_ctypes_kernel_is_a_gap_with_its_function_its_line_and_the_line_to_pas
         "act",
         f"{__file__}:{line}",
     )
-    assert gap.message.endswith("copy_with_ctypes = msprobe.watch(copy_with_ctypes, reference=plain_copy_with_ctypes)")
+    assert gap.message.endswith(
+        "copy_with_ctypes = msprobe_lite.watch(copy_with_ctypes, reference=plain_copy_with_ctypes)"
+    )
 
 
 def descend_with_numpy(weight, grad):
@@ -144,7 +146,7 @@ def test_an_autograd_function_is_a_gap_in_both_passes_unless_it_is_watched():
     with capturing_everything(model) as calls:
         train(model)
     assert sorted(gap.origin.phase for gap in gaps(calls)) == ["backward", "forward"]
-    assert "NumpyTanh.apply = msprobe.watch(" in gaps(calls)[0].message
+    assert "NumpyTanh.apply = msprobe_lite.watch(" in gaps(calls)[0].message
     model.act.function = msprobe.watch(NumpyTanh.apply, reference=torch.tanh)
     with capturing_everything(model) as calls:
         train(model)
@@ -158,7 +160,7 @@ def test_a_compiled_function_is_named_as_the_program_calls_it(load_extension):
     with capturing_everything() as calls:
         run_in_model(lambda x: fast_ops.scale(x.abs(), 2.0))
     assert [gap.op for gap in gaps(calls)] == ["extension.scale.default"]
-    assert "fast_ops.scale = msprobe.watch(fast_ops.scale, " in gaps(calls)[0].message
+    assert "fast_ops.scale = msprobe_lite.watch(fast_ops.scale, " in gaps(calls)[0].message
 
 
 @pytest.mark.e2e

@@ -28,7 +28,7 @@ defineTerms({
   "operator": "One of torch's operators. Its call is recomputed in fp64, from the inputs that it really had.",
   "upstream": "An API call that a mindstudio-probe client sent. It is recomputed from its inputs.",
   "collective": "An exchange between ranks, such as an all-reduce. Each rank's result is compared with what all ranks' inputs give.",
-  "function": "A function under msprobe.watch. Its results are compared with those of your reference.",
+  "function": "A function under msprobe_lite.watch. Its results are compared with those of your reference.",
   "sweep_case": "One call of a sweep, with generated inputs.",
   "unseen_work": "Work that was noticed, but whose calls could not be captured.",
   "step_check": "A check of a whole step, such as that its loss and its gradients are finite.",

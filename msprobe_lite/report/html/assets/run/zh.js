@@ -220,8 +220,8 @@ translations({
     "mindstudio-probe 客户端发来的 API 调用，会根据其输入重新计算。",
   "An exchange between ranks, such as an all-reduce. Each rank's result is compared with what all ranks' inputs give.":
     "rank 之间的数据交换，例如 all-reduce。每个 rank 的结果都与根据所有 rank 的输入算出的结果比较。",
-  "A function under msprobe.watch. Its results are compared with those of your reference.":
-    "由 msprobe.watch 监视的函数。它的结果与你提供的参考实现比较。",
+  "A function under msprobe_lite.watch. Its results are compared with those of your reference.":
+    "由 msprobe_lite.watch 监视的函数。它的结果与你提供的参考实现比较。",
   "One call of a sweep, with generated inputs.":
     "扫描中的一次调用，输入是自动生成的。",
   "Work that was noticed, but whose calls could not be captured.":
