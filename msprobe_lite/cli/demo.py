@@ -36,6 +36,8 @@ def run_demo(out: Path | None) -> int:
     require_writable(out, "--out")
     for option in option_fields(AttachOptions):  # the user's settings must not reach the demo's processes
         os.environ.pop(env_var_name(option), None)
+    # The tensors are tiny, and several processes that each have a thread on every core would slow each other down.
+    os.environ["OMP_NUM_THREADS"] = "1"
     # The diagnosis starts five processes, so it runs in the background from the beginning.
     diagnose = [
         "msprobe_lite",

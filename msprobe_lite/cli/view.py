@@ -9,7 +9,7 @@ from msprobe_lite.config.options import DEFAULT_OUT
 
 _DEFAULT_PORT = 8765
 _PATH_HELP = f"A folder of runs, or a parent of several.  [default: {DEFAULT_OUT}]"
-_PORT_HELP = f"The port on this machine's loopback; 0 picks a free one.  [default: {_DEFAULT_PORT}, or a free one if that is taken]"
+_PORT_HELP = f"The port; 0 picks a free one.  [default: {_DEFAULT_PORT}, or a free one if that is taken]"
 
 
 def view(

@@ -11,6 +11,7 @@ messageTranslations({
   "clean: {clause}": "正常：{clause}",
   "no wrong operator": "未发现有错的算子",
   "only values were recorded": "只记录了数值",
+  "{n} step(s) of module values, and no call was checked, as include= asks": "记录了 {n} 步的模块数值；按照 include= 的设置，没有检查任何调用",
   "incomplete: the check has {n} gap(s)": "不完整：检查有 {n} 个缺口",
   "nothing was checked": "没有检查任何内容",
   "checked {n} call(s)": "检查了 {n} 次调用",
@@ -22,8 +23,8 @@ messageTranslations({
   "replace is on for {names}, which changes values": "已对 {names} 启用 replace，这会改变数值",
   "coverage of the checked steps: {n} of {all} signatures, {m} of {k} call sites": "被检查的步中：签名 {n} / {all}，调用点 {m} / {k}",
   "in the first step, all {n} modules in full": "第一步完整检查了全部 {n} 个模块",
-  "in the first step, {n} of {m} module(s) in full; the largest part left out is {clause} ({sites} of {k} call site(s))":
-    "第一步完整检查了 {m} 个模块中的 {n} 个，遗漏最多的在 {clause}（{k} 个调用点中的 {sites} 个）",
+  "in the first step, {n} of {m} module(s) in full": "第一步完整检查了 {m} 个模块中的 {n} 个",
+  "the largest part left out is {clause} ({sites} of {k} call site(s))": "遗漏最多的在 {clause}（{k} 个调用点中的 {sites} 个）",
   "the windows have covered a whole step {n} time(s)": "窗口已 {n} 次覆盖完整的一步",
   "the last rotation took {n} step(s)": "最近一轮用了 {n} 步",
   "the windows have not covered a whole step yet, in {n} step(s)": "经过 {n} 步，窗口尚未覆盖完整的一步",
