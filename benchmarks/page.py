@@ -1,134 +1,135 @@
-"""Opens the HTML report in Chromium: python benchmarks/page.py [--shots DIR]
+"""Times the HTML page of large runs, and looks at every view: python benchmarks/page.py [--calls N] [--shots DIR]
 
-It needs `pip install ".[browser]"` and `chromium` on PATH. One page is of a real run with faults. One has 100,000
-made-up steps. The last has 100,000 made-up calls, on which the filters are checked and timed.
+It needs what `make test-browser` installs. One run is real and has faults. The other is made up: a deep model, with a
+call and a loss in each of its steps. With `--shots`, each view of both is saved at the widths of a phone and of a
+desktop, in both themes and both languages, and is checked against WCAG AA.
 """
 
 import argparse
-import shutil
+import itertools
+import math
+import random
+import sys
 import tempfile
 import time
 from pathlib import Path
 
-import torch
-from playwright.sync_api import sync_playwright
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from helpers.browser import DESKTOP, PHONE, accessibility_violations, chromium, scrolls_sideways
+from helpers.results import make_result, write_trace
 
 import msprobe_lite
-from msprobe_lite.records.metadata import Origin
-from msprobe_lite.records.result import OutputResult, Result, Status
+from msprobe_lite.records.result import Status
 from msprobe_lite.records.tally import Tally
-from msprobe_lite.report.html.page import write_page
+from msprobe_lite.records.trace import Reading, Series
 from msprobe_lite.report.run_writer import RunWriter
 from msprobe_lite.testing import inject
 from msprobe_lite.testing.stripes import StripeNet, train
 
-CALLS = 100_000
-MARKUP = '</script><img src=x onerror="document.title=1"><!-- & {{ 7 * 7 }}'
-CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-SET_CONTROL = """([id, value]) => {
-    const control = document.getElementById(id), start = performance.now();
-    control.value = control.options ? [...control.options].find((option) => option.text === value).value : value;
-    control.dispatchEvent(new Event("input", { bubbles: true }));
+VIEWS = {
+    "overview": "",
+    "finding": "finding=error:Aten.hardswish_backward",
+    "timeline": "tab=timeline",
+    "calls": "tab=calls",
+    "call": "tab=calls&call=4",
+    "coverage": "tab=coverage",
+    "settings": "tab=settings",
+}
+# Changes the state, and returns the milliseconds until the browser has laid out the answer.
+TIME_A_CHANGE = """async (changes) => {
+    const start = performance.now();
+    go(changes);
+    while (document.querySelector("[aria-busy=true]")) await new Promise((resolve) => setTimeout(resolve));
     document.body.offsetHeight;
     return performance.now() - start;
 }"""
 
 
-def real_page(folder):
-    torch.manual_seed(0)
+def real_run(folder):
     model = StripeNet()
-    with inject("F01"), inject("F08"), msprobe_lite.attach(model, out=folder, sample="all"):
-        train(model, 5)
-    return write_page(next(folder.glob("*.sqlite")))[0]
+    with inject("F01"), inject("F08"), msprobe_lite.attach(model, out=folder):
+        train(model, 60)
+    return next(folder.glob("*.sqlite"))
 
 
-def large_page(folder):
-    writer = RunWriter(folder, "large")
-    for call in range(CALLS):
-        status = Status.ERROR if call % 250 == 7 else Status.SKIP if call % 1000 == 3 else Status.PASS
-        message = {Status.ERROR: f"element {call} is off {MARKUP}", Status.SKIP: "no reference"}.get(status, "")
-        module = f"layers.{call % 32}.{('attention', 'mlp', 'norm')[call % 3]}"
-        origin = Origin(call % 8, call // 200, "forward", module, f"model.py:{call % 90}")
-        outputs = (OutputResult("output 0", status, "bound", message, "bfloat16", (8, 64)),)
-        writer.add("client", call + 1, Result(f"aten.op{call % 50}.default", origin, status, message, outputs))
-    tally = Tally(CALLS, 912_345, steps=9000, watched_steps=500, too_large={"Aten.sort": 4}, coverage=(90, 100, 7, 9))
-    writer.set_client("client", 0, "host", tally, True)
-    return timed_page(writer, f"{CALLS:,} calls")
-
-
-def long_page(folder):
-    """Return the page of a run that checks one call in each of its steps, and never checks one layer's attention."""
-    writer, names = RunWriter(folder, "long"), ("attention.q", "attention.k", "mlp.up", "mlp.down", "norm")
-    modules = ["", "embed", *(f"layers.{layer}.{name}" for layer in range(22) for name in names), "head"]
+def made_up_run(folder, steps):
+    """Return a run in which one module goes wrong late, and one layer's attention is never checked."""
+    writer, parts = RunWriter(folder, "large"), ("attention.q", "attention.k", "mlp.up", "mlp.down", "norm")
+    modules = ["", "embed", *(f"layers.{layer}.{part}" for layer in range(48) for part in parts), "head"]
     checked = [module for module in modules if not module.startswith("layers.9.attention")]
-    for step in range(CALLS):
-        module = checked[step // 30 % len(checked)]
-        status = Status.ERROR if module == "layers.14.mlp.up" and step > 60_000 else Status.PASS
-        outputs = (OutputResult("output 0", status, "bound", "", "bfloat16", (8, 64)),)
-        writer.add("client", step + 1, Result("aten.mm.default", Origin(0, step, module=module), status, "", outputs))
+    noise, readings = random.Random(0), {}
+    for step in range(steps):
+        module, is_late = checked[step // 30 % len(checked)], step > 0.6 * steps
+        is_wrong = is_late and module == "layers.14.mlp.up"
+        name, status = ("hardswish_backward", Status.ERROR) if is_wrong else (f"op{step % 50}", Status.PASS)
+        message, used = (f"element {step} is off", 40.0) if is_wrong else ("", noise.random())
+        result = make_result(name, status, message, bound_used=used, module=module, step=step, source="model.py:9")
+        writer.add("client", step + 1, result)
+        loss = 2 + 8 * math.exp(-9 * step / steps) + noise.gauss(0, 0.1) + is_late * 4 * (step / steps - 0.6)
+        norm = math.inf if step == steps * 9 // 10 else noise.lognormvariate(0, 0.3)
+        readings[step] = {Series("loss"): Reading((loss,)), Series("gradient"): Reading((norm,))}
+    write_trace(writer, readings, first_sequence=steps)
     sites = {module: (30 * (module in checked), 30) for module in modules}
-    steps = {"steps": CALLS, "watched_steps": CALLS, "window_steps": CALLS - 1, "rotations": 30, "rotation_steps": 3330}
-    tally = Tally(CALLS, coverage=(90, 90, 30 * len(checked), 30 * len(modules)), module_coverage=sites, **steps)
-    writer.set_client("client", 0, "host", tally, True)
-    return timed_page(writer, f"{CALLS:,} steps")
-
-
-def timed_page(writer, size):
+    coverage = (90, 90, 30 * len(checked), 30 * len(modules))
+    counts = {"steps": steps, "watched_steps": steps, "window_steps": steps - 1}
+    writer.set_client("client", 0, "host", Tally(steps, coverage=coverage, module_coverage=sites, **counts), True)
     writer.close()
-    start = time.perf_counter()
-    page, _ = write_page(writer.path)
-    print(f"{size}: written in {time.perf_counter() - start:.1f} s, {page.stat().st_size / 1e6:.1f} MB")
-    section = page.read_text("utf-8").partition('id="coverage"')[2].partition("</section>")[0]
-    print(f"  of which the coverage is {len(section) / 1e3:.0f} kB")
+    return writer.path
+
+
+def write_page(name, store):
+    """Write the page as the server does for a large run, in a process of its own."""
+    child, memory = psutil.Popen([sys.executable, "-m", "msprobe_lite.report.html.page", store, ""]), 0
+    while child.status() != psutil.STATUS_ZOMBIE:
+        memory = max(memory, child.memory_info().rss)
+        time.sleep(0.02)
+    seconds, page = sum(child.cpu_times()[:2]), store.with_suffix(".html")
+    assert child.wait() == 0
+    size = page.stat().st_size / 1e6
+    print(f"{name}: written in {seconds:.1f} s of CPU time and {memory / 1e6:.0f} MB; the file has {size:.2f} MB")
     return page
 
 
-def check_filters(tab):
-    def found(control, value):
-        print(f"{control} = {value!r}: {tab.evaluate(SET_CONTROL, [control, value]):.0f} ms")
-        return tab.inner_text("#found")
+def time_page(tab, page):
+    start = time.perf_counter()
+    tab.goto(page.as_uri())
+    assert "wrong operator" in tab.inner_text("h1")
+    print(f"  opens in {time.perf_counter() - start:.2f} s")
+    tabs = [{"tab": each} for each in ("timeline", "coverage", "calls")]
+    for changes in [*tabs, {"sort": "name"}, {"q": "mlp up"}, {"q": None, "module": "layers.1"}]:
+        print(f"  {changes}: {tab.evaluate(TIME_A_CHANGE, changes):.0f} ms")
+    print(f"  {tab.evaluate('source.data.listed_calls'):,} calls are listed")
 
-    assert tab.inner_text("#found") == "1 to 50 of 100,000"
-    assert tab.inner_text("#rows tr >> nth=0 >> td >> nth=7") == f"element 7 is off {MARKUP}"
-    assert not tab.query_selector("img")
-    assert found("search", "LAYERS.31.mlp") == f"1 to 50 of {sum(call % 96 == 31 for call in range(CALLS)):,}"
-    assert found("search", "Aten.op7.12") == "1 to 4 of 4"  # one on each odd rank
-    assert found("search", "no such thing") == "no call matches"
-    assert found("search", "l o r") == "1 to 50 of 100,000"
-    assert found("status", "error") == "1 to 50 of 400"
-    assert found("rank", "7") == "1 to 50 of 100"
-    assert found("step", "5") == "1 to 1 of 1"
-    tab.click("#unchecked a")
-    tab.click("#later")
-    assert tab.inner_text("#found") == "51 to 100 of 100"
-    assert tab.is_disabled("#later")
+
+def take_shots(tab, page, name, folder):
+    for size, theme, language, view in itertools.product((PHONE, DESKTOP), ("light", "dark"), ("en", "zh"), VIEWS):
+        tab.set_viewport_size(size)
+        tab.goto("about:blank")
+        tab.goto(f"{page.as_uri()}#{VIEWS[view]}&theme={theme}&lang={language}")
+        tab.evaluate(TIME_A_CHANGE, {})
+        shot = folder / f"{name}-{view}-{size['width']}-{theme}-{language}.png"
+        tab.screenshot(path=shot, full_page=True)
+        for problem in accessibility_violations(tab) + ["it scrolls sideways"] * scrolls_sideways(tab):
+            print(f"  {shot.name}: {problem}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=100_000, help="of the made-up run")
     parser.add_argument("--shots", type=Path, help="where to put screenshots")
-    shots = parser.parse_args().shots
-    with tempfile.TemporaryDirectory() as folder:
-        makers = {"real": real_page, "long": long_page, "large": large_page}
-        pages = {name: make(Path(folder, name)) for name, make in makers.items()}
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS)
-            tab, requests, errors = browser.new_page(viewport={"width": 1100, "height": 830}), [], []
-            tab.on("request", lambda request: requests.append(request.url))
-            tab.on("console", lambda message: errors.append(message.text))
-            tab.on("pageerror", errors.append)
-            for name, page in pages.items():
-                start = time.perf_counter()
-                tab.goto(page.as_uri())
-                print(f"the {name} page opened in {time.perf_counter() - start:.1f} s")
-                assert "wrong operator" in tab.inner_text("h1")
-                if shots:
-                    tab.screenshot(path=shots / f"{name}.png")
-                    tab.screenshot(path=shots / f"{name}-whole.png", full_page=True)
-                    tab.locator("#coverage").screenshot(path=shots / f"{name}-coverage.png")
-            check_filters(tab)
-            assert requests == [page.as_uri() for page in pages.values()]
-            assert not errors, errors
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, chromium() as browser:
+        stores = {"real": real_run(Path(folder, "real")), "large": made_up_run(Path(folder, "large"), options.calls)}
+        tab, errors = browser.new_page(viewport=DESKTOP), []
+        tab.on("pageerror", errors.append)
+        for name, store in stores.items():
+            time_page(tab, page := write_page(name, store))
+            if options.shots:
+                take_shots(tab, page, name, options.shots)
+        assert not errors, errors
 
 
 if __name__ == "__main__":

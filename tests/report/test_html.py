@@ -85,7 +85,7 @@ def test_a_long_run_of_a_large_model_has_small_data_that_keeps_its_wrong_module(
     monkeypatch.setattr(modules, "MAX_MODULES", 40)
     results = [make_result(module=f"layers.{n % 22}.experts.{n}", step=n * 10**9) for n in range(500)]
     data = data_of(tmp_path, *results, make_result("mm", Status.ERROR, module="layers.21.experts.999.up"), steps=10**12)
-    assert len(data["modules"]) <= 40 and data["columns"]["number"] <= 120
+    assert len(data["modules"]) <= 40 and data["columns"]["number"] <= 150
     assert sum(sum(each["counts"].values()) for each in data["modules"]) == 501
     assert data["findings"][0]["modules"] == [["", "layers.21.experts.999.up", "1"]]
 

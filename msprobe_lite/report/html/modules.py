@@ -1,5 +1,6 @@
 """Reduces a run's modules and steps to the page's module tree and coverage map, whose size is limited."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from msprobe_lite.report.aggregate import RunAggregate
 from msprobe_lite.report.coverage import ModuleChecks, worst_status
 
 MAX_MODULES = 3000
-_MAX_COLUMNS = 120
+_MAX_COLUMNS = 150
 _MAX_DEPTH = 16
 
 # A role and a path. The path is None for the modules that the tree has no place for.
@@ -30,7 +31,8 @@ class Columns(NamedTuple):
         known = run.coverage.steps
         ends = [*run.steps, *((known.start, known.stop - 1) if known.stop > known.start else ())] or [0]
         steps = max(ends) - min(ends) + 1
-        width = -(-steps // _MAX_COLUMNS)
+        round_numbers = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+        width = next(each for each in round_numbers if each * _MAX_COLUMNS >= steps)
         return cls(min(ends), max(ends), width, -(-steps // width))
 
     def column(self, step: int) -> int:

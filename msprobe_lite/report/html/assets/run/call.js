@@ -65,7 +65,7 @@ function tensorType({ dtype, shape }) {
 }
 
 function boundUsed(share) {
-  if (share === null) return "–";
+  if (share === null) return "";
   return Number(share) >= 1e30 ? "inf" : share > 1 ? `${figure(share, 2)}×` : share > 0 && share < 1e-3 ? "<0.1%" : percent(share);
 }
 

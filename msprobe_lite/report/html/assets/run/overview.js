@@ -53,7 +53,7 @@ function FindingLine({ finding, scope }) {
         ${t("{calls} of {n} call|{calls} of {n} calls", { calls, n: checked })}
         ${" · "}${t("from step {step}", { step: finding.first_step })}
         ${paths[0] !== null && html`${" · "}${moduleName(paths[0])}`}
-        ${paths.length > 1 && ` ${t("and {n} more", { n: paths.length - 1 })}`}
+        ${paths.length > 1 && ` (+${count(paths.length - 1)})`}
       </span>
     </div>
     <${Severity} call=${worst} />

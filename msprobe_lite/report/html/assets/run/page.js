@@ -60,7 +60,7 @@ function Outcome({ data, isBrief }) {
     [t("Device"), type || t("not recorded")],
     [t("Chip"), chip.join(" ")],
     [t("Versions"), versions || data.device?.versions],
-    [t("Ranks"), !isReading(data) && data.processes.length],
+    [t("Ranks"), !isReading(data) && data.processes.length > 0 && data.processes.length],
     [html`<${Term} name="call site">${t("Call sites checked")}<//>`, !isReading(data) && sites],
   ];
   return html`<div class=${isBrief ? "brief" : null}>

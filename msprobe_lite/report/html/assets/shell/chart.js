@@ -63,7 +63,7 @@ function chartOptions(latest) {
     if (from <= to) latest.current.onRange([from, to]);
   };
   return {
-    padding: [8, 16, 0, 0],
+    padding: [8, 26, 0, 0],
     scales: { x: { time: false, range: xRange }, y: { distr: log ? 3 : 1, range: yRange } },
     axes: [
       { ...axis, label: xLabel, size: 24, space: 70, incrs: wholeSteps, values: (_, ticks) => ticks.map(count) },
