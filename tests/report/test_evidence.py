@@ -33,11 +33,11 @@ def add_call(writer, spool, sequence, op, status=ERROR, signature=0, size=100, c
 def kept(writer):
     """Return the names of the calls that have evidence, after checking that each file holds its call's body."""
     store = Store.open(writer.path)
-    paths = {row: evidence_finder(writer.path)(row) for row in store.rows()}
+    paths = [(row, evidence_finder(writer.path)(row)) for row in store.rows()]
     store.close()
-    assert all(set(path.read_bytes()) == {row.sequence} for row, path in paths.items() if path)
-    assert set(filter(None, paths.values())) == set(writer.path.parent.glob("*.evidence/*.call"))
-    return [row.name.removeprefix("Aten.") for row, path in paths.items() if path]
+    assert all(set(path.read_bytes()) == {row.sequence} for row, path in paths if path)
+    assert {path for _, path in paths if path} == set(writer.path.parent.glob("*.evidence/*.call"))
+    return [row.name.removeprefix("Aten.") for row, path in paths if path]
 
 
 def test_a_wrong_call_is_kept_byte_for_byte_and_a_correct_one_is_not(server):

@@ -50,7 +50,7 @@ def test_commands_name_the_store_by_its_absolute_path_as_one_word(tmp_path, monk
     assert "repro" not in worst
 
 
-@pytest.mark.parametrize("namespace", ["c10d", "invariant", "graph", "diagnosis", "watch"])
+@pytest.mark.parametrize("namespace", ["c10d", "invariant", "graph", "diagnosis", "watch", "triton"])
 def test_no_reproducer_is_offered_where_repro_writes_none(tmp_path, monkeypatch, namespace):
     monkeypatch.setattr(page, "evidence_finder", lambda store: lambda row: True)
     assert not data_of(tmp_path, make_result("x", Status.ERROR, namespace=namespace))["findings"][0]["repro"]

@@ -27,7 +27,7 @@ SortKey = Literal["status", "name", "rank", "step", "phase", "module", "dtype", 
 OUTSIDE_ANY_MODULE = "."
 
 _Integer = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-_REPRODUCIBLE_KINDS = (CallKind.OPERATOR, CallKind.COMPILED_GRAPH, CallKind.TRITON_LAUNCH)
+_PROGRAM_KINDS = (CallKind.COMPILED_GRAPH, CallKind.TRITON_LAUNCH)
 _MAX_OUTPUTS = 16
 # The JSON that a page holds for the calls of each status, before it is compressed. A passing call takes about 600.
 _MAX_BYTES_PER_STATUS = 16 << 20
@@ -137,7 +137,9 @@ def call_detail(
 def is_reproducible(result: Result) -> bool:
     """Return whether `repro` can write a script for this kind of verdict, given the call's evidence."""
     is_inaccurate = result.status is Status.ERROR or result.accepted or worst_output(result).plot_data is not None
-    return is_inaccurate and CallKind.of(result.op) in _REPRODUCIBLE_KINDS
+    kind = CallKind.of(result.op)
+    # A graph or a launch has arguments only if its program was recorded.
+    return is_inaccurate and (kind is CallKind.OPERATOR or (kind in _PROGRAM_KINDS and bool(result.arguments)))
 
 
 def repro_command(store: Path, *arguments: str) -> str:

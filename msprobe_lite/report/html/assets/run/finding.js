@@ -8,17 +8,17 @@ function listingCalls({ status, operator }) {
 }
 
 function FindingView({ data, finding }) {
-  const { status, operator, calls, checked, worst, sites } = finding;
+  const { status, operator, worst, sites } = finding;
   const steps = stepsFor(finding);
   const facts = [
     [t("Largest error"), severityOf(worst) && html`<${Severity} call=${worst} />`],
     [t("Kind"), html`<${Term} name=${worst.kind}>${kindName(worst.kind)}<//>`],
-    [t("Calls"), html`<${Link} to=${listingCalls(finding)}>${status === "SKIP" ? count(calls) : t("{calls} of {n} call|{calls} of {n} calls", { calls, n: checked })}<//>`],
+    [t("Calls"), html`<${Link} to=${listingCalls(finding)}>${howOften(finding)}<//>`],
     ["dtype", finding.dtypes.join(", ")],
     [t("Ranks"), finding.ranks],
     [t("Steps"), finding.steps],
   ];
-  const table = (rows) => html`<${Table} label=${t("Where it is called")} stacked rows=${rows} columns=${[
+  const table = (rows) => html`<${Table} label=${t("Where it occurs")} stacked rows=${rows} columns=${[
     { label: t("Module"), cell: ({ module }) => html`<code>${moduleName(module)}</code>` },
     { label: t("Source"), cell: ({ source }) => source && html`<code title=${source}>${source.split("/").slice(-2).join("/")}</code>` },
     { label: t("Phase"), cell: ({ phase }) => phaseName(phase) },
@@ -35,7 +35,7 @@ function FindingView({ data, finding }) {
     <//>
     ${worst.outputs[0]?.plot && html`<${Plots} output=${worst.outputs[0]} />`}
     ${steps.length > 0 && html`<${Card} title=${t("What to do next")}><${Steps} steps=${steps} /><//>`}
-    <${Card} title=${t("Where it is called")}>
+    <${Card} title=${t("Where it occurs")}>
       ${table(sites.slice(0, FIRST_SITES))}
       ${sites.length > FIRST_SITES && html`<details>
         <summary>${t("Show {n} more", { n: sites.length - FIRST_SITES })}</summary>

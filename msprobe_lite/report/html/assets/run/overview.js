@@ -28,8 +28,12 @@ function OverviewView({ data, scope }) {
   <//>`;
   const worst = findings.find(({ status }) => status === "error");
   const hasErrors = data.outcome === "wrong";
+  const next = html`<${NextSteps} data=${data} finding=${worst} />`;
+  // Below a long list, the next steps would not be on the first screen.
+  const isLong = hasErrors && findings.length + gaps.length > 4;
   return html`
     ${state.finding && html`<p class="notice Warning">${t("This run has no finding {name}.", { name: state.finding })}</p>`}
+    ${isLong && next}
     ${hasErrors && list}
     ${gaps.length > 0 && html`<${Gaps} data=${data} gaps=${gaps} />`}
     ${!hasErrors && list}
@@ -37,28 +41,34 @@ function OverviewView({ data, scope }) {
       ${data.misuses.map((text) => html`<p><${Badge} status="Warning">${t("suspicious argument")}<//> <${Message} text=${text} /></p>`)}
       ${data.notes.map((text) => html`<${Sentence} text=${text} />`)}
     <//>`}
-    <${NextSteps} data=${data} finding=${worst} />
+    ${!isLong && next}
     ${worst?.worst.outputs[0]?.plot && html`<${Plots} output=${worst.worst.outputs[0]} of=${worst.operator} />`}
   `;
 }
 
 function FindingLine({ finding, scope }) {
-  const { status, operator, calls, checked, worst, modules } = finding;
+  const { status, operator, worst, modules } = finding;
   const paths = [...new Set(modules.filter(([role, path]) => scope.has(role, path)).map(([, path]) => path))];
   return html`<li>
     <${Badge} status=${status} />
     <div class="what">
       <${Link} to=${openingFinding(finding)}>${operator}<//>
       <span class="faint">
-        ${t("{calls} of {n} call|{calls} of {n} calls", { calls, n: checked })}
+        ${howOften(finding)}
         ${" · "}${t("from step {step}", { step: finding.first_step })}
-        ${paths[0] !== null && html`${" · "}${moduleName(paths[0])}`}
+        ${paths[0] !== null && ` · ${paths[0] ? t("in {module}", { module: paths[0] }) : moduleName("")}`}
         ${paths.length > 1 && ` (+${count(paths.length - 1)})`}
       </span>
     </div>
     <${Severity} call=${worst} />
     <p class="summary"><${Message} text=${worst.message} /></p>
   </li>`;
+}
+
+function howOften({ status, calls, checked, worst }) {
+  // Of these kinds, hardly anything but the failures is stored.
+  if (["invariant", "diagnosis", "step_check"].includes(worst.kind)) return t("once|{n} times", { n: calls });
+  return status === "SKIP" ? t("{n} call|{n} calls", { n: calls }) : t("{calls} of {n} call|{calls} of {n} calls", { calls, n: checked });
 }
 
 /** Returns how large a call's error is: a level from 1 to 5, the words for it, and the term that explains them. */
@@ -74,7 +84,9 @@ function severityOf({ outputs: [output] }) {
   const used = Number(output?.bound_used);
   if (used >= 1e30) return [5, t("unbounded error"), "unbounded error"];
   if (used > 1) return [used < 3 ? 2 : used < 30 ? 3 : used < 1000 ? 4 : 5, t("{size}× the bound", { size: figure(used, 2) }), "bound"];
-  return null;
+  // These rules ask for something that is either so or not.
+  const texts = { layout: t("wrong shape or dtype"), random: t("wrong random numbers"), "tied indices": t("wrong indices"), addresses: t("wrong addresses") };
+  return output?.status === "error" && Object.hasOwn(texts, output.rule) ? [5, texts[output.rule], `rule ${output.rule}`] : null;
 }
 
 function Severity({ call }) {

@@ -1,6 +1,5 @@
 // The page of a run: its outcome, and the views that the tabs choose between.
 
-const OUTCOME_TONES = { clean: "pass", wrong: "error", incomplete: "Warning" };
 const STATUSES = ["error", "accepted", "Warning", "SKIP", "pass"];
 // These changes of the state close an open finding or call.
 const CLOSE = { finding: null, call: null, axis: null };
@@ -64,7 +63,7 @@ function Outcome({ data, isBrief }) {
     [html`<${Term} name="call site">${t("Call sites checked")}<//>`, !isReading(data) && sites],
   ];
   return html`<div class=${isBrief ? "brief" : null}>
-    <${Headline} tone=${OUTCOME_TONES[data.outcome]} title=${translateMessage(data.headline)}>
+    <${Headline} tone=${TONES_BY_OUTCOME[data.outcome]} title=${translateMessage(data.headline)}>
       ${!isReading(data) && html`<${Sentence} text=${data.coverage} />`}
       <${Facts} items=${items} />
     <//>

@@ -73,7 +73,13 @@ translations({
   "If the run is wrong although every call is right, have your command run again with one thing changed each time:": "如果每次调用都正确而训练结果仍然不对，可以重复运行你的命令，每次只改变一个因素：",
   "All findings": "全部问题",
   "Kind": "类型",
-  "Where it is called": "调用位置",
+  "Where it occurs": "出现位置",
+  "in {module}": "位于 {module}",
+  "once|{n} times": "1 次|{n} 次",
+  "wrong shape or dtype": "形状或 dtype 错误",
+  "wrong random numbers": "随机数错误",
+  "wrong indices": "下标错误",
+  "wrong addresses": "地址错误",
   "The worst call: {name}": "最严重的调用：{name}",
 });
 

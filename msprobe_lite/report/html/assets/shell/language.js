@@ -15,15 +15,16 @@ function t(english, values = {}) {
 }
 
 /**
- * Adds translations for the clauses of sentences that Python writes. The first pattern that matches is used.
+ * Adds translations for the clauses of sentences that Python writes. Of the patterns that match, the longest is used.
  * In a pattern, {n}, {m} and {k} stand for numbers, any other {name} for any text, and (s) for a plural's ending.
  */
 function messageTranslations(table) {
   for (const [english, translated] of Object.entries(table)) {
     const escaped = english.replace(/[.*+?^$()[\]\\]/g, "\\$&").replaceAll("\\(s\\)", "s?");
     const pattern = escaped.replace(/\{(\w+)\}/g, (_, key) => `(?<${key}>${/^[nmk]$/.test(key) ? "[\\d,.]*\\d" : ".+?"})`);
-    chineseMessages.push([new RegExp(`^(?:${pattern})$`), translated]);
+    chineseMessages.push([new RegExp(`^(?:${pattern})$`), translated, english.replace(/\{\w+\}/g, "").length]);
   }
+  chineseMessages.sort((a, b) => b[2] - a[2]);
 }
 
 /** Translates the clauses of a sentence from Python that have a translation. The others stay in English. */
