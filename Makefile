@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes. Without bytecode files, each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Old releases of torch live here, as CPU builds from conda-forge.
 ENVIRONMENTS ?= .environments

@@ -441,7 +441,9 @@ class CaptureController:
             self._on_gradients_ready(optimizer)
         self._steps.on_optimizer_end(optimizer, frame)
         if not self._steps.in_torch_optimizer:
-            self._pipeline.unseen_writes.on_optimizer_end()
+            self._pipeline.unseen_writes.on_optimizer_end(
+                was_in_sight=self._is_checking and self._dispatcher.sees_calls
+            )
         self._last_optimizer = id(optimizer)
         self._on_boundary(in_optimizer_hook=True)
         if not self._steps.optimizer_name:

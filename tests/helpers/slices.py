@@ -5,10 +5,12 @@ import random
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from helpers.samples import run_reference
 from msprobe_lite.capture.snapshot.host_copy import stored_bytes
 from msprobe_lite.operators.registry import lookup
+from msprobe_lite.operators.schema import with_defaults
 from msprobe_lite.operators.slicing.slicer import SLICE_OF, position_count, slicers_for
 from msprobe_lite.operators.spec import OpFlag
 from msprobe_lite.records.tree import leaves
@@ -31,6 +33,14 @@ def random_indices(slicer, counts=None):
 
 def labelled_outputs(result):
     return {f"output {number}": value for number, (_, value) in enumerate(leaves(result))}
+
+
+def outputs_to_produce(op, arguments, position):
+    """Return the labels of the outputs that have specified values."""
+    spec, result = lookup(op), run_reference(op, tree_map_only(torch.Tensor, torch.clone, arguments))
+    unspecified = {f"output {number}" for number in spec.unspecified_outputs(with_defaults(op, arguments))}
+    labels = {label for label, value in labelled_outputs(result).items() if torch.is_tensor(value) and value.numel()}
+    return labels & {f"output {position}"} if "_foreach_" in str(op) else labels - unspecified
 
 
 def equal_nan(one, other):

@@ -158,6 +158,6 @@ def test_a_malformed_name_is_an_error():
 
 
 def test_a_reference_for_a_defined_operator_keeps_the_rest_of_its_definition():
-    bench("npu::npu_prompt_flash_attention")(shift)
-    spec = lookup("npu.npu_prompt_flash_attention.default")
+    bench("npu::npu_incre_flash_attention")(shift)
+    spec = lookup("npu.npu_incre_flash_attention.default")
     assert spec.reference.function is shift and spec.works_in_tiles and spec.error.underflows_in_fp16

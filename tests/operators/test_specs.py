@@ -23,7 +23,13 @@ from helpers.samples import (
     samples_of,
     sliceable_calls,
 )
-from helpers.slices import assert_slice_matches, labelled_outputs, random_indices, random_position, slicers_of
+from helpers.slices import (
+    assert_slice_matches,
+    outputs_to_produce,
+    random_indices,
+    random_position,
+    slicers_of,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from msprobe_lite.capture.snapshot.call import CallSnapshot
@@ -131,14 +137,6 @@ def test_the_same_holds_on_torchs_own_samples_for_operators_that_have_none():
                     assert_only_the_correct_result_passes(call)
                     tested.add(lookup(call.op).name)
     assert len(tested) >= 35
-
-
-def outputs_to_produce(op, arguments, position):
-    """Return the labels of the outputs that have specified values."""
-    spec, result = lookup(op), run_reference(op, tree_map_only(torch.Tensor, torch.clone, arguments))
-    unspecified = {f"output {number}" for number in spec.unspecified_outputs(with_defaults(op, arguments))}
-    labels = {label for label, value in labelled_outputs(result).items() if torch.is_tensor(value) and value.numel()}
-    return labels & {f"output {position}"} if "_foreach_" in str(op) else labels - unspecified
 
 
 @pytest.mark.slow

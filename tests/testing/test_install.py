@@ -17,8 +17,9 @@ WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_the_simulated_schemas_are_those_of_the_real_wheel(schemas):  # noqa: F811
-    lines = (ROOT / "msprobe_lite" / "testing" / "npu" / "schemas.txt").read_text().splitlines()[1:]
-    ours = [torch._C.parse_schema(f"npu::{line}") for line in lines]
+    lines = (ROOT / "msprobe_lite" / "testing" / "npu" / "schemas.txt").read_text().splitlines()
+    # A line with a namespace is an operator of another library.
+    ours = [torch._C.parse_schema(f"npu::{line}") for line in lines if re.match(r"\w+[.(]", line)]
     assert ours and [schema.name for schema in ours if str(schema) not in map(str, schemas[schema.name])] == []
 
 

@@ -93,7 +93,8 @@ class MemoryMap:
         for module in {id(each): each for model in models for each in model.modules()}.values():
             site, attributes = context.site_of(module), vars(module)
             prefix = f"{path}." if (path := context.modules.path_in_model(module)) else ""
-            tables = [(table, name) for table in ("_parameters", "_buffers") for name in attributes[table]]
+            # The tables of a scripted module cannot be iterated directly.
+            tables = [(table, name) for table in ("_parameters", "_buffers") for name, _ in attributes[table].items()]
             reference = weakref.ref(module)
             for start in [*tables, *((name,) for name in sorted(attributes.keys() - _MODULE_INTERNALS))]:
                 for tensor, keys, name in _search(_follow(reference, start), start, prefix + start[-1], _MAX_DEPTH):

@@ -1,5 +1,6 @@
 """Chooses the passes in which the invariants are checked, and hands torch's events to their checks."""
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -229,7 +230,7 @@ class InvariantMonitor(Source):
 
     def _begin_pass(self, model: nn.Module, args: Any, frame: FrameType) -> None:
         """List the memory of all known models, since a script may call the layers of one model by themselves."""
-        code = getattr(type(model).forward, "__code__", None)
+        code = getattr(inspect.getattr_static(type(model), "forward"), "__code__", None)
         arguments = dict(zip(code.co_varnames[1:] if code else (), args, strict=False)) | _keywords_in(frame)
         memory = MemoryMap(self._context, [model, *self._models.values()], arguments)
         self._names |= {entry.start: entry.name for entry in memory.entries}

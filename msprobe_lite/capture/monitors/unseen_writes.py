@@ -96,8 +96,8 @@ class UnseenWrites:
         # The views that were written, and those that stand behind an uninitialised gradient, with its allocation.
         self._written_views: set[_View] = set()
         self._promised_views: dict[_View, UnseenWrite] = {}
-        # While an optimizer steps and has used none of its gradients in sight: their storages, and the gap.
-        self._unused_gradients: tuple[set[int], UnseenWrite] | None = None
+        # By thread, while its optimizer steps and has used none of its gradients in sight: their storages, and the gap.
+        self._unused_gradients: dict[int, tuple[set[int], UnseenWrite]] = {}
 
     def reset(self) -> None:
         """Forget what is unwritten, because calls have run that were not shown."""
@@ -107,7 +107,7 @@ class UnseenWrites:
         if not self._written_views.isdisjoint(self._promised_views):
             self._promised_views = {}
         self._check_promised_views()
-        self._unused_gradients = None
+        self._unused_gradients = {}
         self._first_nodes = {threading.get_ident(): next_sequence_nr()}
 
     def mark(self) -> int:
@@ -158,13 +158,12 @@ class UnseenWrites:
         gradients = _plain_tensors([[each.grad, gradient_of(each)] for each in parameters])
         if gradients and (write := self._here(gradients[0], is_known=True)) is not None:
             gap = write._replace(op=CallKind.EXTENSION.op(type(optimizer).__name__), reason=_FUSED_OPTIMIZER_REASON)
-            self._unused_gradients = {*map(storage_id, gradients)}, gap
+            self._unused_gradients[threading.get_ident()] = {*map(storage_id, gradients)}, gap
 
-    def on_optimizer_end(self) -> None:
-        """Record a kernel without a check if no call has used the gradients."""
-        if self._unused_gradients is not None:
-            self.found.append(self._unused_gradients[1])
-            self._unused_gradients = None
+    def on_optimizer_end(self, *, was_in_sight: bool) -> None:
+        """Record a kernel without a check if all calls were shown, and none has used the gradients."""
+        if (unused := self._unused_gradients.pop(threading.get_ident(), None)) and was_in_sight:
+            self.found.append(unused[1])
 
     def take_since(self, mark: int) -> list[UnseenWrite]:
         """Remove and return what this thread has found since `mark`, and forget what it has allocated since."""
@@ -195,8 +194,9 @@ class UnseenWrites:
         return [each for each in found if each not in inside and each.op not in self._covered_ops]
 
     def _note_use(self, values: Any) -> None:
-        if (unused := self._unused_gradients) and not unused[0].isdisjoint(map(storage_id, _plain_tensors(values))):
-            self._unused_gradients = None
+        for thread, (storages, _) in self._unused_gradients.copy().items():
+            if not storages.isdisjoint(map(storage_id, _plain_tensors(values))):
+                self._unused_gradients.pop(thread, None)
 
     def _note_dummy_gradient(self, node: Any, args: Args) -> None:
         """Note a gradient that reaches a weight unwritten. Some kernel has to add the real one to `main_grad`."""

@@ -91,6 +91,7 @@ class Sampler:
         self._options = options
         self._buckets: dict[int, list[SignatureStats]] = {}
         self._signatures: list[SignatureStats] = []
+        self._captured_operators: set[str] = set()
         # The last step that was checked in full, and how many have been.
         self.step, self.full_steps = -1, 0
         # The same for the steps in which only windows were checked.
@@ -218,7 +219,8 @@ class Sampler:
             is_first_step or signature.planned_sites or awaits_rerun or is_forced or is_new_shape
         ):
             return False
-        has_time = self.captures_all_new or signature.missed is not None or self.seconds < 2 * self._repeat_budget
+        cannot_wait = signature.missed is not None or signature.op not in self._captured_operators
+        has_time = self.captures_all_new or cannot_wait or self.seconds < 2 * self._repeat_budget
         if self._bytes + self._options.slice_bytes > self._options.step_bytes:
             if has_time:
                 self.note_missed(signature, MissReason.BYTES)
@@ -251,6 +253,7 @@ class Sampler:
         signature.seconds = seconds if signature.captures else min(seconds, _SECOND_CAPTURE_SECONDS)
         signature.nbytes = nbytes
         signature.captures += 1
+        self._captured_operators.add(signature.op)
         if site != UNKNOWN_SITE:
             signature.checked_sites |= 1 << site % _MAX_SITES
         if site == signature.forced_site:

@@ -52,3 +52,10 @@ def test_a_signature_that_finds_no_bytes_left_is_missed_until_a_later_step_captu
     assert (sampler.has_missed, sampler.missed_operators(MissReason.BYTES)) == (True, {"aten.exp.default"})
     sampler.begin_step(1, 0.0, ())
     assert (captured_sites(sampler, late, 1), sampler.missed_operators(MissReason.BYTES)) == ([0], set())
+
+
+def test_a_full_step_without_time_left_still_captures_an_operator_that_has_never_been_captured():
+    sampler, _ = sampler_after_one_capture()
+    sampler.begin_step(1, 0.0, ())
+    other_shape, other_operator = new_signature(sampler, 2), new_signature(sampler, 3, "aten.exp.default")
+    assert (captured_sites(sampler, other_shape, 2), captured_sites(sampler, other_operator, 2)) == ([], [0])

@@ -32,9 +32,10 @@ def assert_every_slicer_matches(op, arguments):
     position = slices.random_position(op, arguments)
     slicers = slices.slicers_of(op, arguments, position)
     produced = [slices.assert_slice_matches(op, arguments, position, number)[0] for number in range(len(slicers))]
-    wanted = arguments.get("grad_input_mask", [True] * 3)[: lookup(op).screened_outputs]
-    assert set().union(*produced) >= {f"output {number}" for number, is_wanted in enumerate(wanted) if is_wanted}
-    return {axis for slicer in slicers for axis in slicer.axes}
+    screened = {f"output {number}" for number in range(lookup(op).screened_outputs or 3)}
+    assert set().union(*produced) >= slices.outputs_to_produce(op, arguments, position) & screened
+    # Sparse attention finds its token on the device, so that axis is a derived one.
+    return {axis for slicer in slicers for axis in (*slicer.axes, *slicer._plan.derived)}
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ def module_of(node: Node, variables: dict[str, Any]) -> nn.Module | None:
     if not isinstance(module, nn.Module):
         return None
     for name in node.module[1:]:
-        module = module._modules.get(name) or module
+        module = dict(module._modules.items()).get(name) or module
     return module
 
 

@@ -66,13 +66,13 @@ class Memory:
             if are_plain([value]) and storage_id(value) == storage_id(tensor):
                 self.name = name if module is None else f"{path_of(module) or type(module).__name__}.{name}"
                 if module is not None:
-                    self._owner = (weakref.ref(module), name) if module._parameters.get(name) is value else None
+                    self._owner = (weakref.ref(module), name) if _parameter(module, name) is value else None
                     return
 
     def what_happened(self, is_in_graph_pool: Callable[["Memory"], bool]) -> str:
         """Return "freed" or "replaced" if the graph no longer finds the user's tensor here, and otherwise nothing."""
         module = self._owner[0]() if self._owner else None
-        weight = module._parameters.get(self._owner[1]) if module is not None and self._owner else None
+        weight = _parameter(module, self._owner[1]) if module is not None and self._owner else None
         if weight is not None and weight.untyped_storage().data_ptr() != self.address:
             return "replaced"
         if self._outlives_tensor:
@@ -134,3 +134,8 @@ def _named_tensors() -> Iterator[tuple[nn.Module | None, str, Tensor]]:
                 yield None, name, value
             elif type(value) is dict and len(value) <= 16 and name != "kwargs":
                 yield from ((None, f"{name}[{key!r}]", each) for key, each in value.items() if isinstance(each, Tensor))
+
+
+def _parameter(module: nn.Module, name: str) -> Tensor | None:
+    """Return a module's own parameter. The table of a scripted module has no `get`."""
+    return dict(module._parameters.items()).get(name)
