@@ -52,7 +52,9 @@ def open_device(name: str, advice: str = "name another") -> torch.device:
     try:
         device = torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = first_line(error)[:120]
+        # For an unknown type, torch lists twenty that few users have.
+        is_unknown = str(error).startswith("Expected one of")
+        reason = "torch has no such type; write it as in npu:0, cuda or cpu" if is_unknown else first_line(error)[:120]
         raise MsprobeError(f"cannot use the device {name} ({reason}); {advice}") from None
     if device.type == "meta":
         raise MsprobeError("the device meta computes nothing; name another")

@@ -30,6 +30,7 @@ def _program(_version: Version = False, _verbose: Verbose = False, _quiet: Quiet
     """Find out why a PyTorch model computes wrong results on an accelerator.
 
     Start with `msprobe-lite demo`, and then check your own script with `msprobe-lite run -- python train.py`.
+    To check on a GPU host, start the separate program `msprobe-server` there.
 
     The exit status is 0 if the run is clean, 1 if a wrong result was found, and 2 if the check is incomplete or the
     command could not do its job.

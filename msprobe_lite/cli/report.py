@@ -28,11 +28,15 @@ class ReportFormat(str, Enum):
     MARKDOWN = "markdown"
 
 
+_FORMAT_HELP = "html, json, junit or markdown.  [default: by the ending of --out, or else html]"
+_FORMATS_BY_SUFFIX = {".json": ReportFormat.JSON, ".xml": ReportFormat.JUNIT, ".md": ReportFormat.MARKDOWN}
+
+
 def report(
     path: RunPath = Path(DEFAULT_OUT),
     report_format: Annotated[
-        ReportFormat, Option("--format", metavar="FORMAT", help="html, json, junit or markdown.", case_sensitive=False)
-    ] = ReportFormat.HTML,
+        ReportFormat | None, Option("--format", metavar="FORMAT", help=_FORMAT_HELP, case_sensitive=False)
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="The file to write.  [default: in DIR for html, or else stdout]")
     ] = None,
@@ -43,6 +47,7 @@ def report(
     from msprobe_lite.report.store.discovery import find_store
     from msprobe_lite.report.summary_text import headline
 
+    report_format = report_format or _FORMATS_BY_SUFFIX.get(out.suffix.lower() if out else "", ReportFormat.HTML)
     with progress.activity("writing the report"):
         generated = generate_report(find_store(path, run), report_format.value, out)
     summary = generated.run.summary

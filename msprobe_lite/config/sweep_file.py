@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from msprobe_lite.config.parsers import NOT_EMPTY, AsciiText, Dtype, DtypeGroups, NonNegative, Shapes, Text, ascii_names
 from msprobe_lite.config.schema import Syntax
-from msprobe_lite.config.tables import convert_table, parse_toml, read_config_text, suggest
+from msprobe_lite.config.tables import convert_table, parse_toml, read_config_text
 from msprobe_lite.errors import MsprobeError
 from msprobe_lite.util.text import split_list, to_halfwidth
 
@@ -119,10 +119,15 @@ def _find_sweep_files(argument: str) -> list[Path]:
     if typed.parent in _SHIPPED_FOLDER_NAMES and (
         found := [each for each in shipped_sweeps() if each.match(typed.name)]
     ):
-        log.warning("%s is not here, so the built-in file is used: %s", path, ", ".join(map(str, found)))
+        log.warning("using the built-in %s", ", ".join(map(str, found)))
         return found
-    known = [*map(str, sorted(path.parent.glob("*.toml"))), *(each.name for each in shipped_sweeps())]
-    raise MsprobeError(f"there is no sweep file {path}; {suggest(argument, known)}")
+    known = {each.stem: each.name for each in shipped_sweeps()} | {
+        each.stem: str(each) for each in path.parent.glob("*.toml")
+    }
+    close = difflib.get_close_matches(typed.stem, known, 1)
+    built_in = ", ".join(each.name for each in shipped_sweeps())
+    advice = f"did you mean `{known[close[0]]}`?" if close else f"these are built in: {built_in}"
+    raise MsprobeError(f"there is no sweep file {path}; {advice}")
 
 
 def load_sweep_file(path: Path) -> list[SweepTable]:

@@ -48,6 +48,8 @@ from msprobe_lite.report.diff.values.run_values import RunValues
 from msprobe_lite.report.store.discovery import find_store
 from msprobe_lite.report.store.reader import open_run
 from msprobe_lite.session.launcher import launch_environment
+from msprobe_lite.session.user_command import require_program
+from msprobe_lite.util import progress
 from msprobe_lite.util.text import escape_controls, pluralize
 
 # The kinds of wrong calls that `replace` can run by a reference.
@@ -68,6 +70,7 @@ def diagnose(command: Sequence[str], options: AttachOptions, against: str | None
     Raises:
         MsprobeError: The command cannot be run, or makes no step.
     """
+    require_program(command)
     original = _parse_original(against)
     options = replace(options, server=None, tls=None, record=None, run=None, steps=None, include=(), sample="auto")
     logs = options.out / f"diagnosis_{datetime.now():%Y%m%d%H%M%S}_{os.getpid()}"
@@ -82,8 +85,9 @@ def diagnose(command: Sequence[str], options: AttachOptions, against: str | None
         trials = Trials(command, options, steps, logs, Path(scratch))
         with _checked_run(trials, options, Variant("as it is, with its kernels checked"), steps) as (run, connection):
             _require_steps(run, connection.summary)
-            answers = _run_experiments(trials, connection.summary, original)
-            _send_rows(replace(options, server=str(connection.address)), answers)
+            with progress.activity("comparing the runs"):
+                answers = _run_experiments(trials, connection.summary, original)
+                _send_rows(replace(options, server=str(connection.address)), answers)
     text = screen.render(answers, connection.summary, run, trials.count)
     (logs / "diagnosis.txt").write_text(text, encoding="utf-8")
     screen.show(text, connection.summary.outcome, sys.stderr)
@@ -213,4 +217,5 @@ def _send_rows(options: AttachOptions, answers: dict[Suspect, Answer]) -> None:
 
 
 def _say(text: str) -> None:
-    print(f"msprobe_lite diagnose: {text}", file=sys.stderr, flush=True)
+    with progress.hidden():
+        print(f"msprobe_lite diagnose: {text}", file=sys.stderr, flush=True)

@@ -102,5 +102,6 @@ class Trials:
             )
         self._longest = max(self._longest, run.seconds)
         result = run.failure or f"{pluralize(run.steps, 'step')} in {run.seconds:.0f} s"
-        print(f"  {title}: {result}", file=sys.stderr, flush=True)
+        with progress.hidden():
+            print(f"  {title}: {result}", file=sys.stderr, flush=True)
         return run

@@ -6,6 +6,7 @@ from msprobe_lite.errors import MsprobeError
 from msprobe_lite.records.result import Result, Status, api_name
 from msprobe_lite.report.aggregate import output_sort_key, worst_output
 from msprobe_lite.report.store.evidence import MAX_FILES_PER_SIGNATURE, evidence_finder, was_pruned
+from msprobe_lite.report.store.paths import list_stores
 from msprobe_lite.report.store.reader import open_run
 from msprobe_lite.report.store.rows import CallRow
 from msprobe_lite.util.text import escape_controls, to_halfwidth
@@ -50,6 +51,8 @@ def find_evidence(store: Path, name: str | None, rank: int | None = None) -> tup
         problem = _why_no_evidence(name or api_name(worst_named.op), worst_named, store, has_other_evidence=bool(kept))
     if suggestions := _suggestions([row for row, _ in kept], worst_named):
         problem += f"; these can be reproduced: {', '.join(suggestions)}"
+    elif (worst_named is None or worst_named.status <= Status.PASS) and len(list_stores(store.parent)) > 1:
+        problem += "; --run picks another run of that folder"
     raise MsprobeError(escape_controls(problem))
 
 

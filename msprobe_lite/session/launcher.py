@@ -24,7 +24,7 @@ from msprobe_lite.records.result import api_name
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.records.tally import Tally
 from msprobe_lite.report.terminal import print_summary
-from msprobe_lite.session.user_command import CommandResult, run_command
+from msprobe_lite.session.user_command import CommandResult, require_program, run_command
 from msprobe_lite.transport.recording import SUFFIX
 from msprobe_lite.util import progress
 from msprobe_lite.util.text import pluralize
@@ -42,6 +42,7 @@ def launch(command: Sequence[str], options: AttachOptions) -> int:
 
     The command's own status is only reported, as a gap, because its 1 would be read as a wrong result.
     """
+    require_program(command)
     os.environ[JOB_VARIABLE] = uuid.uuid4().hex
     environment = launch_environment(options)
     if options.record:

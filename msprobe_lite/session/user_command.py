@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import threading
@@ -31,6 +33,21 @@ class CommandResult(NamedTuple):
     was_interrupted: bool
     # A description of each process that used torch without being checked.
     unchecked: list[str]
+
+
+def require_program(command: Sequence[str]) -> None:
+    """Raise `MsprobeError` if the command cannot be started, before any time is spent on starting a server."""
+    program = command[0]
+    if shutil.which(program):
+        return
+    if program.endswith(".py") and " " not in program:
+        advice = f"write it as: -- {shlex.join(['python', *command])}"
+    elif " " in program:
+        advice = "write the command after -- without quotes around it"
+    else:
+        advice = "write the command in full after --"
+    problem = "it is not an executable file" if os.path.exists(program) else "there is no such program"
+    raise MsprobeError(f"cannot run {program}: {problem}; {advice}")
 
 
 def run_command(command: Sequence[str], environment: dict[str, str]) -> CommandResult:

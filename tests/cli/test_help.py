@@ -1,5 +1,6 @@
-"""The help of every command, and the answers to a wrong path."""
+"""The help of every command, and the answers to common mistakes."""
 
+import json
 import logging
 import re
 import shutil
@@ -61,12 +62,27 @@ def test_report_finds_the_default_folder_and_the_run_of_any_of_its_files(reports
         assert invoke("report", *path, "--format", "markdown").stdout == expected
 
 
+def test_the_name_of_the_file_chooses_the_format(reports):
+    invoke("report", "--out", "report.json")
+    assert json.loads((reports.parent / "report.json").read_text())["findings"][0]["operator"] == "Aten.abs"
+
+
+@pytest.mark.parametrize("name", ["run", "diagnose"])
+@pytest.mark.parametrize(
+    ("command", "words"), [("train.py", "write it as: -- python train.py"), ("python train.py", "without quotes")]
+)
+def test_a_command_that_cannot_start_is_refused_before_anything_is_made(tmp_path, name, command, words):
+    with pytest.raises(MsprobeError, match=words):
+        invoke(name, "--out", str(tmp_path / "out"), "--", command)
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize(
     ("path", "words"),
     [
         ("msprobe_report", "does not exist; there are runs in msprobe_reports"),
         (".", "holds no run; there are runs in msprobe_reports"),
-        ("msprobe_reports/rows.csv", "is not a run's store"),
+        ("msprobe_reports/rows.csv", r"is not a results store \(a msprobe_.*; there are runs in msprobe_reports"),
         ("msprobe_reports/calls.msprobe", "is a recording, which has no verdicts; give it to `msprobe-lite check`"),
     ],
 )

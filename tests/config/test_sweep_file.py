@@ -38,6 +38,7 @@ def test_a_shipped_sweep_is_found_in_any_folder_unless_the_user_has_that_file(tm
         ("lin.tml", "there is no sweep file lin.tml; did you mean `lin.toml`"),
         ("hardswsh.toml", "did you mean `hardswish.toml`"),
         ("other/mul.toml", "there is no sweep file other/mul.toml"),
+        ("zzz.yml", "these are built in: hardswish.toml"),
         ("./", "is a folder"),
     ],
 )

@@ -17,6 +17,7 @@ _ORIGINAL_NAME = f"msprobe_{'[0-9]' * 14}.sqlite"
 # A file server's clock may differ from ours.
 _CLOCK_MARGIN_SECONDS = 600.0
 _MAX_LISTED_RUNS = 8
+_SQLITE_HEADER = b"SQLite format 3\0"
 
 OpenStore = Callable[[Path], Store]
 
@@ -25,7 +26,7 @@ def find_store(path: Path, run: str | None = None) -> Path:
     """Return the newest store in a folder, or the newest with the name or time `run`. `path` may be a run's file."""
     if not path.exists():
         raise MsprobeError(f"{path} does not exist; {_path_advice(path.parent)}")
-    stores = list_stores(path) if path.is_dir() and path.suffix != ".evidence" else [_store_beside(path)]
+    stores = list_stores(path) if path.is_dir() and path.suffix != ".evidence" else [_store_of_file(path)]
     if not stores:
         raise MsprobeError(f"{path} holds no run; {_path_advice(path)}")
     if run is None:
@@ -39,21 +40,29 @@ def find_store(path: Path, run: str | None = None) -> Path:
     raise MsprobeError(f"{path} has no run {run!r}; its newest are: {', '.join(known[:_MAX_LISTED_RUNS])}")
 
 
-def _store_beside(path: Path) -> Path:
-    """Return the store that a CSV file, a page or an evidence folder belongs to. Any other file counts as a store."""
+def _store_of_file(path: Path) -> Path:
+    """Return a store itself, or the store that a CSV file, a page or an evidence folder belongs to."""
+    if path.suffix == ".sqlite" or _is_sqlite(path):
+        return path
     if path.suffix == ".msprobe":
         raise MsprobeError(f"{path} is a recording, which has no verdicts; give it to `msprobe-lite check` first")
-    if path.suffix.lower() not in (".csv", ".html", ".evidence"):
-        return path
     timestamp = re.search(r"\d{14}", path.name)
     if timestamp and (store := path.with_name(f"msprobe_{timestamp[0]}.sqlite")).is_file():
         return store
-    raise MsprobeError(f"{path} is not a run's store, and its own is not beside it; {_path_advice(path.parent)}")
+    raise MsprobeError(f"{path} is not a results store (a msprobe_*.sqlite file); {_path_advice(path.parent)}")
+
+
+def _is_sqlite(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
 
 
 def _path_advice(parent: Path) -> str:
-    """Return what to give in place of a wrong path: the folders in `parent` that have runs, if there are any."""
-    if folders := sorted({str(store.parent) for store in parent.glob(f"*/{_ORIGINAL_NAME}")}):
+    """Return what to give in place of a wrong path: `parent` or the folders in it, if they have runs."""
+    stores = [*parent.glob(_ORIGINAL_NAME)] or parent.glob(f"*/{_ORIGINAL_NAME}")
+    if folders := sorted({str(store.parent) for store in stores}):
         return f"there are runs in {', '.join(folders[:_MAX_LISTED_RUNS])}"
     return "name the folder that has the msprobe_*.sqlite files, on the host that checked the run"
 

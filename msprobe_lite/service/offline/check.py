@@ -8,6 +8,7 @@ from pathlib import Path
 from msprobe_lite.config.options import ServerOptions
 from msprobe_lite.errors import MsprobeError, require_writable
 from msprobe_lite.records.summary import Summary
+from msprobe_lite.report.store.paths import list_stores
 from msprobe_lite.service.console import ServerConsole
 from msprobe_lite.service.core import OFFLINE, ServerCore
 from msprobe_lite.service.events import RunEnded, ServerListener
@@ -39,6 +40,10 @@ def check_path(path: Path, device: str | None, options: ServerOptions) -> int:
     dumps = find_dumps(path)
     recordings = find_recordings(path, allow_empty=True) if path.is_dir() or not dumps else []
     if not (dumps or recordings):
+        if list_stores(path):
+            raise MsprobeError(
+                f"{path} holds runs that are checked already; `msprobe-lite view` and `report` show them"
+            )
         raise MsprobeError(
             f"{path} holds no *{SUFFIX} file and no {FILE_NAME}; give the folder that record= or dump_path named"
         )
