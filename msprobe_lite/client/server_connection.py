@@ -259,7 +259,7 @@ class ServerConnection(Destination):
         if not isinstance(update, StatusUpdate) or self._has_final_summary:
             return
         previous = self.summary
-        if update.summary.checked != previous.checked:
+        if update.summary.checked != previous.checked and not self.hello.launcher:
             log.debug("the server has checked %d calls; %d are waiting", update.summary.checked, update.queued_calls)
         if update.summary != previous:
             self._progress_at = time.monotonic()

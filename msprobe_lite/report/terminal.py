@@ -1,5 +1,7 @@
 """Prints the short table at the end of a run."""
 
+import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
@@ -126,6 +128,8 @@ def _footer(summary: Summary) -> Iterator[str]:
         yield ": ".join(advice)
     # Each rank has a result file, followed by a details file.
     if result_files := summary.files[::2]:
+        folder = shlex.quote(os.path.dirname(result_files[0]))
+        yield f"to see the run in a browser, run on the checking host: msprobe-lite view {folder}"
         others = len(result_files) - 1
         yield result_files[0] + (f" and {pluralize(others, 'more rank')}" if others else "")
 

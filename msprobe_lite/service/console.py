@@ -17,8 +17,9 @@ from msprobe_lite.util.text import escape_controls, pluralize
 
 log = logging.getLogger(__name__)
 
-# If the output is not a terminal, progress is printed as an ordinary line, at most this often.
-_LOG_SECONDS = 5.0
+# If the output is not a terminal, progress is printed as an ordinary line. The interval doubles from the first of these
+# to the second, and begins again when a run ends.
+_MIN_LOG_SECONDS, _MAX_LOG_SECONDS = 5.0, 300.0
 
 
 class ServerConsole(ServerListener, logging.Handler):
@@ -33,7 +34,7 @@ class ServerConsole(ServerListener, logging.Handler):
         self._with_times = with_times and not self._progress_line and "JOURNAL_STREAM" not in os.environ
         self._output_lock = threading.RLock()
         self._verdicts: Counter[Status] = Counter()
-        self._last_line, self._last_line_at = "", 0.0
+        self._last_line, self._next_line_at, self._log_seconds = "", 0.0, _MIN_LOG_SECONDS
 
     def __enter__(self) -> "ServerConsole":
         logger = logging.getLogger("msprobe_lite")
@@ -80,13 +81,15 @@ class ServerConsole(ServerListener, logging.Handler):
         with self._writing():
             if self._progress_line:
                 self._progress_line.show(line)
-            elif is_busy and line != self._last_line and time.monotonic() - self._last_line_at > _LOG_SECONDS:
-                self._last_line, self._last_line_at = line, time.monotonic()
+            elif is_busy and line != self._last_line and time.monotonic() > self._next_line_at:
+                self._last_line, self._next_line_at = line, time.monotonic() + self._log_seconds
+                self._log_seconds = min(2 * self._log_seconds, _MAX_LOG_SECONDS)
                 print(self._timestamp() + line, flush=True)
 
     def on_run_ended(self, run: RunEnded) -> None:
         """Print the run's table."""
         title = f"run {run.name}" if run.name else f"run on {run.hosts[0]}" + (" and others" if run.hosts[1:] else "")
+        self._next_line_at, self._log_seconds = 0.0, _MIN_LOG_SECONDS
         with self.printing():
             print_summary(run.summary, sys.stdout, escape_controls(title))
 

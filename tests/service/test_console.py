@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+from unittest.mock import Mock
 
 from helpers.clients import make_result
 
@@ -36,6 +37,14 @@ def test_a_log_file_gets_plain_lines(capsys):
     assert out.startswith(f"{LINE}\nrun on first and others: clean")
     assert err == "msprobe_lite: a name with \\x1b[2J\n"
     assert console not in logging.getLogger("msprobe_lite").handlers
+
+
+def test_an_hour_of_checking_logs_few_lines(capsys, monkeypatch):
+    with ServerConsole() as console:
+        for second in range(1, 3600, 10):
+            monkeypatch.setattr("msprobe_lite.service.console.time", Mock(monotonic=Mock(return_value=second)))
+            show_progress(console)
+    assert 12 <= len(capsys.readouterr().out.splitlines()) <= 20
 
 
 def test_on_a_terminal_the_progress_line_is_erased_before_other_text(monkeypatch):
