@@ -10,7 +10,7 @@ TEST_TOOLS := expecttest hypothesis pytest pytest-timeout pytest-xdist
 # The files with a marker. Old environments cannot import the other files, so `-m` alone would not do.
 marked = $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests)
 
-.PHONY: demo test test-unit test-browser test-torch-2.7 test-floor test-triton test-training test-vllm lint format docs
+.PHONY: demo test test-unit test-browser test-docs test-torch-2.7 test-floor test-triton test-training test-vllm lint format docs
 
 demo: .venv/installed
 	$(BIN)/msprobe-lite demo
@@ -24,6 +24,12 @@ test-unit: .venv/installed
 
 test-browser: .venv/browser/installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) tests/browser
+
+# With SLOW=1, it also runs the examples that take long.
+test-docs: .venv/docs/installed .venv/tutorial/installed
+	PYTHONPATH=.venv/docs $(BIN)/python -m mkdocs build
+	PYTHONPATH=$(abspath .venv/tutorial) OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= \
+		$(BIN)/python $(PYTEST) --dist worksteal tests/docs/test_examples.py
 
 test-torch-2.7: $(ENVIRONMENTS)/torch-2.7/installed
 	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m all_torch_versions $(call marked,all_torch_versions)
@@ -56,8 +62,9 @@ format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-docs: .venv/installed
+docs: .venv/docs/installed
 	$(BIN)/python scripts/operators_page.py
+	PYTHONPATH=$(<D) $(BIN)/python -m mkdocs build
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -78,6 +85,15 @@ docs: .venv/installed
 	[ "$$missing" = " " ] || $$([ $$(id -u) = 0 ] || echo sudo) sh -c "apt-get update -qq && apt-get install -qq --yes --no-install-recommends $$missing"
 	$(BIN)/pip install --quiet playwright
 	npm install --silent --no-audit --no-fund --prefix $(@D) axe-core@4.14.1
+	touch $@
+
+.venv/docs/installed: | .venv/installed
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(@D) mkdocs==1.6.1
+	touch $@
+
+# The tutorial's model comes from Hugging Face. transformers stays off the path of the other tests.
+.venv/tutorial/installed: | .venv/installed
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --upgrade --target $(@D) transformers==5.27.1
 	touch $@
 
 # Triton stays off the path of the other tests. The interpreter of 3.2 needs an older NumPy.

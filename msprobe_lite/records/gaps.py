@@ -1,6 +1,6 @@
 """Finds the gaps of a run: the work that has no verdict.
 
-A gap that the user has not accepted makes the run incomplete. docs/outcomes.md lists them all.
+A gap that the user has not accepted makes the run incomplete. docs/troubleshooting.md lists them all.
 """
 
 from collections.abc import Iterator, Sequence

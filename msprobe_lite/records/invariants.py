@@ -16,7 +16,7 @@ SAMPLED_ELEMENTS = 64
 
 
 class Invariant(Enum):
-    """Something that holds in every healthy run, whatever its kernels compute. docs/invariants.md describes each."""
+    """Something that holds in every healthy run, whatever its kernels compute. docs/coverage.md describes each."""
 
     REPLICAS = "replicas"
     RECOMPUTATION = "recomputation"

@@ -1,7 +1,7 @@
 """Encodes and decodes what travels on a connection, without doing any I/O.
 
 A client sends frames: a `HEADER`, then a body. The server acknowledges each frame with a `REPLY`, and may send a
-`SERVER_MESSAGE` at any time. docs/formats.md describes the bytes.
+`SERVER_MESSAGE` at any time. docs/contributing.md describes the bytes.
 """
 
 import hashlib

@@ -24,7 +24,7 @@ import msprobe_lite as msprobe
 
 pytestmark = pytest.mark.all_torch_versions
 
-# docs/watching.md lists it: under the CPU's autocast, a checked `linalg.pinv` stays in fp32.
+# docs/coverage.md lists it: under the CPU's autocast, a checked `linalg.pinv` stays in fp32.
 KNOWN = {"linalg.pinv: layout of output (autocast), layout of output (both)"}
 
 

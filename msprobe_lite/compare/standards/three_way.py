@@ -1,7 +1,7 @@
 """Upstream's six precision standards, which compare the device with the reference and with a peer.
 
-Upstream's bugs are not reproduced; docs/verdict.md lists the differences. Measuring is separate from deciding, so that
-figures which were read from a file are decided by the same code.
+Upstream's bugs are not reproduced; docs/mindstudio-probe.md lists the differences. Measuring is separate from
+deciding, so that figures which were read from a file are decided by the same code.
 """
 
 import math

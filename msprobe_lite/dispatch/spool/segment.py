@@ -1,7 +1,7 @@
 """Reads and writes segments, the files of the spool.
 
 A segment is a series of entries: an `ENTRY_HEADER`, then a body. It is only ever appended to, so a writer that is
-killed can damage nothing but its end. docs/formats.md describes the bytes.
+killed can damage nothing but its end. docs/contributing.md describes the bytes.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Reads and writes the SQLite file of a run. All of our SQL is here, and docs/formats.md describes the tables."""
+"""Reads and writes the SQLite file of a run. All of our SQL is here, and docs/contributing.md describes the tables."""
 
 import contextlib
 import errno
