@@ -20,5 +20,5 @@ def test_the_manual_lists_the_whole_public_surface():
         names |= {name for name in dir(kind) if not name.startswith("_")}
     commands = ("demo", "run", "certs", "check", "ask", "report", "diff", "repro", "sweep", "prune")
     for command in (["msprobe-server"], *(["msprobe-lite", name] for name in commands)):
-        names |= set(re.findall(r"--[a-z-]+", run(*command, "--help").stdout))
+        names |= set(re.findall(r"--[a-z-]+", run(*command, "--help").stdout.partition("Options:")[2]))
     assert names - listed == set()
