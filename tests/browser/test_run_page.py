@@ -153,7 +153,7 @@ def test_any_shape_and_any_value_is_drawn_inside_its_plot(tab, tmp_path):
 def test_a_module_filters_every_view_by_its_path(tab, layers):
     tab.goto(layers)
     expect(tab.locator(".tree a[title=head]")).to_contain_text("not checked")
-    expect(tab.locator(".tree a[title='layers.0']")).to_contain_text("25%")
+    expect(tab.locator(".tree a[title='layers.0'] .partly")).to_have_attribute("title", "25% checked in the first step")
     tab.locator(".tree a[title='layers.11']").click()
     expect(tab.locator("#findings")).to_contain_text("No checked call has an error")
     tab.locator(".tree a[title='layers.1']").click()

@@ -8,6 +8,7 @@ import pytest
 from helpers.pages import page_calls, page_data
 from helpers.processes import wait_until
 from helpers.results import MARKUP, make_result, write_run, write_trace
+from msgspec.structs import replace
 
 from msprobe_lite.records.findings import WORST_FIRST
 from msprobe_lite.records.result import Status
@@ -54,6 +55,13 @@ def test_commands_name_the_store_by_its_absolute_path_as_one_word(tmp_path, monk
 def test_no_reproducer_is_offered_where_repro_writes_none(tmp_path, monkeypatch, namespace):
     monkeypatch.setattr(page, "evidence_finder", lambda store: lambda row: True)
     assert not data_of(tmp_path, make_result("x", Status.ERROR, namespace=namespace))["findings"][0]["repro"]
+
+
+def test_replace_is_offered_only_where_it_mends_the_fault(tmp_path):
+    wrong = make_result("mm", Status.ERROR)
+    draws = replace(wrong, op="aten.bernoulli.default", outputs=(replace(wrong.outputs[0], rule="random"),))
+    offered = {each["operator"]: each["replace"] for each in data_of(tmp_path, wrong, draws)["findings"]}
+    assert offered == {"Aten.mm": "msprobe-lite run --replace Aten.mm -- python train.py", "Aten.bernoulli": False}
 
 
 def test_no_calls_push_another_status_or_another_wrong_operator_out_of_the_list(tmp_path, monkeypatch):

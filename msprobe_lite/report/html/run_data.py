@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from msprobe_lite.records.call_kind import CallKind
+from msprobe_lite.records.result import RuleName
 from msprobe_lite.report import summary_text
 from msprobe_lite.report.aggregate import CallGroup, RunAggregate
 from msprobe_lite.report.formatting import format_ranges, format_ranks
@@ -16,6 +17,8 @@ _MAX_FINDINGS = 300
 _MAX_SITES = 200
 _MAX_LISTED = 2000
 _REPLACEABLE_KINDS = (CallKind.OPERATOR, CallKind.FUNCTION)
+# `replace` overwrites a kernel's results. That mends neither random numbers nor stray writes.
+_REPLACEABLE_RULES = (RuleName.BOUND, RuleName.EXACT, RuleName.TIED_INDICES, RuleName.FACTORS)
 
 
 def run_data(run: RunAggregate, trace: TraceCurves, has_evidence: HasEvidence) -> dict[str, Any]:
@@ -71,6 +74,7 @@ def _finding(
     can_be_reproduced = is_reproducible(result) and any(map(has_evidence, (group.worst, group.first)))
     can_be_reproduced &= not run.summary.tally.scope  # the tensors were not the device's own
     can_be_replaced = group.status == "error" and CallKind.of(result.op) in _REPLACEABLE_KINDS
+    can_be_replaced &= group.output.rule in _REPLACEABLE_RULES
     return {
         "status": group.status,
         "operator": group.operator,

@@ -103,7 +103,7 @@ function ModuleTree({ data, tree, scope }) {
   const onPath = new Set();
   for (let node = scope.node; node; node = node.parent) onPath.add(node);
   const legend = [["error", t("error")], ["Warning", t("Warning")], ["pass", t("pass")]];
-  if (!isReading(data)) legend.push(["partly pass", t("partly checked")], ["unchecked", t("not checked")]);
+  if (!isReading(data)) legend.push(["partly pass", t("partly checked in the first step")], ["unchecked", t("not checked")]);
   return html`<details class="card tree" open=${isOpen} onToggle=${(event) => setOpen(event.target.open)}>
     <summary>${t("Modules")}</summary>
     <ul><${TreeNode} node=${tree} selected=${scope.node} onPath=${onPath} showsCoverage=${!isReading(data)} /></ul>
@@ -123,11 +123,11 @@ function TreeNode(props) {
   const shown = children.filter((each, at) => showsAll || at < MAX_CHILDREN || each.counts.error || onPath.has(each));
 
   const status = worstStatus(node.counts);
-  const share = showsCoverage && node.sites ? node.checkedSites / node.sites : 1;
+  const share = showsCoverage && node.sites && status !== "unchecked" ? node.checkedSites / node.sites : 1;
   const figure = ["error", "accepted", "Warning", "SKIP"].includes(status)
     ? html`<${Badge} status=${status}>${countOf(status, node.counts[status])}<//>`
     : showsCoverage && html`<span class="faint">
-        ${status === "unchecked" ? t("not checked") : share < 1 ? percent(share) : t("{n} call|{n} calls", { n: checkedCalls(node) })}
+        ${status === "unchecked" ? t("not checked") : t("{n} call|{n} calls", { n: checkedCalls(node) })}
       </span>`;
   return html`<li>
     <div class="node">
@@ -135,7 +135,9 @@ function TreeNode(props) {
         ? html`<button aria-expanded=${isOpen} aria-label=${t("Modules inside {name}", { name: nodeName(node) })} onClick=${() => setToggled(!isOpen)}></button>`
         : html`<span class="indent"></span>`)}
       <${Link} to=${selecting(node)} aria-current=${node === selected ? "true" : null} title=${nodeName(node)}>
-        <i class="dot ${status} ${share < 1 ? "partly" : ""}"></i>
+        ${share < 1
+          ? html`<i class="dot partly ${status}" role="img" title=${t("{share} checked in the first step", { share: percent(share) })}></i>`
+          : html`<i class="dot ${status}"></i>`}
         <span class="name">${node.parent ? moduleName(node.name) : t("All modules")}</span>
         ${figure}
       <//>

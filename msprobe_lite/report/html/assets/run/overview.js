@@ -127,7 +127,7 @@ function stepsFor(finding) {
   }[finding.worst.kind];
   return [
     finding.repro && [t("Write a script that shows the fault of {name} with torch alone, for its authors:", { name }), finding.repro],
-    finding.replace && [t("Check that it explains your problem: run your job with this operator replaced by its reference."), finding.replace],
+    finding.replace && [t("See whether this explains your problem: replace the operator by its reference. Put your own command after --:"), finding.replace],
     advice && [advice],
   ].filter(Boolean);
 }
@@ -144,7 +144,7 @@ function NextSteps({ data, finding }) {
     clean: () => [
       [html`<${Link} to=${{ tab: "coverage" }}>${t("See how much of the run was checked.")}<//>`],
       data.diff_command && [t("If the loss still differs from a GPU's, check a run there too, and put its folder in place of GPU_RUN:"), data.diff_command],
-      [t("If the run is wrong although every call is right, have your command run again with one thing changed each time:"), "msprobe-lite diagnose -- python train.py"],
+      [t("If the run is still wrong, have it repeated with one thing changed each time. Put your own command after --:"), "msprobe-lite diagnose -- python train.py"],
     ],
   }[data.outcome]().filter(Boolean);
   return steps.length > 0 && html`<${Card} title=${t("What to do next")} id="next"><${Steps} steps=${steps} /><//>`;

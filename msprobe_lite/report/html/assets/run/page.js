@@ -16,13 +16,13 @@ definePage(function RunPage({ data }) {
   const View = tabs.find(([key]) => key === currentTab(tabs))[3];
   const hasModules = data.modules.some(({ role, path }) => role || path);
   const scope = selectedScope(tree);
-  document.title = `${data.name ?? startTime(data)}: ${translateMessage(data.headline)}`;
+  document.title = `${data.name ?? startTime(data)}: ${headlineOf(data)}`;
   return html`
     ${isReading(data) && html`<p class="notice Warning" role="status">
       ${t("Reading the run: {percent}. Until it is read, only the calls that did not pass are shown.", { percent: percent(data.reading) })}
     </p>`}
     <${Outcome} data=${data} isBrief=${View !== OverviewView || Boolean(state.finding)} />
-    <${Tabs} tabs=${tabs} clears=${CLOSE} />
+    <${Tabs} tabs=${tabs} clears=${{ ...CLOSE, sort: null, page: null }} />
     <div class=${hasModules ? "columns" : null}>
       ${hasModules && html`<${ModuleTree} data=${data} tree=${tree} scope=${scope} />`}
       <div class="view" data-start tabindex="-1">
@@ -36,6 +36,11 @@ definePage(function RunPage({ data }) {
 /** Whether a server is still reading the run, so that only the calls which did not pass are counted. */
 function isReading(data) {
   return data.reading !== undefined;
+}
+
+/** A run that is still going on is always incomplete, which is no news to its reader. */
+function headlineOf(data) {
+  return data.live && data.outcome === "incomplete" ? t("Running: no wrong operator so far") : translateMessage(data.headline);
 }
 
 function startTime({ timestamp }) {
@@ -63,7 +68,7 @@ function Outcome({ data, isBrief }) {
     [html`<${Term} name="call site">${t("Call sites checked")}<//>`, !isReading(data) && sites],
   ];
   return html`<div class=${isBrief ? "brief" : null}>
-    <${Headline} tone=${TONES_BY_OUTCOME[data.outcome]} title=${translateMessage(data.headline)}>
+    <${Headline} tone=${TONES_BY_OUTCOME[data.outcome]} title=${headlineOf(data)}>
       ${!isReading(data) && html`<${Sentence} text=${data.coverage} />`}
       <${Facts} items=${items} />
     <//>
