@@ -15,7 +15,7 @@ from msprobe_lite.report.diff.values.pairing import Pairing, joined_trace
 from msprobe_lite.report.diff.values.process_comparison import ProcessComparison
 from msprobe_lite.report.diff.values.result import AGREE, CANNOT_COMPARE, DIFFER, ValuesDiff
 from msprobe_lite.report.diff.values.run_values import RunValues
-from msprobe_lite.report.diff.values.tensor_gaps import tensor_gaps
+from msprobe_lite.report.diff.values.tensor_gaps import TensorGap, tensor_gaps
 from msprobe_lite.report.html.saved import PageOverview, save_page
 from msprobe_lite.report.html.shell import number
 from msprobe_lite.report.store.paths import timestamp_of
@@ -63,6 +63,7 @@ def _evidence(runs: tuple[RunValues, RunValues], shown: ProcessComparison, diff:
     return {
         "where": shown.pairing.where,
         "timeline": _timeline(runs, shown.pairing, diff.first.step if diff.first else None),
+        "tensor_fields": TensorGap._fields,
         "value_steps": [
             {
                 "step": step,

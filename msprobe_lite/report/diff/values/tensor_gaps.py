@@ -1,52 +1,48 @@
 """Lists how far apart each tensor of one step is in two runs, for the page."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msprobe_lite.records.module_values import OUTSIDE
 from msprobe_lite.report.diff.values.distance import distance_between
 from msprobe_lite.report.diff.values.divergence import StepComparison
 from msprobe_lite.report.diff.values.matching import Pair, owner_of
 
-# `later` is a tensor after the place where the search has ended. It is measured, but has no verdict.
-Verdict = Literal["agrees", "first", "differs", "later", "not compared"]
-
 
 class TensorGap(NamedTuple):
-    """One tensor in both runs. The page reads the fields in this order."""
+    """One tensor in both runs."""
 
     module: str
     class_name: str
     role: str
     label: str
-    # One entry if both runs have the same, and otherwise the old and the new one.
-    forms: list[str]
+    # Each has one entry if both runs have the same, and otherwise the old and the new one.
+    dtypes: list[str]
+    shapes: list[tuple[int, ...]]
     # Both are relative to the tensor's scale. The tolerance is None if the error has not decided the verdict.
     error: float | None
     tolerance: float | None
-    verdict: Verdict
+    # `first`, `differs`, `agrees`, `not compared`, or `later` for a tensor after the end of the search.
+    verdict: str
 
 
 def tensor_gaps(comparison: StepComparison, *, only_weights: bool) -> Iterator[TensorGap]:
     """Yield the matched tensors in the order of the step. `only_weights` is as for `DivergenceSearch`."""
     matching, first = comparison.matching, comparison.first_difference
     differing = {each.pair.old_position for each in (*comparison.later_differences, comparison.consequence) if each}
+    # The first that has a pair's position is its verdict.
+    verdicts = {
+        "first": {first.pair.old_position} if first else set(),
+        "differs": differing,
+        "agrees": comparison.agreed,
+        "not compared": comparison.reached,
+    }
     for pair in matching.pairs:
         is_weight = pair.role.startswith("weight")
         if only_weights and not is_weight:
             continue
         position = pair.old_position
-        verdict: Verdict = (
-            "first"
-            if first and first.pair is pair
-            else "differs"
-            if position in differing
-            else "agrees"
-            if position in comparison.agreed
-            else "not compared"
-            if position in comparison.reached
-            else "later"
-        )
+        verdict = next((name for name, positions in verdicts.items() if position in positions), "later")
         error = tolerance = None
         if measurement := comparison.measurements.get(position):
             error = measurement.error
@@ -56,8 +52,9 @@ def tensor_gaps(comparison: StepComparison, *, only_weights: bool) -> Iterator[T
         call = None if pair.call == OUTSIDE else matching.old.calls[pair.call]
         module = owner_of(pair.old.label) if is_weight or call is None else call.module
         class_name = call.class_name if call and call.module == module else ""
-        forms = list(dict.fromkeys(f"{each.dtype} {list(each.shape)}" for each in (pair.old, pair.new)))
-        yield TensorGap(module, class_name, pair.role, pair.old.label, forms, error, tolerance, verdict)
+        dtypes = list(dict.fromkeys((pair.old.dtype, pair.new.dtype)))
+        shapes = list(dict.fromkeys((pair.old.shape, pair.new.shape)))
+        yield TensorGap(module, class_name, pair.role, pair.old.label, dtypes, shapes, error, tolerance, verdict)
 
 
 def _error(comparison: StepComparison, pair: Pair, only_weights: bool) -> float | None:

@@ -44,7 +44,6 @@ function Experiments({ experiments }) {
   // Only the first cause is reported. The others may follow from it.
   const name = (row) => (row.outcome === "cause" && row !== rows[0] ? "also seen" : row.outcome);
   const remark = (row) => {
-    if (row.outcome === "does not apply") return html`<span class="faint">${t("The program has nothing of this kind.")}</span>`;
     return row === rows[0] && row.outcome === "cause" ? t("See the evidence above.") : row.lines.map((line) => html`<div class="anywhere"><${Message} text=${line} /></div>`);
   };
   const columns = [
@@ -54,5 +53,6 @@ function Experiments({ experiments }) {
   ];
   return html`<${Card} title=${t("What was tried, and what was ruled out")}>
     <${Table} columns=${columns} rows=${rows} label=${t("What was tried, and what was ruled out")} stacked />
+    ${rows.at(-1).outcome === "does not apply" && html`<p class="faint">${t("An experiment does not apply if the program has nothing that it could change.")}</p>`}
   <//>`;
 }

@@ -12,7 +12,7 @@ translations({
   "Until the kernel is mended, train with its reference in its place:": "在 kernel 修复之前，可用参考实现替换它继续训练：",
   "Compare with a run that is right. Put its command, or the folder of its run, after --against:": "与一次正确的运行对比。把它的命令或运行目录写在 --against 之后：",
   "What was tried, and what was ruled out": "做过的实验与排除的原因",
-  "The program has nothing of this kind.": "程序中没有这类内容。",
+  "An experiment does not apply if the program has nothing that it could change.": "“不适用”表示程序中没有该实验可以改变的内容。",
   "See the evidence above.": "见上方的证据。",
   "Result": "结果",
   "Possible cause": "可能的原因",

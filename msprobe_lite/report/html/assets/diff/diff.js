@@ -10,16 +10,15 @@ definePage(({ data }) => {
   const tabs = [
     data.value_steps?.length && ["modules", t("Module by module")],
     data.timeline?.steps.length && ["steps", t("Step by step")],
-    ["settings", t("Settings and notes"), data.settings.length + data.notes.length],
+    ["settings", t("Details"), data.settings.length + data.notes.length],
   ].filter(Boolean);
   // A difference that only the trace has seen is best shown by the curves.
   if (tabs.length === 3 && data.first && !data.value_steps.some(({ step }) => step === data.first.step)) tabs.unshift(...tabs.splice(1, 1));
   const View = { modules: Modules, steps: Steps, settings: Settings }[currentTab(tabs)];
-  const run = ({ name, store }) => html`<span class="anywhere">${name}<br /><code class="faint">${store}</code></span>`;
   return html`
     <${Headline} tone=${TONES_BY_OUTCOME[data.outcome]} title=${html`<${Message} text=${data.headline} />`}>
       <${Sentences} lines=${data.lines} />
-      <${Facts} items=${[[t("Old run"), run(data.runs[0])], [t("New run"), run(data.runs[1])]]} />
+      <${Facts} items=${[[t("Old run"), data.runs[0].name], [t("New run"), data.runs[1].name]]} />
     <//>
     <${Tabs} tabs=${tabs} clears=${{ page: null, sort: null }} />
     <${View} data=${data} />
@@ -41,13 +40,15 @@ function Steps({ data: { timeline, first, outcome, where } }) {
   const names = { loss: t("Loss"), gradient_norm: t("Gradient norm"), learning_rate: t("Learning rate") };
   const overlaid = Object.entries(names).filter(([name]) => timeline[name].flat().some((value) => value != null));
   const both = ([old, next]) => [{ label: t("Old run"), values: old, tone: "first" }, { label: t("New run"), values: next, tone: "second" }];
-  const roles = [["loss", t("Loss"), "first"], ["gradient", t("Gradients"), "second"], ["weight", t("Weights"), "accepted"], ["output", t("Outputs"), "SKIP"]];
-  const gaps = roles.map(([role, label, tone]) => ({ label, tone, values: timeline.gaps[role] })).filter(({ values }) => values.some(Boolean));
+  const roles = [["loss", t("Loss"), "accepted"], ["gradient", t("Gradients"), "SKIP"], ["weight", t("Weights"), "pass"], ["output", t("Outputs"), "Warning"]];
+  const gaps = roles
+    .map(([role, label, tone]) => ({ label, tone, values: timeline.gaps[role], kind: kindFor(timeline.gaps[role].filter(Boolean)) }))
+    .filter(({ values }) => values.some(Boolean));
   const charts = overlaid.map(([name, label]) => html`<${Chart} ...${shared} label=${label} series=${both(timeline[name])} height=${220} />`);
   if (gaps.length) charts.splice(1, 0, html`<${Chart} ...${shared} label=${t("Relative difference between the runs")} series=${gaps} height=${220} log />`);
   return html`<${Card}>
     <p class="faint">
-      <${Message} text=${where} />${t(". Drag over a chart to zoom in.")}
+      ${t("The curves are those of {where}. Drag over a chart to zoom in.", { where: translateMessage(where) })}
       ${gaps.length > 0 && t(" A difference of exactly 0 is not drawn.")}
       ${timeline.is_thinned && t(" The run is long, so each part of it is shown by the step with the largest difference.")}
       ${shared.range && html` <${Link} to=${{ from: null, to: null }}>${t("Show all steps")}<//>`}
@@ -56,12 +57,20 @@ function Steps({ data: { timeline, first, outcome, where } }) {
   <//>`;
 }
 
-function Settings({ data: { settings, notes } }) {
+/** A line needs two points. */
+function kindFor(values) {
+  return values.length > 1 ? "line" : "points";
+}
+
+function Settings({ data: { settings, notes, runs } }) {
   const value = (at) => (row) => (row[at] == null ? html`<span class="faint">${t("not set")}</span>` : html`<code class="anywhere">${row[at]}</code>`);
   const columns = [{ label: t("Setting"), cell: ([name]) => name }, { label: t("Old run"), cell: value(1) }, { label: t("New run"), cell: value(2) }];
   return html`
     <${Card} title=${t("Settings that differ")}>
       ${settings.length ? html`<${Table} columns=${columns} rows=${settings} label=${t("Settings that differ")} />` : html`<p>${t("No recorded setting differs.")}</p>`}
     <//>
-    ${notes.length > 0 && html`<${Card} title=${t("Notes")}><${Sentences} lines=${notes} /><//>`}`;
+    ${notes.length > 0 && html`<${Card} title=${t("Notes")}><${Sentences} lines=${notes} /><//>`}
+    <${Card} title=${t("Results are stored in")}>
+      <${Facts} items=${[t("Old run"), t("New run")].map((label, at) => [label, html`<code>${runs[at].store}</code>`])} />
+    <//>`;
 }

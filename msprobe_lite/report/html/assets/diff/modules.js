@@ -1,15 +1,13 @@
 // Shows how far apart each tensor of one step is, in the order in which the step computes them.
 
 const VERDICT_TONES = { agrees: "pass", first: "error", differs: "error", later: "SKIP", "not compared": "SKIP" };
-// A bar spans the relative differences from 1e-9 to 1, on a logarithmic scale.
-const BAR_DECADES = 9;
 
 function Modules({ data }) {
   const steps = data.value_steps;
   const usual = steps.find(({ step }) => step === data.first?.step) ?? steps[0];
   const { step, tensors } = steps.find((each) => String(each.step) === state.step) ?? usual;
   const all = useMemo(
-    () => tensors.map(([module, className, role, label, forms, error, tolerance, verdict]) => ({ module, className, role, label, forms, error, tolerance, verdict })),
+    () => tensors.map((values) => Object.fromEntries(data.tensor_fields.map((field, at) => [field, values[at]]))),
     [tensors],
   );
   const roles = roleNames();
@@ -20,11 +18,12 @@ function Modules({ data }) {
   const shown = all.filter((each) => isShown(each) && isInside(each)).map((each, at) => ({ ...each, number: at + 1 }));
   const first = shown.find(({ verdict }) => verdict === "first");
   const rows = sortRows(shown, { number: (row) => row.number, module: (row) => row.module, error: (row) => (row.error == null ? -1 : Number(row.error)) });
+  const position = logScale(shown.flatMap(({ error, tolerance }) => [error, error ? tolerance : null]));
   const columns = [
     { label: t("No."), cell: (row) => count(row.number), numeric: true, sort: "number" },
     { label: t("Module"), cell: ModuleName, sort: "module" },
-    { label: t("Tensor"), cell: (row) => html`<span class="anywhere">${roles[row.role]} <code>${row.label}</code> <span class="faint">${row.forms.join(" → ")}</span></span>` },
-    { label: t("Relative difference"), term: "relative difference", cell: GapBar, numeric: "largest first", sort: "error" },
+    { label: t("Tensor"), cell: TensorName },
+    { label: t("Relative difference"), term: "relative difference", cell: (row) => GapBar(row, position), numeric: "largest first", sort: "error" },
     { label: t("Rounding limit"), term: "rounding limit", cell: (row) => (row.tolerance == null ? null : figure(row.tolerance, 2)), numeric: true },
     { label: t("Verdict"), term: "verdict of a tensor", cell: ({ verdict }) => html`<${Badge} status=${VERDICT_TONES[verdict]}>${verdictNames()[verdict]}<//>` },
   ];
@@ -53,19 +52,31 @@ function GapChart({ shown, first, label }) {
     points("SKIP", verdictNames().later),
     { label: t("Rounding limit"), tone: "second", values: shown.map(({ tolerance }) => tolerance) },
   ];
-  const marks = first ? [{ x: first.number, tone: "error", label: t("First difference: {module}", { module: first.module || t("the model") }) }] : [];
+  const marks = first ? [{ x: first.number, tone: "error", label: t("First difference, at No. {n}", { n: first.number }) }] : [];
   return html`<${Chart} label=${label} x=${shown.map(({ number }) => number)} series=${series.filter(({ values }) => values.some(Boolean))} marks=${marks}
     xLabel=${t("No. in the table")} yLabel=${t("Relative difference")} height=${220} log />`;
 }
 
-function ModuleName({ module, className }) {
+function ModuleName({ module, class_name }) {
   const name = module ? html`<${Link} to=${{ module, page: null }}>${module}<//>` : t("the model");
-  return html`<span class="anywhere">${name} <span class="faint">${className}</span></span>`;
+  return html`<span class="anywhere">${name} <span class="faint">${class_name}</span></span>`;
 }
 
-function GapBar({ error, tolerance, verdict }) {
+function TensorName({ role, label, dtypes, shapes }) {
+  const name = role.startsWith(label) ? "" : html`<code>${label}</code>`;
+  const form = `${dtypes.join(" → ")} ${shapes.map((shape) => `[${shape.join(",\u00a0")}]`).join(" → ")}`;
+  return html`<span class="anywhere">${roleNames()[role]} ${name} <span class="faint">${form}</span></span>`;
+}
+
+/** Returns a function that gives a value's place, as a CSS percentage, among the whole decades that these span. */
+function logScale(values) {
+  const exponents = values.map((value) => Math.log10(value)).filter(Number.isFinite).sort((a, b) => a - b);
+  const [low, high] = [Math.floor((exponents[0] ?? 0) - 0.1), Math.ceil(exponents.at(-1) ?? 0)];
+  return (value) => `${100 * Math.max(0, Math.min(1, (Math.log10(value) - low) / (high - low)))}%`;
+}
+
+function GapBar({ error, tolerance, verdict }, position) {
   if (error == null) return null;
-  const position = (value) => `${100 * Math.max(0, Math.min(1, 1 + Math.log10(Number(value)) / BAR_DECADES))}%`;
   return html`<span class="gap ${VERDICT_TONES[verdict]}">
     <span class="track" aria-hidden="true"><i style=${{ width: position(error) }}></i>${tolerance != null && html`<b style=${{ left: position(tolerance) }}></b>`}</span>
     <span>${figure(error, 2)}</span>

@@ -41,7 +41,7 @@ function Groups({ cases, isTimed }) {
   const cell = (direction) => (members) => html`<${Counts} cases=${members.filter((each) => each.direction === direction)} isTimed=${isTimed} />`;
   const columns = [
     { label: t("Operator"), cell: ([{ operator }]) => html`<b class="anywhere">${operator}</b>` },
-    { label: t("Dtype"), cell: ([{ dtypes }]) => dtypes },
+    { label: "dtype", cell: ([{ dtypes }]) => dtypes },
     ...distinct(cases, "direction").map((direction) => ({ label: directionName(direction), cell: cell(direction) })),
   ];
   const rows = sortRows([...groups.values()], { worst: (members) => Math.min(worst(members), rankOf("SKIP")) }, "worst");
@@ -77,8 +77,8 @@ function Cases({ cases, isTimed }) {
   ];
   const columns = [
     { label: t("Status"), cell: CaseBadge, sort: "status" },
-    { label: t("Operator"), cell: (row) => html`<span class="anywhere">${row.operator}</span>`, sort: "operator" },
-    { label: t("Dtype"), cell: (row) => row.dtypes, sort: "dtypes" },
+    { label: t("Operator"), cell: (row) => row.operator, sort: "operator" },
+    { label: "dtype", cell: (row) => row.dtypes, sort: "dtypes" },
     { label: t("Direction"), cell: (row) => directionName(row.direction), sort: "direction" },
     { label: t("Inputs"), cell: (row) => row.inputs, sort: "nbytes" },
     ...(isTimed ? timings : []),
@@ -94,7 +94,7 @@ function Cases({ cases, isTimed }) {
   return html`<${Card} title=${t("Cases")} id="cases">
     <div class="choices">
       ${choice("status", t("Status"), caseStatusName)}${choice("operator", t("Operator"))}
-      ${choice("dtypes", t("Dtype"))}${choice("direction", t("Direction"), directionName)}
+      ${choice("dtypes", "dtype")}${choice("direction", t("Direction"), directionName)}
     </div>
     <${PagedTable} columns=${columns} rows=${rows} defaultSort="status" size=${25} label=${t("Cases")} empty=${t("No case matches.")} stacked />
   <//>`;

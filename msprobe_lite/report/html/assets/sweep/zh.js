@@ -8,7 +8,6 @@ translations({
   "Next step": "下一步",
   "Write a small script that shows the fault to the kernel's authors:": "生成一个小的复现脚本，交给 kernel 的开发者：",
   "Overview": "概览",
-  "Dtype": "dtype",
   "Status": "结论",
   "Direction": "方向",
   "Inputs": "输入",
