@@ -4,7 +4,10 @@ import contextlib
 import http.client
 import json
 import re
+import select
 import signal
+import socket
+import socketserver
 import subprocess
 import sys
 import threading
@@ -57,3 +60,23 @@ def view_command(*arguments, cwd=None):
             yield client
         finally:
             process.send_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def tunnel(port):
+    """Yield another local port, whose connections are passed on to `port` as `ssh -L` does it."""
+
+    class Forward(socketserver.BaseRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as far:
+                other = {self.request: far, far: self.request}
+                while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
+                    other[ready].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Forward) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
