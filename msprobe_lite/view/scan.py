@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ _BATCH_ROWS = 10_000
 _PREVIEW_BATCH_ROWS = 25_000
 # A preview must be quick even if most calls are wrong.
 _MAX_PREVIEW_CALLS = 10_000
+_MAX_WAITING_GROUPS = 50_000
+_NO_CAUSE = SkipCause.OTHER
 
 
 class Scan:
@@ -40,6 +42,8 @@ class Scan:
         self.stores, self.calls, self._is_preview = reader.stores, 0, is_preview
         self._last_ids = [0] * len(self.stores)
         self._seen: set[tuple[str, int]] = set()
+        # The plain passes that are not counted yet, in groups: their number, and the columns of one of them.
+        self._waiting: dict[tuple[object, ...], list[Any]] = {}
         # By `op`, the first one of its kind.
         self._op_of_kind: dict[str, str] = {}
 
@@ -61,7 +65,10 @@ class Scan:
                 self._add(position, batch if len(self.stores) == 1 else self._not_seen(batch))
                 self._last_ids[position], self.calls = stop, self.calls + stop - start
                 room -= len(batch) * self._is_preview
+                if len(self._waiting) > _MAX_WAITING_GROUPS:
+                    self._count_waiting()
                 yield
+        self._count_waiting()
 
     def _not_seen(self, batch: list[Any]) -> list[Any]:
         """Leave out the calls that another server has checked too."""
@@ -73,8 +80,7 @@ class Scan:
         """Add rows. Nearly all are plain passes, which are counted in groups and never decoded in full."""
         sites, messages, numbers = self.index.sites, self.index.messages, self.index.numbers
         entries: list[Entry] = []
-        alike: dict[tuple[object, ...], list[Sequence[Any]]] = {}
-        places, op_of_kind = [], self._op_of_kind
+        places, op_of_kind, waiting = [], self._op_of_kind, self._waiting
         for columns in batch:
             row_id, client, _, name, op, rank, step, phase, module, source, status, message, encoded = columns
             details = decode_outline(encoded)
@@ -84,7 +90,7 @@ class Scan:
                 worst = outputs[0] if len(outputs) == 1 else max(outputs, key=_outline_sort_key)
                 dtype, bound_used = worst.dtype, worst.bound_used
                 key = client, op, role, rank, phase, details.signature, dtype, outputs[0].rule
-                alike.setdefault(key, []).append(columns)
+                waiting.setdefault(key, [0, columns])[0] += 1
                 places.append((client, op_of_kind.get(op) or self._first_of_kind(op), role, module, step))
             else:
                 self.aggregator.add(row := from_columns(columns[1:]))
@@ -94,18 +100,18 @@ class Scan:
             site = sites[prefix, op, status, role, phase, module, source, dtype]
             share = -math.inf if bound_used is None else bound_used if bound_used == bound_used else math.inf
             entries.append((store, site, messages[message], numbers[number], row_id, rank, step, share))
-        for rows in alike.values():
-            self.aggregator.count_verdicts(from_columns(rows[0][1:]), len(rows))
         for (client, op, role, module, step), calls in Counter(places).items():
             self.aggregator.count_places(client, op, Origin(step=step, module=module, role=role), "pass", calls)
         self.index.add(entries)
 
+    def _count_waiting(self) -> None:
+        for calls, columns in self._waiting.values():
+            self.aggregator.count_verdicts(from_columns(columns[1:]), calls)
+        self._waiting.clear()
+
     def _first_of_kind(self, op: str) -> str:
         same_kind = (each for each in self._op_of_kind.values() if CallKind.of(each) is CallKind.of(op))
         return self._op_of_kind.setdefault(op, next(same_kind, op))
-
-
-_NO_CAUSE = SkipCause.OTHER
 
 
 def _outline_sort_key(output: Any) -> tuple[int, float, int]:

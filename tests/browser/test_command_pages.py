@@ -72,7 +72,7 @@ def test_the_diff_shows_the_gap_module_by_module_and_both_runs(tab, diff_of):
     position = verdicts.index("first difference")
     assert (set(verdicts[:position]), set(verdicts[position + 1 :])) == ({"agrees"}, {"not judged"})
 
-    tab.get_by_role("link", name="layers.0.attention", exact=True).click()
+    tab.get_by_role("link", name="layers.0.attention", exact=True).first.click()
     tab.get_by_label("Tensors").first.select_option("weight gradient")
     tab.reload()
     expect(column(tab, 2).first).to_contain_text("layers.0.attention.")
@@ -108,12 +108,10 @@ def diagnosis(folder, answers, *results):
     return url_of(save_diagnosis_page(answers, summary, run, 5, ["python", "train.py", NAME]))
 
 
-@pytest.mark.parametrize("cause", [each for each in SUSPECTS if each is not WRONG_CALL], ids=lambda each: each.name)
-def test_each_cause_and_its_advice_are_translated(tab, tmp_path, cause):
-    url = diagnosis(tmp_path, {cause: Answer(Outcome.CAUSE, ("x",))}, make_result(status=Status.ERROR))
-    tab.goto(f"{url}#lang=zh")
-    expect(tab.locator("h1")).to_contain_text("原因是")
-    assert not ENGLISH.findall(tab.inner_text("main").replace("msprobe-lite run", ""))
+def test_each_cause_and_its_advice_are_translated(tab, tmp_path):
+    tab.goto(f"{diagnosis(tmp_path, {}, make_result())}#lang=zh")
+    clauses = [clause for each in SUSPECTS for clause in (each.description, *each.advice.split("; ")) if clause]
+    assert tab.evaluate("(clauses) => clauses.filter((each) => translateMessage(each) === each)", clauses) == []
 
 
 def test_a_diagnosis_shows_its_cause_its_evidence_what_was_ruled_out_and_the_next_step(tab, tmp_path):

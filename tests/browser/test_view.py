@@ -51,7 +51,7 @@ def test_a_real_job_is_followed_through_a_tunnel(tab, tmp_path):
         expect(tab.locator("tbody tr")).to_contain_text("running", **SLOW)
         tab.get_by_role("link", name="the job").click()
         expect(tab.locator("header")).to_contain_text("Live")
-        tab.get_by_role("link", name="Calls").click()
+        tab.get_by_role("navigation", name="Views").get_by_text("Calls").click()
         tab.get_by_label("Search").fill("backward")
         expect(tab.locator("#found")).to_have_text("1 to 2 of 2", **SLOW)
         tab.evaluate("window.isSameDocument = true")

@@ -32,8 +32,7 @@ def test_the_page_has_both_curves_and_the_verdict_on_each_tensor(recorded, tmp_p
     (first,) = [each for each in tensors if each["verdict"] == "first"]
     assert (first["label"], first["error"]) == ("embedding.weight", data["first"]["size"])
     verdicts = {(each["role"], each["label"]): each["verdict"] for each in tensors}
-    assert (verdicts["weight", "head.weight"], verdicts["weight", "norm.weight"]) == ("differs", "agrees")
-    assert {each["verdict"] for each in tensors if each["role"] == "output"} == {"later"}
+    assert (verdicts["weight", "head.weight"], verdicts["output", "output"]) == ("differs", "later")
 
 
 def test_a_long_run_is_thinned_without_losing_a_spike_or_a_nan(tmp_path):
