@@ -1,7 +1,8 @@
 """Times `msprobe-lite view` on a run of a million calls, in Chromium: python benchmarks/view.py [--folder DIR]
 
 It needs what `make test-browser` installs. The run is made up: 8 ranks of a model with 3,000 call sites, whose rows
-are as large as real ones. With --folder, it is kept there and used again. The store is in the page cache.
+are as large as real ones. With --folder, it is kept there and used again. It has no loss curve, and its store is in
+the page cache.
 """
 
 import argparse
@@ -132,10 +133,8 @@ def time_pages(tab, store, calls):
                 times.append(tab.evaluate(TIME_FILTER, [state, f"{totals[state]:,}"]))
         for state, times in by_state.items():
             note(f"{state:<38} {totals[state]:>9,} calls: {statistics.median(times):.2f} s, at most {max(times):.2f} s")
-        process = psutil.Process(client.process.pid)
-        note(
-            f"the server has used {sum(process.cpu_times()[:2]):.1f} s of CPU, and {process.memory_info().rss >> 20} MiB"
-        )
+        server = psutil.Process(client.process.pid)
+        note(f"the server used {sum(server.cpu_times()[:2]):.1f} s of CPU, and {server.memory_info().rss >> 20} MiB")
 
 
 def time_commits(store, seconds=8):

@@ -8,7 +8,7 @@ from collections import deque
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msprobe_lite.errors import FormatError, MsprobeError
 from msprobe_lite.report.html.saved import SAVED_PAGE_NAMES, PageOverview, read_overview
@@ -148,5 +148,5 @@ def _newest_first(times: dict[Path, float]) -> dict[Path, float]:
 
 
 @lru_cache(maxsize=4096)
-def _cached_overview(path: Path, _changed_at: Any) -> PageOverview | None:
+def _cached_overview(path: Path, _changed_at: int) -> PageOverview | None:
     return read_overview(path)

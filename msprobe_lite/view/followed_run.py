@@ -15,6 +15,7 @@ from msprobe_lite.report.aggregate import RunAggregate
 from msprobe_lite.report.html.calls import CallsQuery, call_detail, call_line
 from msprobe_lite.report.html.curves import TraceCurves
 from msprobe_lite.report.html.run_data import run_data
+from msprobe_lite.report.store.database import Store
 from msprobe_lite.report.store.discovery import OpenStore
 from msprobe_lite.report.store.evidence import evidence_finder
 from msprobe_lite.report.store.lock_free import file_version
@@ -69,7 +70,8 @@ class FollowedRun:
         self.overview: Overview | None = None
         self.last_used = -_LIVE_SECONDS
         self._open_store = open_store
-        self._versions: list[object] = []
+        self._versions: list[object] | None = None
+        self._unreadable_versions: list[object] | None = None
         self._has_ended, self._written, self._rest_until = True, 0.0, 0.0
         self._loaded: _Loaded | None = None
         self._scan: Scan | None = None
@@ -81,14 +83,12 @@ class FollowedRun:
 
     @property
     def is_live(self) -> bool:
-        """Whether a process of the run has not ended, and the store was written lately."""
+        """Whether neither the processes nor their server have ended the run, and it was written lately."""
         return not self._has_ended and time.time() - self._written < _LIVE_SECONDS
 
     def has_changed(self) -> bool:
         """Return whether a store that is known to be the run's has changed since it was read."""
-        with contextlib.suppress(OSError):
-            return self._versions != list(map(file_version, self.stores))
-        return True
+        return self._versions != self._current_versions()
 
     def refresh(self, *, only_if_first: bool = False) -> None:
         """Read what is new, unless another thread is doing so. A failure is kept in `problem`.
@@ -97,17 +97,21 @@ class FollowedRun:
         """
         if not self._reading.acquire(blocking=False):
             return
+        # The versions come first, so that a later write cannot go unnoticed.
+        started, versions = time.thread_time(), self._current_versions()
         try:
-            started = time.thread_time()
-            self._read(only_if_first)
-            rest = (time.thread_time() - started) / _MAX_BUSY_SHARE
-            self.problem, self._rest_until = "", time.monotonic() + min(rest, _MAX_REST_SECONDS)
+            if versions != self._unreadable_versions:
+                self._read(versions, only_if_first)
+                self.problem, self._unreadable_versions = "", None
+        except OSError as error:
+            self.problem = str(error)
         except Exception as error:
-            is_expected = isinstance(error, MsprobeError | OSError)
-            self.problem = str(error) if is_expected else f"cannot read {self.path}: {error!r}"
-            if not isinstance(error, OSError):  # a batch may be half counted
-                self._scan = None
+            self.problem = str(error) if isinstance(error, MsprobeError) else f"cannot read {self.path}: {error!r}"
+            # A batch may be half counted. Another attempt is useless until a store changes.
+            self._scan, self._unreadable_versions = None, versions
         finally:
+            rest = (time.thread_time() - started) / _MAX_BUSY_SHARE
+            self._rest_until = time.monotonic() + min(rest, _MAX_REST_SECONDS)
             self._reading.release()
             self._notify()
 
@@ -142,7 +146,7 @@ class FollowedRun:
         scan = self._wait_until_loaded().scan
         total, found = scan.index.search(query)
         rows = [
-            store.rows_by_id([row_id for each, row_id in found if each == position])
+            self._rows(store, [row_id for each, row_id in found if each == position])
             for position, store in enumerate(scan.stores)
         ]
         lines = [call_line(_call_id(scan, store, row_id), rows[store][row_id]) for store, row_id in found]
@@ -153,7 +157,7 @@ class FollowedRun:
         loaded, row_id = self._wait_until_loaded(), call_id.rpartition("-")[2]
         for position, store in enumerate(loaded.scan.stores):
             if row_id.isdecimal() and len(row_id) < 19 and call_id == _call_id(loaded.scan, position, int(row_id)):
-                for row in store.rows_by_id([int(row_id)]).values():
+                for row in self._rows(store, [int(row_id)]).values():
                     return call_detail(call_id, row, self.path, bool(loaded.has_evidence(row)))
         return None
 
@@ -168,9 +172,18 @@ class FollowedRun:
                     raise MsprobeError(self.problem)
         return loaded
 
-    def _read(self, only_if_first: bool) -> None:
-        # The versions come first, so that a later write cannot go unnoticed.
-        versions: list[object] = list(map(file_version, filter(Path.exists, self.stores)))
+    def _current_versions(self) -> list[object]:
+        versions: list[object] = []
+        for path in self.stores:
+            with contextlib.suppress(OSError):
+                versions.append(file_version(path) if path.is_file() else None)
+        return versions
+
+    def _rows(self, store: Store, ids: list[int]) -> dict[int, CallRow]:
+        # It is opened anew, so that the folder can refuse a file that has become a link.
+        return self._open_store(store.path).rows_by_id(ids) if ids else {}
+
+    def _read(self, versions: list[object], only_if_first: bool) -> None:
         with open_run(self.path, self._open_store) as reader:
             stores = [store.path for store in reader.stores]
             if self._scan and (stores, versions) == (self.stores, self._versions):
@@ -179,7 +192,8 @@ class FollowedRun:
             if only_if_first and stores[0] != self.path and not self._scan:
                 self._versions = versions
                 return
-            self._has_ended = all(client.finished for client in reader.clients.values())
+            is_closed = all(store.csv_bytes is not None for store in reader.stores)
+            self._has_ended = is_closed or all(client.finished for client in reader.clients.values())
             if self._scan is None or not self._scan.can_continue(reader):
                 self._scan, self._curves = Scan(self.path, reader), TraceCurves()
             total = sum(store.last_call_id for store in reader.stores)

@@ -1,6 +1,7 @@
 """Reads the calls of a run batch by batch, into its counts and its index."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +12,13 @@ from msprobe_lite.records.call_kind import CallKind
 from msprobe_lite.records.findings import status_label
 from msprobe_lite.records.metadata import Origin
 from msprobe_lite.report.aggregate import RunAggregator, worst_output
+from msprobe_lite.report.store.database import Store
 from msprobe_lite.report.store.reader import RunReader
 from msprobe_lite.report.store.rows import decode_outline, from_columns
 from msprobe_lite.view.call_index import CallIndex, Entry
 
-# A query must fit between two commits of a live run, which come four times a second.
-_BATCH_ROWS = 10_000
-_PREVIEW_BATCH_ROWS = 25_000
+# A query must fit between two commits of a live run, which come four times a second. After a slow one, batches shrink.
+_BATCH_ROWS, _MIN_BATCH_ROWS, _SLOW_SECONDS = 10_000, 100, 0.15
 # A preview must be quick even if most calls are wrong.
 _MAX_PREVIEW_CALLS = 10_000
 _MAX_WAITING_GROUPS = 50_000
@@ -40,7 +41,10 @@ class Scan:
     def __init__(self, path: Path, reader: RunReader, *, is_preview: bool = False) -> None:
         self.aggregator, self.index = RunAggregator(path, reader.name, reader.timestamp), CallIndex()
         self.stores, self.calls, self._is_preview = reader.stores, 0, is_preview
+        self._name, self._batch_rows = reader.name, _BATCH_ROWS
+        # For each store, the id and the columns of the last row that was read.
         self._last_ids = [0] * len(self.stores)
+        self._last_rows: list[list[Any]] = [[] for _ in self.stores]
         self._seen: set[tuple[str, int]] = set()
         # The plain passes that are not counted yet, in groups: their number, and the columns of one of them.
         self._waiting: dict[tuple[object, ...], list[Any]] = {}
@@ -48,27 +52,37 @@ class Scan:
         self._op_of_kind: dict[str, str] = {}
 
     def can_continue(self, reader: RunReader) -> bool:
-        """Return whether the run still has the same files, and they have lost no row."""
-        return [store.path for store in self.stores] == [store.path for store in reader.stores] and all(
-            store.is_in_place and store.last_call_id >= last
-            for store, last in zip(self.stores, self._last_ids, strict=True)
+        """Return whether the run has the same stores, and they have only grown. Each may be a newer copy."""
+        has_same_stores = [store.path for store in self.stores] == [store.path for store in reader.stores]
+        last_rows = (
+            store.call_columns(last - 1, last) for store, last in zip(reader.stores, self._last_ids, strict=True)
         )
+        return has_same_stores and reader.name == self._name and list(last_rows) == self._last_rows
 
     def read(self) -> Iterator[None]:
         """Read the calls that were added since the last time, and yield after each batch."""
-        size, room = (_PREVIEW_BATCH_ROWS, _MAX_PREVIEW_CALLS) if self._is_preview else (_BATCH_ROWS, -1)
+        room = _MAX_PREVIEW_CALLS if self._is_preview else -1
         for position, store in enumerate(self.stores):
             last = store.last_call_id
-            for start in range(self._last_ids[position], last, size):
-                stop = min(start + size, last)
-                batch = store.call_columns(start, stop, without_passes=self._is_preview, limit=room)
+            while (start := self._last_ids[position]) < last:
+                stop = min(start + self._batch_rows, last)
+                batch = self._fetch(store, start, stop, room)
                 self._add(position, batch if len(self.stores) == 1 else self._not_seen(batch))
-                self._last_ids[position], self.calls = stop, self.calls + stop - start
+                self._last_ids[position], self._last_rows[position] = stop, batch[-1:]
+                self.calls += stop - start
                 room -= len(batch) * self._is_preview
                 if len(self._waiting) > _MAX_WAITING_GROUPS:
                     self._count_waiting()
                 yield
         self._count_waiting()
+
+    def _fetch(self, store: Store, start: int, stop: int, limit: int) -> list[Any]:
+        started = time.monotonic()
+        try:
+            return store.call_columns(start, stop, without_passes=self._is_preview, limit=limit)
+        finally:
+            factor = 0.25 if time.monotonic() - started > _SLOW_SECONDS else 1.5
+            self._batch_rows = min(_BATCH_ROWS, max(_MIN_BATCH_ROWS, int(self._batch_rows * factor)))
 
     def _not_seen(self, batch: list[Any]) -> list[Any]:
         """Leave out the calls that another server has checked too."""

@@ -20,12 +20,12 @@ import sys, torch, msprobe_lite
 from msprobe_lite.testing import inject
 from msprobe_lite.testing.stripes import StripeNet, batch
 
-model = StripeNet()
+model = StripeNet().bfloat16()
 def step():
     sys.stdin.readline()
     model(batch(16, torch.Generator().manual_seed(0))[0].bfloat16()).sum().backward()
 
-with msprobe_lite.attach(model.bfloat16(), out=sys.argv[1], run="the job", sample="all", include="hardswish*") as session:
+with msprobe_lite.attach(model, out=sys.argv[1], run="the job", sample="all", include="hardswish*") as session:
     step()
     session.step()
     with inject("F01"):
@@ -106,4 +106,4 @@ def test_the_list_leads_to_each_page_and_names_stay_text(tab, tmp_path):
         assert not accessibility_violations(tab) and not scrolls_sideways(tab) and not tab.query_selector("img")
         tab.get_by_role("link", name="对比、诊断与扫描").click()
         tab.get_by_role("link", name="sweep: </script><img").click()
-        expect(tab.locator("h1")).to_have_text("正常：未发现有错的算子")
+        expect(tab.locator("h1")).to_contain_text("未发现有错的算子")

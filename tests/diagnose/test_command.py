@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import processes
+from helpers.pages import page_data
 
 pytestmark = pytest.mark.e2e
 PORTS = [sys.executable, str(Path(__file__).parents[1] / "programs" / "ports.py")]
@@ -41,6 +42,8 @@ def test_a_kernel_that_ignores_strides_is_the_first_finding(tmp_path):
     assert screen in text and all(
         f"\n  {label} " in screen for label in ("where", "evidence", "ruled out", "next step")
     )
+    page = page_data(next(tmp_path.glob("diagnosis_*/diagnosis.html")).read_text())
+    assert page["headline"] in screen and page["sections"]["evidence"][0] in screen
     assert text.index("more runs apply") < text.index("run 3 of 4")
 
 

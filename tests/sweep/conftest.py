@@ -8,11 +8,11 @@ from msprobe_lite.cli.commands import app
 
 
 @pytest.fixture
-def sweep(server):
+def sweep(server, tmp_path):
     """A function that sweeps the CPU with more flags, and returns the exit status and the tables."""
 
     def invoke(*flags):
-        connection = ["--device", "cpu", "--server", server.address, "--tls", server.certs]
+        connection = ["--device", "cpu", "--server", server.address, "--tls", server.certs, "--out", tmp_path]
         result = CliRunner().invoke(app, ["sweep", *map(str, [*connection, *flags])], catch_exceptions=False)
         return result.exit_code, *tables_in(result.stdout)
 

@@ -1,9 +1,12 @@
 """The sweep command, from its flags to its tables and its exit status."""
 
 import re
+import shlex
+from pathlib import Path
 
 import pytest
 from helpers.files import read_csv
+from helpers.pages import page_data
 from helpers.processes import run
 from helpers.sweeps import DEFAULT_DTYPES, SWEEPS, tables_in
 
@@ -41,8 +44,8 @@ def test_a_shipped_sweep_passes_a_healthy_device_and_fails_a_faulty_one(sweep, n
     assert wrong_rows(others) == expected
 
 
-def test_the_command_times_a_simulated_npu_and_does_not_time_a_wrong_result(server):
-    flags = ["--simulate", "--fault", "F01", "--time", "--shape", "13", "--dtype", "bf16"]
+def test_the_command_times_a_simulated_npu_and_does_not_time_a_wrong_result(server, tmp_path):
+    flags = ["--simulate", "--fault", "F01", "--time", "--shape", "13", "--dtype", "bf16", "--out", tmp_path]
     done = run(
         "msprobe-lite", "sweep", SWEEPS / "hardswish.toml", *flags, "--server", server.address, "--tls", server.certs
     )
@@ -53,6 +56,9 @@ def test_the_command_times_a_simulated_npu_and_does_not_time_a_wrong_result(serv
     assert [row["mean speed-up"] for row in means] == [forward["speed-up"], "-"]
     assert "only where `self` is 3" in done.stderr
     assert "hardswish bfloat16 13" in str(read_csv(done.stderr.split()[-1]))
+    page = page_data(next(tmp_path.glob("sweep_*.html")).read_text())
+    assert [(case["status"], case["speed_up"] is None) for case in page["cases"]] == [("pass", False), ("error", True)]
+    assert Path(shlex.split(page["repro"][0])[2]).is_file()
 
 
 def test_opinfo_cases_reach_the_breakpoint_that_no_sample_does(sweep):

@@ -1,8 +1,10 @@
 """What `view` reads of a run equals what `report` reads, however the run grows."""
 
+import contextlib
 import json
 import random
 import shutil
+import sqlite3
 
 import pytest
 from helpers.results import MARKUP, make_result, write_run
@@ -98,9 +100,28 @@ def test_a_second_store_joins_the_run_and_links_stay(tmp_path):
     assert run.call(line["id"]).items() >= line.items()
 
 
+def test_a_run_whose_job_was_killed_is_not_live_once_its_server_has_ended_it(tmp_path):
+    run = followed(write_run(tmp_path, make_result(), finished=False).path)
+    assert (run.is_live, run.overview.outcome) == (False, "incomplete")
+
+
+def test_a_damaged_store_is_not_read_again_until_it_changes(tmp_path):
+    path, opened = write_run(tmp_path, *[make_result()] * 3).path, []
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.execute("UPDATE calls SET details = x'c1' WHERE id = 3")
+        run = FollowedRun(path, lambda each: opened.append(each) or LockFreeStore.open(each))
+        run.refresh()
+        opened.clear()
+        with pytest.raises(MsprobeError, match="cannot read"):
+            run.data()
+        assert not opened
+        database.execute("DELETE FROM calls WHERE id = 3")
+    assert_same_as_report(run)
+
+
 def test_a_replaced_store_is_read_anew_and_a_deleted_one_is_named(tmp_path):
     run = followed(write_run(tmp_path / "a", *[make_result(status=Status.ERROR)] * 3).path)
-    shutil.move(write_run(tmp_path / "b", *[make_result()] * 5).path, run.path)
+    shutil.copy(write_run(tmp_path / "b", *[make_result()] * 5).path, run.path)
     assert_same_as_report(run)
     assert (run.overview.outcome, run.overview.checked) == ("clean", 5)
     run.path.unlink()

@@ -47,6 +47,8 @@ CREATE TABLE IF NOT EXISTS {} (
 """
 # By whether the table holds the trace.
 _VALUES_TABLE_NAMES = {False: "step_values", True: "traces"}
+# A query reads at most so many rows, so that it fits between the commits of a live run.
+_BATCH_ROWS = 2000
 _JOB_TABLE = "CREATE TABLE IF NOT EXISTS job (id TEXT PRIMARY KEY, began REAL, written REAL)"
 # The failures that may pass, by a part of SQLite's message, since Python 3.10 does not give us its error code.
 # Any other failure means that the store is damaged.
@@ -144,7 +146,7 @@ class Store:
         """The id of the newest call. Calls are numbered from 1, and none is ever changed or deleted."""
         return int(self._database.execute("SELECT max(id) FROM calls").fetchone()[0] or 0)
 
-    def rows(self, batch_size: int = 2000) -> Iterator[CallRow]:
+    def rows(self, batch_size: int = _BATCH_ROWS) -> Iterator[CallRow]:
         """Yield the calls that were stored when the iteration began, oldest first.
 
         They are read in batches, because an open query would block the writer of a live run.
@@ -183,8 +185,10 @@ class Store:
         """Return an entry for each step whose values are stored, or for each chunk of a trace, oldest first."""
         if not self._has_table(table := _VALUES_TABLE_NAMES[is_trace]):
             return []
-        rows = self._database.execute(f"SELECT id, client, role, rank, step, sequence FROM {table}")
-        return [ValuesEntry._make((*row, is_trace, 0)) for row in rows]
+        last = self._database.execute(f"SELECT max(id) FROM {table}").fetchone()[0] or 0
+        query = f"SELECT id, client, role, rank, step, sequence FROM {table} WHERE id > ? AND id <= ? ORDER BY id"
+        batches = (self._database.execute(query, (start, start + _BATCH_ROWS)) for start in range(0, last, _BATCH_ROWS))
+        return [ValuesEntry._make((*row, is_trace, 0)) for batch in batches for row in batch]
 
     def values_body(self, entry: ValuesEntry) -> bytes:
         """Return the body that an entry identifies."""
