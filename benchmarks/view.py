@@ -51,12 +51,12 @@ FILTERS = {
 # Sets the state as a control does, and resolves once the table has new rows on the screen.
 TIME_FILTER = """async ([fragment, total]) => {
     const table = () => document.querySelector("main").textContent, start = performance.now();
-    const answers = () => performance.getEntriesByType("resource").filter(({ name }) => name.includes("/calls?")).length;
+    const isAnswered = () => performance.getEntriesByType("resource").some(({ name }) => name.includes("/calls?"));
     performance.clearResourceTimings();
     history.pushState(null, "", `#tab=calls&${fragment}`);
     readUrl();
     const frame = () => new Promise(requestAnimationFrame);
-    while (!answers() || !table().includes(` of ${total}`) || document.querySelector("[aria-busy=true]")) {
+    while (!isAnswered() || !table().includes(` of ${total}`) || document.querySelector("[aria-busy=true]")) {
         if (performance.now() - start > 20000) throw new Error(`${fragment} never showed ${total} calls: ${table()}`);
         await frame();
     }

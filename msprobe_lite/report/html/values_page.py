@@ -31,13 +31,8 @@ _STEPS_AROUND = 50
 
 def compare_and_save(old_store: Path, new_store: Path, out: Path | None = None) -> tuple[ValuesDiff, str]:
     """Return the comparison of two runs, and a line that says where its page is: at `out`, or beside the new run."""
-    compared: list[ProcessComparison] = []
     with open_run(old_store) as old, open_run(new_store) as new:
-        runs = RunValues.from_store(old), RunValues.from_store(new)
-        diff = compare_run_values(*runs, on_process=compared.append)
-        shown = next((each for each in compared if each.finding and each.finding.diff is diff), None)
-        shown = shown or next(iter(compared), None)
-        data = _verdict(diff) | (_evidence(runs, shown, diff) if shown else {})
+        diff, data = compare_for_page(RunValues.from_store(old), RunValues.from_store(new))
     stores = [path.absolute() for path in (old_store, new_store)]
     names = [run.name or f"{path.parent.name}/{run.timestamp}" for run, path in zip((old, new), stores, strict=True)]
     data["runs"] = [{"name": name, "store": str(path)} for name, path in zip(names, stores, strict=True)]
@@ -47,8 +42,17 @@ def compare_and_save(old_store: Path, new_store: Path, out: Path | None = None) 
     return diff, save_page(path, overview, data)
 
 
+def compare_for_page(old: RunValues, new: RunValues) -> tuple[ValuesDiff, dict[str, Any]]:
+    """Return the comparison, and what the page shows of it: the process that differs first, or else the first one."""
+    compared: list[ProcessComparison] = []
+    diff = compare_run_values(old, new, on_process=compared.append)
+    shown = next((each for each in compared if each.finding and each.finding.diff is diff), None)
+    shown = shown or next(iter(compared), None)
+    return diff, _verdict(diff) | (_evidence((old, new), shown, diff) if shown else {})
+
+
 def _verdict(diff: ValuesDiff) -> dict[str, Any]:
-    first = diff.first and diff.first._replace(size=None)._asdict() | {"size": number(diff.first.size)}
+    first = diff.first and diff.first._asdict() | {"size": number(diff.first.size)}
     return {
         "lines": diff.lines[1:],
         "first": first,
@@ -58,7 +62,6 @@ def _verdict(diff: ValuesDiff) -> dict[str, Any]:
 
 
 def _evidence(runs: tuple[RunValues, RunValues], shown: ProcessComparison, diff: ValuesDiff) -> dict[str, Any]:
-    """Return the curves and the tensors of the process in which the runs first differ, or else of the first one."""
     steps = {each.matching.old.values.step: each for each in (shown.first_step, shown.last_step) if each}
     return {
         "where": shown.pairing.where,

@@ -10,6 +10,7 @@ from helpers.processes import run
 
 from msprobe_lite.report.diff.values.compare import compare_run_values
 from msprobe_lite.report.diff.values.run_values import RunValues
+from msprobe_lite.report.html.values_page import compare_for_page
 
 pytestmark = pytest.mark.e2e
 
@@ -33,6 +34,13 @@ def test_a_healthy_run_agrees_with_any_other(runs, name):
     assert "step 0-9, 1 rank against 2, joined" in assert_agree(compare_run_values(runs["one process"], runs[name]))
     assert "step 0-9" in assert_agree(compare_run_values(runs[name], runs["one process"]))
     assert "step 0-9" in assert_agree(compare_run_values(runs["DDP"], runs[name]))
+
+
+@pytest.mark.parametrize("name", ["DDP", "FSDP2", "tensor parallel", "summed by hand"])
+def test_the_page_overlays_the_curves_of_joined_ranks(runs, name):
+    timeline = compare_for_page(runs["one process"], runs[name])[1]["timeline"]
+    for old, new in (timeline["loss"], timeline["gradient_norm"], timeline["learning_rate"]):
+        assert len(old) == 10 and None not in old and new == pytest.approx(old, rel=1e-3)
 
 
 def test_a_gradient_that_is_not_summed_is_named(runs):
