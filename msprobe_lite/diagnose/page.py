@@ -1,5 +1,6 @@
 """Writes the page of a diagnosis, with what its screen says."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from msprobe_lite.report.html.calls import repro_command
 from msprobe_lite.report.html.saved import PageOverview, save_page, store_of
 from msprobe_lite.util.text import escape_controls
 
+_SCRIPT = re.compile(r"[\w./-]+\.(py|sh)")
+
 
 def save_diagnosis_page(answers: screen.Answers, summary: Summary, run: Run, runs: int, command: Sequence[str]) -> str:
     """Write the page beside the logs, and return a line that says where it is. `run` is the first of the `runs`."""
@@ -23,9 +26,9 @@ def save_diagnosis_page(answers: screen.Answers, summary: Summary, run: Run, run
         if store := store_of(summary):
             commands["repro"] = repro_command(store, operator)
         if REFERENCES.suspect in causes:
-            commands["replace"] = shlex.join(["msprobe-lite", "run", "--replace", operator, "--", *command])
+            commands["replace"] = shlex.join(["msprobe-lite", "run", "--replace", operator, "--", "COMMAND"])
     elif not causes:
-        commands["against"] = shlex.join(["msprobe-lite", "diagnose", "--against", "GOOD COMMAND", "--", *command])
+        commands["against"] = shlex.join(["msprobe-lite", "diagnose", "--against", "GOOD COMMAND", "--", "COMMAND"])
     data = {
         "runs": runs,
         "steps": run.steps,
@@ -37,6 +40,12 @@ def save_diagnosis_page(answers: screen.Answers, summary: Summary, run: Run, run
         "commands": commands,
         "view": shlex.join(["msprobe-lite", "view", str(run.log.parent.parent.absolute())]),
     }
-    headline, subject = screen.headline(causes, summary), escape_controls(shlex.join(command))
+    headline, subject = screen.headline(causes, summary), _program_of(command)
     overview = PageOverview("diagnose", summary.outcome, headline, subject)
     return save_page(Path(run.log.parent, "diagnosis.html"), overview, data)
+
+
+def _program_of(command: Sequence[str]) -> str:
+    """Return the names of the program and its script. A page gets passed on, and any other argument may be a secret."""
+    words = [command[0], *list(filter(_SCRIPT.fullmatch, command[1:]))[:1]]
+    return escape_controls(" ".join(Path(word).name for word in words))

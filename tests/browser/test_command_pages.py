@@ -33,7 +33,7 @@ def url_of(line):
     return Path(line.removeprefix("page: ")).as_uri()
 
 
-def column(tab, number, table="main"):
+def column(tab, number, table=".scroll"):
     return tab.locator(f"{table} td:nth-child({number})")
 
 
@@ -105,7 +105,7 @@ def diagnosis(folder, answers, *results):
     run = Run(folder / "diagnosis_1" / "1.log", events=[[Progress(50)]])
     answers = {each: answers.get(each, ruled_out()) for each in SUSPECTS}
     summary = write_run(folder, *results).summary()
-    return url_of(save_diagnosis_page(answers, summary, run, 5, ["python", "train.py", NAME]))
+    return url_of(save_diagnosis_page(answers, summary, run, 5, [f"/bin/{NAME}", "a/train.py", "-t", "s3cret"]))
 
 
 def test_each_cause_and_its_advice_are_translated(tab, tmp_path):
@@ -129,7 +129,8 @@ def test_a_diagnosis_shows_its_cause_its_evidence_what_was_ruled_out_and_the_nex
     expect(column(tab, 1)).to_have_text(outcomes)
     repro, replace, _ = (shlex.split(text) for text in tab.locator(".command code").all_inner_texts())
     assert repro == ["msprobe-lite", "repro", str(next(tmp_path.glob("*/*.sqlite"))), "Aten.mm"]
-    assert replace[-6:] == ["--replace", "Aten.mm", "--", "python", "train.py", NAME]
+    assert replace == ["msprobe-lite", "run", "--replace", "Aten.mm", "--", "COMMAND"]
+    assert "train.py" in tab.inner_text(".headline") and "s3cret" not in tab.content()
     assert_readable(tab, url)
 
     tab.goto(f"{diagnosis(tmp_path / 'clean', {}, make_result())}#lang=en")

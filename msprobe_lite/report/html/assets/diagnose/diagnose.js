@@ -8,7 +8,7 @@ definePage(({ data }) => {
   const { sections } = data;
   const facts = [
     [t("Where"), sections.where && html`<${Message} text=${sections.where[0]} />`],
-    [t("Command"), html`<code class="anywhere">${data.subject}</code>`],
+    [t("Program"), html`<code class="anywhere">${data.subject}</code>`],
     [t("Runs"), data.runs],
     [t("Steps in each"), count(data.steps)],
   ];
@@ -31,8 +31,8 @@ definePage(({ data }) => {
 function NextStep({ advice, commands }) {
   const purposes = {
     repro: t("Write a small script that shows the fault to the kernel's authors:"),
-    replace: t("Until the kernel is mended, train with its reference in its place:"),
-    against: t("Compare with a run that is right. Put its command, or the folder of its run, after --against:"),
+    replace: t("Until the kernel is mended, train with its reference in its place. Write your own command for COMMAND:"),
+    against: t("Compare with a run that is right. Write its command or its folder for GOOD COMMAND, and your own command for COMMAND:"),
   };
   const steps = Object.entries(commands).map(([name, text]) => html`<p>${purposes[name]}</p><${Command} text=${text} />`);
   return html`<${Card} title=${t("Next step")}>${steps.length ? steps : advice.map((line) => html`<p class="advice"><${Message} text=${line} /></p>`)}<//>`;

@@ -49,7 +49,7 @@ function Steps({ data: { timeline, first, outcome, where } }) {
   return html`<${Card}>
     <p class="faint">
       ${t("The curves are those of {where}. Drag over a chart to zoom in.", { where: translateMessage(where) })}
-      ${gaps.length > 0 && t(" A difference of exactly 0 is not drawn.")}
+      ${gaps.length > 0 && ` ${t("A difference of exactly 0 is not drawn.")}`}
       ${timeline.is_thinned && t(" The run is long, so each part of it is shown by the step with the largest difference.")}
       ${shared.range && html` <${Link} to=${{ from: null, to: null }}>${t("Show all steps")}<//>`}
     </p>

@@ -18,7 +18,7 @@ function Modules({ data }) {
   const shown = all.filter((each) => isShown(each) && isInside(each)).map((each, at) => ({ ...each, number: at + 1 }));
   const first = shown.find(({ verdict }) => verdict === "first");
   const rows = sortRows(shown, { number: (row) => row.number, module: (row) => row.module, error: (row) => (row.error == null ? -1 : Number(row.error)) });
-  const position = logScale(shown.flatMap(({ error, tolerance }) => [error, error ? tolerance : null]));
+  const position = logScale(shown.flatMap(({ error, tolerance }) => [error, tolerance]));
   const columns = [
     { label: t("No."), cell: (row) => count(row.number), numeric: true, sort: "number" },
     { label: t("Module"), cell: ModuleName, sort: "module" },
@@ -48,13 +48,14 @@ function GapChart({ shown, first, label }) {
   const points = (tone, label) => ({ label, tone, kind: "points", values: shown.map((each) => (VERDICT_TONES[each.verdict] === tone ? each.error : null)) });
   const series = [
     points("pass", verdictNames().agrees),
-    points("error", verdictNames().differs),
     points("SKIP", verdictNames().later),
+    points("error", verdictNames().differs),
     { label: t("Rounding limit"), tone: "second", values: shown.map(({ tolerance }) => tolerance) },
   ];
   const marks = first ? [{ x: first.number, tone: "error", label: t("First difference, at No. {n}", { n: first.number }) }] : [];
   return html`<${Chart} label=${label} x=${shown.map(({ number }) => number)} series=${series.filter(({ values }) => values.some(Boolean))} marks=${marks}
-    xLabel=${t("No. in the table")} yLabel=${t("Relative difference")} height=${220} log />`;
+    xLabel=${t("No. in the table")} yLabel=${t("Relative difference")} height=${220} log />
+    ${shown.some(({ error }) => error === 0) && html`<p class="faint">${t("A difference of exactly 0 is not drawn.")}</p>`}`;
 }
 
 function ModuleName({ module, class_name }) {

@@ -19,7 +19,7 @@ translations({
   "Outputs": "输出",
   "Relative difference between the runs": "两次运行的相对差异",
   "The curves are those of {where}. Drag over a chart to zoom in.": "曲线来自 {where}。在图上拖动可放大。",
-  " A difference of exactly 0 is not drawn.": "恰好为 0 的差异不会画出。",
+  "A difference of exactly 0 is not drawn.": "恰好为 0 的差异不会画出。",
   " The run is long, so each part of it is shown by the step with the largest difference.": "运行较长，每一段只显示差异最大的那一步。",
   "Show all steps": "显示全部步",
   "not set": "未设置",
