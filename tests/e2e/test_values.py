@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers.clients import FakeRank
 from helpers.files import DATA
-from helpers.ported_model import MISTAKES, loss_of, model_of, record_sample, tokens_of, trained
+from helpers.ported_model import MISTAKES, compare_values, loss_of, model_of, record_sample, tokens_of, trained
 from helpers.processes import ServerProcess, run, wait_until
 from torch import nn
 from typer.testing import CliRunner
@@ -25,7 +25,7 @@ from msprobe_lite.records.module_values import (
     decode_values,
 )
 from msprobe_lite.records.tally import Tally
-from msprobe_lite.report.diff.values.compare import compare_run_values, compare_values
+from msprobe_lite.report.diff.values.compare import compare_run_values
 from msprobe_lite.report.diff.values.run_values import RunValues
 from msprobe_lite.report.store.discovery import find_store
 from msprobe_lite.report.store.reader import open_run

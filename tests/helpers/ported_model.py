@@ -15,9 +15,10 @@ from msprobe_lite.capture.options import CaptureOptions
 from msprobe_lite.records.codec.control import Hello, encode_message
 from msprobe_lite.records.module_values import encode_values
 from msprobe_lite.records.trace import Trace, TraceChunk, encode_trace
-from msprobe_lite.report.diff.values.compare import compare_values
+from msprobe_lite.report.diff.values.compare import compare_run_values
 from msprobe_lite.report.diff.values.run_values import RunValues
 from msprobe_lite.report.store.database import Store
+from msprobe_lite.report.store.reader import open_run
 from msprobe_lite.report.store.rows import ValuesRow
 
 WIDTH, HEADS, VOCABULARY = 32, 4, 50
@@ -243,6 +244,11 @@ def run_values_of(recorded):
 
 def trace_of(recorded):
     return Trace(recorded.chunks)
+
+
+def compare_values(old_store, new_store):
+    with open_run(old_store) as old, open_run(new_store) as new:
+        return compare_run_values(RunValues.from_store(old), RunValues.from_store(new))
 
 
 def compared(folder, old, new):

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 
 from msprobe_lite.report.diff.values import messages, trace_messages
 from msprobe_lite.report.diff.values.pairing import CannotJoin, pairings
@@ -11,7 +10,6 @@ from msprobe_lite.report.diff.values.result import AGREE, CANNOT_COMPARE, Values
 from msprobe_lite.report.diff.values.run_values import RunValues
 from msprobe_lite.report.diff.values.settings import differing_settings, merged_settings
 from msprobe_lite.report.formatting import format_ranges, format_ranks
-from msprobe_lite.report.store.reader import open_run
 from msprobe_lite.util.text import pluralize
 
 _TRACED = {
@@ -23,16 +21,6 @@ _TRACED = {
     "weight": "norms of weights",
     "learning rate": "the learning rate",
 }
-
-
-def compare_values(old_store: Path, new_store: Path) -> ValuesDiff:
-    """Work like `compare_run_values`, on the `.sqlite` files of two runs.
-
-    Example:
-        print(compare_values(find_store(Path("gpu_run")), find_store(Path("npu_run"))).text)
-    """
-    with open_run(old_store) as old, open_run(new_store) as new:
-        return compare_run_values(RunValues.from_store(old), RunValues.from_store(new))
 
 
 def compare_run_values(

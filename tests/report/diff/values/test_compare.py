@@ -11,6 +11,7 @@ from helpers.ported_model import (
     WIDTH,
     assert_agree,
     assert_differ,
+    compare_values,
     compared,
     loss_of,
     model_of,
@@ -26,7 +27,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from msprobe_lite.records.module_values import sample_positions
-from msprobe_lite.report.diff.values.compare import compare_values
 
 pytestmark = pytest.mark.slow
 
