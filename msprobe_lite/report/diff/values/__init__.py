@@ -1,1 +1,1 @@
-"""Finds the first module in which the values of two runs differ, for `diff --values`. See `compare.compare_run_values`."""
+"""Finds the first module in which the values of two runs differ. `diff --values` calls `compare_run_values`."""
