@@ -43,7 +43,8 @@ from msprobe_lite.capture.step_state import StepState
 from msprobe_lite.capture.torch_compat import training_hooks
 from msprobe_lite.capture.torch_compat.compiler import is_compiling, never_compiled
 from msprobe_lite.capture.torch_compat.ddp_teardown import pause_before_freeing
-from msprobe_lite.capture.torch_compat.state import in_backward, in_func_transform, is_jit_tracing
+from msprobe_lite.capture.torch_compat.state import in_backward, in_fake_mode, in_func_transform, is_jit_tracing
+from msprobe_lite.capture.torch_compat.subclasses import allow_subclasses
 from msprobe_lite.capture.trace.gradients import GradientMonitor
 from msprobe_lite.capture.trace.norms import NormLauncher
 from msprobe_lite.capture.trace.readback import Readback
@@ -310,6 +311,7 @@ class CaptureController:
             ),
             *training_hooks.around_inference_mode(self._dispatcher.around_inference_mode),
             training_hooks.on_loss_scaler(partial(self._run_guarded, self._on_loss_scaler)),
+            *allow_subclasses(),
             self._update_hooks,
         ]
         self._module_hooks.add()
@@ -509,7 +511,8 @@ class CaptureController:
         self._windows.on_backward_start(roots)
 
     def _on_backward_end(self, roots: Any, returned: Any) -> None:
-        if not in_backward() and self._monitors_gradients_here():
+        # The compiler differentiates tensors that have no data.
+        if not (in_backward() or in_fake_mode()) and self._monitors_gradients_here():
             self._gradients.on_backward_end(self._step_info(), roots, returned, self._policy.gradient_bytes())
         self._invariants.on_backward_end()
         self._windows.on_backward_end()

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 # What `graph_task_id` returns outside any backward pass.
 NO_GRAPH_TASK = -1
@@ -32,7 +33,9 @@ def in_func_transform() -> bool:
 
 def in_fake_mode() -> bool:
     """Return whether a `FakeTensorMode` is active, so that new tensors have no data."""
-    return _FAKE_MODE_KEY is not None and torch._C._get_dispatch_mode(_FAKE_MODE_KEY) is not None
+    if _FAKE_MODE_KEY is None:
+        return any(isinstance(mode, FakeTensorMode) for mode in _get_current_dispatch_mode_stack())
+    return torch._C._get_dispatch_mode(_FAKE_MODE_KEY) is not None
 
 
 def in_mode_handler() -> bool:
