@@ -135,7 +135,7 @@ def test_all_reports_agree_on_an_incomplete_run(server):
     assert (document["outcome"], document["exit_status"], document["headline"]) == ("incomplete", 2, headline(summary))
     assert [each["action"] for each in document["gaps"]] == [gap.action]
     assert ElementTree.fromstring(as_junit(aggregate)).find("testsuite").get("errors") == "1"
-    for report in (page, as_markdown(aggregate)):
+    for report in (page, as_markdown(aggregate).replace("\\_", "_")):
         assert "incomplete: the check has 1 gap" in report
         assert gap.action in report
 
