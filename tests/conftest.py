@@ -1,5 +1,6 @@
 import importlib
 import os
+import signal
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# A shell starts a background job with SIGINT ignored, and the processes that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in [name for name in os.environ if name.startswith("MSPROBE_")]:
     del os.environ[name]

@@ -88,9 +88,9 @@ def test_diff_compares_the_values_from_attach_and_from_run(server, tmp_path, cap
     attached("values-npu", MISTAKES["missing mask"][0])
     pointer = "msprobe-lite diff --values GPU_RUN NPU_RUN"
     assert capfd.readouterr().err.count(pointer) == 2
-    for form in ("html", "markdown"):
+    for form, expected in (("html", f"msprobe-lite diff --values GPU_RUN {server.out}"), ("markdown", pointer)):
         command("report", server.out, "--run", "values-gpu", "--format", form, "--out", tmp_path / form)
-        assert (tmp_path / form).read_text().count(pointer) == 1
+        assert (tmp_path / form).read_text().count(expected) == 1
     done = diff("values-npu")
     assert done.exit_code == 1 and "the runs first differ in the code of layers.1.attention" in done.output
 

@@ -18,7 +18,7 @@ from msprobe_lite.report.diff.values.distance import (
     rms,
 )
 from msprobe_lite.report.diff.values.matching import Matching, Pair, StepIndex, owner_of
-from msprobe_lite.report.diff.values.tolerance import DriftTolerance, Measurement
+from msprobe_lite.report.diff.values.tolerance import DriftTolerance, Measurement, WeightDrift
 
 # A loss scaler multiplies by a power of two, and by more than any number of micro-batches.
 _MIN_LOSS_SCALE = 2**7
@@ -102,7 +102,7 @@ class DivergenceSearch:
     Args:
         old: The step in the old run.
         new: The same step in the new run.
-        drift: The relative error that the step begins with, or 0 if neither run has updated its weights before.
+        drift: The relative errors that the step begins with.
         noise: For each run, how far it is from its repeat.
         only_weights: The runs divide the batch differently, so only the weights and their gradients can be equal.
     """
@@ -111,14 +111,15 @@ class DivergenceSearch:
         self,
         old: StepIndex,
         new: StepIndex,
-        drift: float,
+        drift: WeightDrift,
         noise: tuple[RepeatErrors, RepeatErrors],
         *,
         only_weights: bool,
     ) -> None:
         self._old, self._new, self._matching = old, new, Matching(old, new)
-        self._is_trained, self._only_weights = drift > 0, only_weights
-        self._tolerance = DriftTolerance(self._matching, max(drift, self._gradient_noise() if only_weights else 0.0))
+        self._is_trained, self._only_weights = drift.typical > 0, only_weights
+        initial_noise = max(drift.typical, self._gradient_noise() if only_weights else 0.0)
+        self._tolerance = DriftTolerance(self._matching, initial_noise, drift.by_label)
         self._repeat_errors, self._repeat_noise = noise, 0.0
         self._result = StepComparison(self._matching)
         # For each run, the error sources that the search has not reached yet, and the random draws that it has.

@@ -34,6 +34,15 @@ class Measurement(NamedTuple):
     ratio: float
 
 
+class WeightDrift(NamedTuple):
+    """The relative errors that rounding may have left in the weights before a step."""
+
+    # It is 0 if neither run has updated its weights.
+    typical: float
+    # A matrix with small elements, such as an embedding, can be much further off than the others.
+    by_label: dict[str, float]
+
+
 class DriftTolerance:
     """Tracks the rounding error that builds up through one step. It must be given the pairs in the step's order.
 
@@ -45,8 +54,8 @@ class DriftTolerance:
         routers: The calls that select rows for their submodules, as a mixture of experts does.
     """
 
-    def __init__(self, matching: Matching, initial_noise: float) -> None:
-        self._matching = matching
+    def __init__(self, matching: Matching, initial_noise: float, weight_drifts: dict[str, float]) -> None:
+        self._matching, self._weight_drifts = matching, weight_drifts
         self._roundoff, self.coarsest = SAMPLE_ROUNDOFF["float32"], "float32"
         self.noise, self._forward_noise = initial_noise, 0.0
         self._has_kinks = False
@@ -125,7 +134,8 @@ class DriftTolerance:
         consumer = pair.call if role == "weight" or pair.comes_from_caller else self._matching.matched_caller(pair.call)
         has_scale = pair.old.numel >= MIN_ELEMENTS and distance.scale
         untrimmed = min(distance.error / distance.scale, 1.0) if has_scale else 0.0
-        self._max_errors[consumer] = max(self._max_errors[consumer], error, untrimmed)
+        unsampled = self._weight_drifts.get(pair.old.label, 0.0) if role == "weight" else 0.0
+        self._max_errors[consumer] = max(self._max_errors[consumer], error, untrimmed, unsampled)
         if role != "weight":
             self.noise = max(self.noise, error if distance.effective_count >= MIN_ELEMENTS else error / 4)
         if role in ("input", "output"):

@@ -7,6 +7,7 @@ from statistics import median
 from msprobe_lite.report.diff.values.distance import MIN_ELEMENTS, SAMPLE_ROUNDOFF, rms
 from msprobe_lite.report.diff.values.divergence import StepComparison
 from msprobe_lite.report.diff.values.matching import StepIndex
+from msprobe_lite.report.diff.values.tolerance import WeightDrift
 from msprobe_lite.util.text import pluralize
 
 # Over more steps, two correct runs drift too far apart.
@@ -19,22 +20,23 @@ _MAX_ERROR_FOR_COSINE = 0.2
 _UNSAMPLED_DRIFT = 0.25
 
 
-def unsampled_drift(before: StepComparison | None, old: StepIndex, new: StepIndex) -> float:
-    """Return the relative error that trained weights may have although their samples agree, or 0 before training."""
+def unsampled_drift(before: StepComparison | None, old: StepIndex, new: StepIndex) -> WeightDrift:
+    """Return the relative errors that trained weights may have although their samples agree."""
     # A loop may update the weights without an optimizer.
     if not (old.values.trained or new.values.trained or (before and before.matching.old.weight_gradients)):
-        return 0.0
-    updates = list(_relative_updates(before.matching.old, old)) if before else []
-    return max(SAMPLE_ROUNDOFF["bfloat16"], _UNSAMPLED_DRIFT * median(updates or [0.0]))
+        return WeightDrift(0.0, {})
+    updates = _relative_updates(before.matching.old, old) if before else ()
+    by_label = {label: _UNSAMPLED_DRIFT * update for label, update in updates}
+    return WeightDrift(max(SAMPLE_ROUNDOFF["bfloat16"], median(by_label.values() or [0.0])), by_label)
 
 
-def _relative_updates(before: StepIndex, now: StepIndex) -> Iterator[float]:
-    """Yield the size of each changed matrix's update, relative to the matrix."""
+def _relative_updates(before: StepIndex, now: StepIndex) -> Iterator[tuple[str, float]]:
+    """Yield the label of each changed matrix, and the size of its update relative to the matrix."""
     for label, position in now.weights.items():
         if label in before.weights and len(now.samples[position].shape) > 1:
             earlier, later = before.numbers(before.samples[before.weights[label]]), now.numbers(now.samples[position])
             if len(earlier) == len(later) and earlier != later and (scale := rms(later)):
-                yield rms([b - a for a, b in zip(earlier, later, strict=True)]) / scale
+                yield label, rms([b - a for a, b in zip(earlier, later, strict=True)]) / scale
 
 
 def update_difference(before: StepComparison, after: StepComparison) -> tuple[str, str] | None:

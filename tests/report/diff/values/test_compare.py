@@ -51,6 +51,19 @@ def one_pass(model, *inputs, loss=lambda output: output.float().square().mean())
     return recorded
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_an_embedding_with_small_elements_may_drift_further_than_the_other_weights(diff_of, seed):
+    def run(change=None, **options):
+        return trained(model_of(change, layers=2, seed=seed), steps=3, **options)
+
+    def scale_after_an_update(model):
+        factors = iter([1.0, 1.1, 1.1])
+        model.embedding.forward = lambda tokens: functional.embedding(tokens, model.embedding.weight) * next(factors)
+
+    assert_agree(diff_of(old := run(), run(precision="autocast")))
+    assert_differ(diff_of(old, run(scale_after_an_update)), "the outputs of embedding (Embedding): step 1")
+
+
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_blamed_on_its_module(diff_of, mistake, precision):
