@@ -10,7 +10,7 @@ TEST_TOOLS := expecttest hypothesis pytest pytest-timeout pytest-xdist
 # The files with a marker. Old environments cannot import the other files, so `-m` alone would not do.
 marked = $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests)
 
-.PHONY: demo test test-unit test-browser test-docs test-torch-2.7 test-floor test-triton test-training test-vllm lint format docs
+.PHONY: demo test test-unit test-browser test-docs test-torch-2.7 test-floor test-triton test-training test-vllm test-setup lint format docs
 
 demo: .venv/installed
 	$(BIN)/msprobe-lite demo
@@ -51,6 +51,10 @@ test-training: .venv/training/installed
 test-vllm:
 	$(PYTHON) benchmarks/vllm_serving.py --quick --environment $(ENVIRONMENTS)/vllm
 	$(ENVIRONMENTS)/vllm/bin/python benchmarks/vllm_kernels.py
+
+# Installs what the test targets need, so that `--jobs` can do it side by side. test-vllm installs its own.
+test-setup: $(ENVIRONMENTS)/floor/installed $(ENVIRONMENTS)/torch-2.7/installed \
+	$(foreach name,upstream browser docs tutorial training triton-3.2.0 triton-3.9.0,.venv/$(name)/installed)
 
 lint: .venv/installed
 	$(BIN)/ruff format --check .
