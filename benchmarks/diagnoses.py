@@ -1,4 +1,4 @@
-"""Runs `diagnose` on ports with one mistake each and on their mended twins, or on healthy models.
+"""Runs `diagnose` on ports with one mistake each and on their fixed twins, or on healthy models.
 
 python benchmarks/diagnoses.py
 python benchmarks/diagnoses.py --healthy --device cuda     # needs transformers

@@ -53,7 +53,7 @@ REFERENCES = Experiment(
     Suspect(
         "fused_kernel",
         "a fused or custom kernel",
-        "go on with `msprobe-lite run --replace` on that kernel, until it is mended",
+        "go on with `msprobe-lite run --replace` on that kernel, until it is fixed",
     ),
     Variant("kernels replaced by their references"),
     Judge.references,
@@ -90,14 +90,14 @@ EXPERIMENTS = (
         Suspect(
             "layout",
             "a custom kernel that ignores strides or writes out of bounds",
-            "mend the kernel's addresses and masks; for strides, call contiguous() on its inputs until then",
+            "fix the kernel's addresses and masks; for strides, call contiguous() on its inputs until then",
         ),
         Variant("contiguous inputs with guard bands", ("layouts:ContiguousInputs",)),
         Judge.layouts,
         Feature.CUSTOM_KERNELS,
     ),
     Experiment(
-        Suspect("backward", "a wrong custom backward", "mend that backward; torch.autograd.gradcheck can confirm it"),
+        Suspect("backward", "a wrong custom backward", "fix that backward; torch.autograd.gradcheck can confirm it"),
         Variant("each custom backward against differences of its forward", ("backward:CustomBackward",)),
         Judge.proofs,
         Feature.CUSTOM_BACKWARD,

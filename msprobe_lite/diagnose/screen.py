@@ -105,7 +105,7 @@ def _advice(causes: list[Suspect], answers: Answers, summary: Summary, run: Run)
     operator, out = summary.wrong_operators[0], shlex.quote(str(run.log.parent.parent))
     if CallKind.of(operator) is CallKind.INVARIANT:
         return "look at the code that the evidence names"
-    go_on = f"; to go on until it is mended: msprobe-lite run --replace {operator} -- COMMAND"
+    go_on = f"; to go on until it is fixed: msprobe-lite run --replace {operator} -- COMMAND"
     return f"write a reproducer: msprobe-lite repro {out} {operator}" + go_on * (REFERENCES.suspect in causes)
 
 

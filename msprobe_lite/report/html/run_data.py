@@ -17,7 +17,7 @@ _MAX_FINDINGS = 300
 _MAX_SITES = 200
 _MAX_LISTED = 2000
 _REPLACEABLE_KINDS = (CallKind.OPERATOR, CallKind.FUNCTION)
-# `replace` overwrites a kernel's results. That mends neither random numbers nor stray writes.
+# `replace` overwrites a kernel's results. That fixes neither random numbers nor stray writes.
 _REPLACEABLE_RULES = (RuleName.BOUND, RuleName.EXACT, RuleName.TIED_INDICES, RuleName.FACTORS)
 
 

@@ -31,7 +31,7 @@ definePage(({ data }) => {
 function NextStep({ advice, commands }) {
   const purposes = {
     repro: t("Write a small script that shows the fault to the kernel's authors:"),
-    replace: t("Until the kernel is mended, train with its reference in its place. Write your own command for COMMAND:"),
+    replace: t("Until the kernel is fixed, train with its reference in its place. Write your own command for COMMAND:"),
     against: t("Compare with a run that is right. Write its command or its folder for GOOD COMMAND, and your own command for COMMAND:"),
   };
   const steps = Object.entries(commands).map(([name, text]) => html`<p>${purposes[name]}</p><${Command} text=${text} />`);

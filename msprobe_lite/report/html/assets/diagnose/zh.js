@@ -9,7 +9,7 @@ translations({
   "The output of each run is in this folder:": "每次运行的输出保存在此目录：",
   "The first run had its kernels checked. This shows its calls:": "第一次运行检查了 kernel。下面的命令可查看它的调用：",
   "Write a small script that shows the fault to the kernel's authors:": "生成一个小的复现脚本，交给 kernel 的开发者：",
-  "Until the kernel is mended, train with its reference in its place. Write your own command for COMMAND:": "在 kernel 修复之前，可用参考实现替换它继续训练。请把 COMMAND 换成你自己的命令：",
+  "Until the kernel is fixed, train with its reference in its place. Write your own command for COMMAND:": "在 kernel 修复之前，可用参考实现替换它继续训练。请把 COMMAND 换成你自己的命令：",
   "Compare with a run that is right. Write its command or its folder for GOOD COMMAND, and your own command for COMMAND:": "与一次正确的运行对比。请把 GOOD COMMAND 换成它的命令或目录，把 COMMAND 换成你自己的命令：",
   "What was tried, and what was ruled out": "做过的实验与排除的原因",
   "An experiment does not apply if the program has nothing that it could change.": "“不适用”表示程序中没有该实验可以改变的内容。",
