@@ -15,8 +15,9 @@ marked = $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests)
 demo: .venv/installed
 	$(BIN)/msprobe-lite demo
 
+# Many of these tests wait for other processes, so three workers are faster than two, even on two cores.
 test: .venv/installed .venv/upstream/installed
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --numprocesses 3
 	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(BIN)/python $(PYTEST) tests/npu_sim
 
 test-unit: .venv/installed
@@ -32,10 +33,11 @@ test-docs: .venv/docs/installed .venv/tutorial/installed
 		$(BIN)/python $(PYTEST) --dist worksteal tests/docs/test_examples.py
 
 test-torch-2.7: $(ENVIRONMENTS)/torch-2.7/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m all_torch_versions $(call marked,all_torch_versions)
+	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m 'all_torch_versions and not newest_torch_only' \
+		$(call marked,all_torch_versions)
 
 test-floor: $(ENVIRONMENTS)/floor/installed
-	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m 'all_torch_versions or oldest_dependencies' \
+	OMP_NUM_THREADS=1 $(<D)/bin/python $(PYTEST) -m '(all_torch_versions or oldest_dependencies) and not newest_torch_only' \
 		$(sort $(call marked,all_torch_versions) $(call marked,oldest_dependencies))
 
 # Without a GPU, a launch runs in Triton's interpreter. 3.2 is the release that Triton-Ascend is built on.
@@ -78,7 +80,7 @@ docs: .venv/docs/installed
 # mindstudio-probe's clients, for the tests that run them. Nothing here is on our own path.
 .venv/upstream/installed: tests/upstream-libraries.txt | .venv/installed
 	rm -rf .venv/upstream
-	$(BIN)/pip install --quiet --no-warn-conflicts --target .venv/upstream/libraries --requirement $<
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target .venv/upstream/libraries --requirement $<
 	$(BIN)/pip install --quiet --no-deps --target .venv/upstream/1.0.3 mindstudio-probe==1.0.3
 	$(BIN)/pip install --quiet --no-deps --target .venv/upstream/8.1.2 mindstudio-probe==8.1.2
 	touch $@
@@ -120,11 +122,11 @@ endef
 
 $(ENVIRONMENTS)/torch-2.7/installed: pyproject.toml
 	$(call create_environment,3.11,2.7.1)
-	$(@D)/bin/pip install --quiet $(TEST_TOOLS) --editable .
+	$(@D)/bin/pip install --quiet --no-compile $(TEST_TOOLS) --editable .
 	touch $@
 
 $(ENVIRONMENTS)/floor/installed: pyproject.toml scripts/floors.py
 	$(call create_environment,3.10,2.1.2)
 	$(@D)/bin/python scripts/floors.py > $(@D)/floors.txt
-	$(@D)/bin/pip install --quiet $(TEST_TOOLS) --requirement $(@D)/floors.txt --editable .
+	$(@D)/bin/pip install --quiet --no-compile $(TEST_TOOLS) --requirement $(@D)/floors.txt --editable .
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import signal
@@ -49,6 +50,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.e2e)
         if NOT_UNIT.isdisjoint(marker.name for marker in item.iter_markers()):
             item.add_marker(pytest.mark.unit)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection would visit all of torch and all the tests.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

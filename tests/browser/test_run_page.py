@@ -4,14 +4,13 @@ import math
 import re
 import shlex
 import shutil
-import subprocess
 
 import pytest
 import torch
 from helpers.browser import DESKTOP, PHONE, accessibility_violations, scrolls_sideways
 from helpers.calls import call_of, tampered
 from helpers.files import DATA
-from helpers.processes import wait_until
+from helpers.processes import run, wait_until
 from helpers.results import MARKUP, make_result, write_run
 from msgspec.structs import replace
 from playwright.sync_api import expect
@@ -106,7 +105,8 @@ def test_the_copied_command_works_in_another_folder(tab, real, tmp_path):
     tab.goto(real)
     tab.get_by_role("button", name="Copy").first.click()
     expect(tab.get_by_role("button", name="Copied")).to_be_visible()
-    subprocess.run(shlex.split(tab.evaluate("navigator.clipboard.readText()")), cwd=tmp_path, check=True)
+    done = run(*shlex.split(tab.evaluate("navigator.clipboard.readText()")), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
     (script,) = tmp_path.glob("*.py")
     assert "hardswish_backward" in script.read_text()
 

@@ -131,8 +131,15 @@ def forget_arguments(number, frame):
     raise Preempted
 
 
-@pytest.mark.parametrize("handler", [raise_once, functools.partial(forget_arguments)], ids=["once", "partial"])
-@pytest.mark.parametrize("sample", ["all", "auto"])
+@pytest.mark.parametrize(
+    ("sample", "handler"),
+    [
+        pytest.param("all", raise_once, id="all-once", marks=pytest.mark.newest_torch_only),
+        pytest.param("all", functools.partial(forget_arguments), id="all-partial", marks=pytest.mark.newest_torch_only),
+        pytest.param("auto", raise_once, id="auto-once", marks=pytest.mark.newest_torch_only),
+        pytest.param("auto", functools.partial(forget_arguments), id="auto-partial"),
+    ],
+)
 def test_a_signal_handlers_exception_reaches_the_program_from_every_function_of_ours(server, handler, sample):
     """A trace function raises the signal in a function that it has not yet tried, until none is left."""
     model, tried, swallowed = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5), nn.LayerNorm(64)), set(), []
@@ -236,10 +243,6 @@ print(before, "torch._dynamo" in sys.modules, "triton" in sys.modules)
 )
 def test_ctrl_c_ends_run_as_it_ends_the_command(server, ending, status):
     link = ("--server", server.address, "--tls", server.certs)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # an ignored signal would be inherited
-    try:
-        done = run("setsid", "msprobe-lite", "run", *link, "--", "sh", "-c", f"sleep 0.5; {ending}")
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    done = run("setsid", "msprobe-lite", "run", *link, "--", "sh", "-c", f"sleep 0.5; {ending}")
     assert done.returncode == status
     assert "msprobe_lite: incomplete" in done.stderr

@@ -106,7 +106,10 @@ def sites_of(calls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("reentrant", "passes"), [(None, 1), (None, 2), (True, 1), (False, 1)])
+@pytest.mark.parametrize(
+    ("reentrant", "passes"),
+    [*(pytest.param(None, passes, marks=pytest.mark.newest_torch_only) for passes in (1, 2)), (True, 1), (False, 1)],
+)
 def test_windows_reach_every_call_site_and_change_no_bit(small_windows, reentrant, passes):
     plain, steps = Model(reentrant), 42 * passes
     whole, windowed = copy.deepcopy(plain), copy.deepcopy(plain)

@@ -13,7 +13,6 @@ COMMAND = """
 import contextlib, signal, sys, typer
 from msprobe_lite.cli.app import new_app, run_app
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 app = new_app()
 
 @app.command()
