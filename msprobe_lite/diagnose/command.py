@@ -114,7 +114,7 @@ def _checked_run(
     trials: Trials, options: AttachOptions, variant: Variant, steps: int
 ) -> Iterator[tuple[Run, ServerConnection]]:
     """Run the command with a server of its own, and keep that run open for further rows."""
-    os.environ[JOB_VARIABLE] = uuid.uuid4().hex
+    outer_job, os.environ[JOB_VARIABLE] = os.environ.get(JOB_VARIABLE, ""), uuid.uuid4().hex
     connection, problems = ServerConnection(options, new_hello(None, 0, launcher=True)), list[str]()
     try:
         environment = launch_environment(options) | {env_var_name("server"): str(connection.address)}
@@ -123,6 +123,8 @@ def _checked_run(
         connection.wait_for_verdicts(Tally())
         yield run, connection
     finally:
+        # The run that goes back to a NaN is inside the first one, which must get the cause.
+        os.environ[JOB_VARIABLE] = outer_job
         connection.finish(Tally(problems=tuple(problems)))
 
 

@@ -20,6 +20,8 @@ with torch.no_grad():
     for step in itertools.count():
         if "--late" in sys.argv and step == 3:
             model[1].forward = lambda x: x.relu() * 2
+        if "--nan" in sys.argv and step == 3:
+            model[1].forward = lambda x: x.sqrt()
         model(torch.randn(16, 8))
 """
 
@@ -60,6 +62,16 @@ def test_an_endless_port_is_compared_with_its_original_and_with_a_stored_run(tmp
 
     status, text, _ = diagnose(tmp_path / "stored", "--steps", 6, "--against", good, "--", *original, "--late")
     assert status == 1 and "record the original with `msprobe-lite run --steps 0,3`" in text, text
+
+
+def test_the_cause_of_a_late_nan_reaches_the_report_and_the_exit_status(tmp_path):
+    (script := tmp_path / "serve.py").write_text(SERVING)
+    status, text, findings = diagnose(tmp_path / "out", "--steps", 6, "--", sys.executable, script, "--nan")
+    where = findings[0]["worst_call"]
+    assert (status, findings[0]["operator"], where["module"], where["step"]) == (1, "Diagnosis.non_finite", "1", 3), (
+        text
+    )
+    assert "the cause is a NaN" in text and len([*tmp_path.glob("out/*.sqlite")]) == 1
 
 
 @pytest.mark.parametrize(
