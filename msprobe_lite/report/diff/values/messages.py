@@ -95,7 +95,8 @@ def structure_notes(comparison: StepComparison) -> Iterator[str]:
     for (old_class, new_class), modules in replaced.items():
         yield f"{new_class} replaces {old_class} in {short_list(modules)}"
     for line, modules in settings.items():
-        yield f"{line}, in {short_list(modules)}; with these inputs, its effect is within rounding error"
+        effect = "" if comparison.drifted else "; with these inputs, its effect is within rounding error"
+        yield f"{line}, in {short_list(modules)}{effect}"
     if uneven := [key[1] for key, calls in old.calls_of.items() if len(new.calls_of.get(key, calls)) != len(calls)]:
         yield f"not compared, since one run calls them more often: {short_list(dict.fromkeys(uneven))}"
     if matching.passes_differ:

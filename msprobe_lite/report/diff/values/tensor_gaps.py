@@ -22,7 +22,7 @@ class TensorGap(NamedTuple):
     # Both are relative to the tensor's scale. The tolerance is None if the error has not decided the verdict.
     error: float | None
     tolerance: float | None
-    # `first`, `differs`, `agrees`, `not compared`, or `later` for a tensor after the end of the search.
+    # `first`, `differs`, `drifted`, `agrees`, `not compared`, or `later` for a tensor after the end of the search.
     verdict: str
 
 
@@ -34,6 +34,7 @@ def tensor_gaps(comparison: StepComparison, *, only_weights: bool) -> Iterator[T
     verdicts = {
         "first": {first.pair.old_position} if first else set(),
         "differs": differing,
+        "drifted": {pair.old_position for pair in comparison.drifted},
         "agrees": comparison.agreed,
         "not compared": comparison.reached,
     }
@@ -46,7 +47,8 @@ def tensor_gaps(comparison: StepComparison, *, only_weights: bool) -> Iterator[T
         error = tolerance = None
         if measurement := comparison.measurements.get(position):
             error = measurement.error
-            tolerance = measurement.tolerance if (error <= measurement.tolerance) == (verdict == "agrees") else None
+            is_accepted = verdict in ("agrees", "drifted")
+            tolerance = measurement.tolerance if (error <= measurement.tolerance) == is_accepted else None
         elif verdict != "not compared":
             error = _error(comparison, pair, only_weights)
         call = None if pair.call == OUTSIDE else matching.old.calls[pair.call]

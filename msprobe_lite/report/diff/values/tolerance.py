@@ -22,6 +22,9 @@ _ONE_FLIP_ERROR = 0.03
 _CANCELLATION, _WEIGHT_GRADIENT_CANCELLATION = 0.1, 1e-3
 # After a relative error this large, a gain means nothing.
 _MAX_ERROR_FOR_GAIN = 0.5
+# What is left after a cancellation is random. So a gain this large and this uniform counts in a small tensor too.
+# A gain near 2 only says that one sample is nearly zero.
+_MIN_CLEAR_GAIN, _MAX_CLEAR_GAIN, _CLEAR_GAIN_STANDARD_ERRORS = 0.25, 1.8, 100.0
 
 
 class Measurement(NamedTuple):
@@ -118,7 +121,9 @@ class DriftTolerance:
         # With few elements, the ratio of error to scale varies much by chance.
         chance = 1 + 4 / max(distance.effective_count, 1.0)
         tolerance = (max(_MIN_ERROR, _ROUNDINGS * self._roundoff) + grown + flips + long_sum) * chance
-        scale = max(distance.scale, self._min_scale(pair, producer), smallest_normal(pair.old.dtype, pair.new.dtype))
+        clear_gain = max(_MIN_CLEAR_GAIN, _CLEAR_GAIN_STANDARD_ERRORS * distance.gain_error)
+        min_scale = 0.0 if clear_gain < abs(distance.gain) < _MAX_CLEAR_GAIN else self._min_scale(pair, producer)
+        scale = max(distance.scale, min_scale, smallest_normal(pair.old.dtype, pair.new.dtype))
         error = (distance.trimmed_error if flips else distance.error) / scale
         min_gain = max(2 * self._roundoff, 0.0 if epsilons_differ else _MIN_GAIN)
         gain_tolerance = min_gain + (grown + flips) / 2 + long_sum + _STANDARD_ERRORS * distance.gain_error

@@ -82,6 +82,23 @@ def test_a_deep_model_agrees_with_itself_in_another_precision(diff_of, precision
     )
 
 
+def test_a_wrong_factor_on_a_weak_branch_is_found_by_its_small_gradient(diff_of):
+    class Branches(nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.strong, self.weak, self.scale = nn.Linear(32, 32), nn.Linear(32, 32), scale
+
+        def forward(self, x):
+            return self.strong(x) + self.scale * self.weak(x)
+
+    def run(scale, dtype):
+        torch.manual_seed(0)
+        return one_pass(nn.Sequential(Branches(scale), nn.Linear(32, 32)).to(dtype), torch.randn(64, 32).to(dtype))
+
+    assert_agree(diff_of(old := run(0.001, torch.float32), run(0.001, torch.bfloat16)))
+    assert_differ(diff_of(old, run(0.004, torch.bfloat16)), "the code of 0 (Branches)", "`scale` is 0.001")
+
+
 def test_healthy_runs_agree_while_their_weights_drift(diff_of):
     assert "step 0-3" in assert_agree(diff_of(healthy(steps=4), healthy("autocast", steps=4)))
 

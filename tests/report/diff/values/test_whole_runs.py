@@ -5,12 +5,14 @@ import math
 
 import pytest
 import torch
-from helpers.ported_model import assert_agree, assert_differ, recording_values, run_values_of, trace_of
+from helpers.pages import page_data
+from helpers.ported_model import assert_agree, assert_differ, recording_values, run_values_of, stored, trace_of
 from torch import nn
 
 from msprobe_lite.records.trace import Series
 from msprobe_lite.report.diff.values.compare import compare_run_values
 from msprobe_lite.report.diff.values.result import FirstDifference
+from msprobe_lite.report.html.values_page import compare_and_save
 
 pytestmark = pytest.mark.slow
 STEPS = 30
@@ -141,7 +143,7 @@ def test_chaotic_training_is_neither_different_nor_in_agreement():
     assert_differ(diff_of(old, run(2)), "the learning rate: step 140")
 
 
-def test_an_error_that_grows_gradually_beyond_a_quarter_is_no_agreement():
+def test_an_error_that_grows_gradually_beyond_a_quarter_is_no_agreement(tmp_path):
     class Disturbed(nn.Module):
         def __init__(self, size):
             super().__init__()
@@ -157,8 +159,13 @@ def test_an_error_that_grows_gradually_beyond_a_quarter_is_no_agreement():
             model(BATCHES[0])
         return recorded
 
-    diff = diff_of(run(0), run(1e-5))
+    diff = diff_of(old := run(0), new := run(1e-5))
     assert diff.exit_status == 2 and "over 25% apart" in diff.text and not diff.agreed_steps
+    assert "within rounding error" not in diff.text
+    compare_and_save(stored(tmp_path, old), stored(tmp_path, new), page := tmp_path / "page.html")
+    data = page_data(page.read_text())
+    tensors = [dict(zip(data["tensor_fields"], each, strict=True)) for each in data["value_steps"][0]["tensors"]]
+    assert {each["verdict"] for each in tensors if each["error"] > 0.25} == {"drifted"}
 
 
 def test_a_difference_must_exceed_that_between_two_runs_of_one_command():

@@ -1,6 +1,6 @@
 // Shows how far apart each tensor of one step is, in the order in which the step computes them.
 
-const VERDICT_TONES = { agrees: "pass", first: "error", differs: "error", later: "SKIP", "not compared": "SKIP" };
+const VERDICT_TONES = { agrees: "pass", first: "error", differs: "error", drifted: "Warning", later: "SKIP", "not compared": "SKIP" };
 
 function Modules({ data }) {
   const steps = data.value_steps;
@@ -49,6 +49,7 @@ function GapChart({ shown, first, label }) {
   const series = [
     points("pass", verdictNames().agrees),
     points("SKIP", verdictNames().later),
+    points("Warning", verdictNames().drifted),
     points("error", verdictNames().differs),
     { label: t("Rounding limit"), tone: "second", values: shown.map(({ tolerance }) => tolerance) },
   ];
@@ -92,5 +93,5 @@ function roleNames() {
 }
 
 function verdictNames() {
-  return { agrees: t("agrees"), first: t("first difference"), differs: t("differs"), later: t("not judged"), "not compared": t("not compared") };
+  return { agrees: t("agrees"), first: t("first difference"), differs: t("differs"), drifted: t("drifted apart"), later: t("not judged"), "not compared": t("not compared") };
 }

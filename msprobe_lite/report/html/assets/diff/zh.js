@@ -49,6 +49,7 @@ translations({
   "gradient of input": "输入的梯度",
   "gradient of weight": "权重的梯度",
   "agrees": "一致",
+  "drifted apart": "已逐渐偏离",
   "first difference": "首个差异",
   "differs": "不一致",
   "not judged": "未判定",
