@@ -102,6 +102,9 @@ def memory_cases():
         "sliced_later": lambda x: (half_written(x) * 2)[:12],
         "overwritten": lambda x: torch.empty_like(x).copy_(x),
         "ignored_by_beta": lambda x: torch.addmm(x.new_empty(12, 12), x, x.T, beta=0),
+        "own_nan_after_an_update": lambda x: torch.empty_like(x).uniform_().add_(x.sqrt()),
+        "own_nan_copied_in": lambda x: torch.empty_like(x).copy_(x.sqrt()),
+        "own_nan_in_the_written_part": lambda x: x.new_empty(24, 8)[:12].copy_(x.sqrt()),
     }
 
 

@@ -79,9 +79,13 @@ class FreshMemory(Change):
         ignored = {*kernel.write_only, *kernel.argument_names[: kernel.ignores_first_argument]}
         for tensor in dense(tensors_in([value for name, value in arguments.items() if name not in ignored])):
             source = self._unwritten.get(storage_id(tensor))
-            if source and (not kernel.ignores_values or storage_id(tensor) in self._results) and _has_nan(tensor):
+            if not source or (kernel.ignores_values and storage_id(tensor) not in self._results):
+                continue
+            if _has_nan(tensor):
                 is_first = not (source.reader or kernel.ignores_values)
                 return source._replace(reader=api_name(kernel.name), read_at=place) if is_first else source
+            if _fills_storage(tensor):  # a NaN that it holds later is not ours
+                del self._unwritten[storage_id(tensor)]
         return None
 
     def _fill(self, tensors: list[Tensor], place: Place) -> None:
@@ -104,7 +108,7 @@ class FreshMemory(Change):
             if source and _has_nan(tensor):
                 self._unwritten[storage_id(tensor)] = source
                 self._results |= {storage_id(tensor): source} if was_result else {}
-            elif storage_id(tensor) not in inputs:
+            elif storage_id(tensor) not in inputs or self._is_overwritten(kernel, tensor):
                 self._unwritten.pop(storage_id(tensor), None)
         if source is None or kernel.ignores_values:
             return
@@ -113,6 +117,11 @@ class FreshMemory(Change):
         elif is_scripts and kernel.spec.has(OpFlag.READS_ON_HOST):
             self._report(source, f"a number that {describe_line(place)} reads")
 
+    def _is_overwritten(self, kernel: Kernel, written: Tensor) -> bool:
+        """Return whether a call that passed on no NaN of ours has replaced them all, or put the program's own there."""
+        is_followed = storage_id(written) in self._unwritten and not kernel.ignores_values
+        return is_followed and (_fills_storage(written) or _has_nan(written))
+
     def _report(self, source: _Unwritten, result: str) -> None:
         reader = f"{source.reader} at {describe_line(source.read_at)} reads" if source.read_at else "nothing writes"
         message = (
@@ -120,6 +129,10 @@ class FreshMemory(Change):
             f"{reader} a part of it, and a NaN that was put there reached {result}"
         )
         self.observe(self.origin(source.allocated_at), message, is_proof=True)
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
 
 
 def _has_nan(tensor: Tensor) -> bool:
