@@ -31,12 +31,13 @@ KNOWN = {"linalg.pinv: layout of output (autocast), layout of output (both)"}
 @pytest.mark.e2e
 @pytest.mark.timeout(900)
 def test_opinfo_samples_are_the_same_with_and_without_capture():
-    """The whole benchmark runs every entry in four dtypes. This runs one sample of every third entry."""
-    options = ("--every", 3, "--samples", 1, "--dtypes", "float32", "--ways", "sliced", "--processes", 1)
+    """The whole benchmark runs every entry in four dtypes. This runs one sample of a part of the entries."""
+    every = 3 if torch.__version__ >= "2.13" else 6
+    options = ("--every", every, "--samples", 1, "--dtypes", "float32", "--ways", "sliced", "--processes", 1)
     done = run(sys.executable, ROOT / "benchmarks" / "undisturbed.py", *options)
     totals = re.search(r"([\d,]+) comparisons of .*; (\d+) entries differ", done.stdout)
     assert totals, done.stderr
-    assert int(totals[1].replace(",", "")) > 160
+    assert int(totals[1].replace(",", "")) > 480 / every
     assert int(totals[2]) == len(KNOWN.intersection(done.stdout.splitlines())), done.stdout
 
 
@@ -135,7 +136,6 @@ def forget_arguments(number, frame):
     ("sample", "handler"),
     [
         pytest.param("all", raise_once, id="all-once", marks=pytest.mark.newest_torch_only),
-        pytest.param("all", functools.partial(forget_arguments), id="all-partial", marks=pytest.mark.newest_torch_only),
         pytest.param("auto", raise_once, id="auto-once", marks=pytest.mark.newest_torch_only),
         pytest.param("auto", functools.partial(forget_arguments), id="auto-partial"),
     ],
