@@ -19,6 +19,7 @@ from msprobe_lite.capture.snapshot.call import CallSnapshot
 from msprobe_lite.records.summary import Summary
 from msprobe_lite.report.aggregate import aggregate_run
 from msprobe_lite.report.exports import as_json, as_junit, as_markdown
+from msprobe_lite.report.formatting import escape_markdown
 from msprobe_lite.report.html.page import render_page
 from msprobe_lite.report.summary_text import headline
 from msprobe_lite.testing import inject
@@ -135,9 +136,9 @@ def test_all_reports_agree_on_an_incomplete_run(server):
     assert (document["outcome"], document["exit_status"], document["headline"]) == ("incomplete", 2, headline(summary))
     assert [each["action"] for each in document["gaps"]] == [gap.action]
     assert ElementTree.fromstring(as_junit(aggregate)).find("testsuite").get("errors") == "1"
-    for report in (page, as_markdown(aggregate).replace("\\_", "_")):
+    for report, action in ((page, gap.action), (as_markdown(aggregate), escape_markdown(gap.action))):
         assert "incomplete: the check has 1 gap" in report
-        assert gap.action in report
+        assert action in report
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -1,12 +1,12 @@
 """A program can make instances of its own tensor subclasses in a checked step."""
 
 import copy
-import subprocess
 import sys
 
 import pytest
 import torch
 from helpers.calls import capturing_everything
+from helpers.processes import run
 from torch import nn
 
 pytestmark = pytest.mark.all_torch_versions
@@ -91,5 +91,5 @@ print(type(torch.compile(lambda x: Tagged(x.sin()).cos(), backend="eager", fullg
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="an older compiler may not trace a subclass's constructor")
 def test_the_compiler_may_be_imported_after_the_patch():
-    result = subprocess.run([sys.executable, "-c", LATE_COMPILER], capture_output=True, text=True)
+    result = run(sys.executable, "-c", LATE_COMPILER)
     assert result.stdout == "Tagged\n", result.stderr

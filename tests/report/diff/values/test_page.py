@@ -1,7 +1,7 @@
 """The data of the page of `diff --values`, and where the command writes it."""
 
 import pytest
-from helpers.pages import page_data
+from helpers.pages import page_data, page_tensors
 from helpers.ported_model import MISTAKES, model_of, stored, trace_of, trained
 from helpers.results import make_result, write_trace
 from typer.testing import CliRunner
@@ -28,7 +28,7 @@ def test_the_page_has_both_curves_and_the_verdict_on_each_tensor(recorded, tmp_p
         assert curve == pytest.approx([point.loss for point in trace_of(run).curve()])
     old, new = (curve[0] for curve in data["timeline"]["loss"])
     assert data["timeline"]["gaps"]["loss"][0] == pytest.approx(abs(old - new) / max(old, new), rel=1e-4)
-    tensors = [dict(zip(data["tensor_fields"], each, strict=True)) for each in data["value_steps"][0]["tensors"]]
+    tensors = page_tensors(data)
     (first,) = [each for each in tensors if each["verdict"] == "first"]
     assert (first["label"], first["error"]) == ("embedding.weight", data["first"]["size"])
     verdicts = {(each["role"], each["label"]): each["verdict"] for each in tensors}

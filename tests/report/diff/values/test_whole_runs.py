@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from helpers.pages import page_data
+from helpers.pages import page_data, page_tensors
 from helpers.ported_model import assert_agree, assert_differ, recording_values, run_values_of, stored, trace_of
 from torch import nn
 
@@ -163,8 +163,7 @@ def test_an_error_that_grows_gradually_beyond_a_quarter_is_no_agreement(tmp_path
     assert diff.exit_status == 2 and "over 25% apart" in diff.text and not diff.agreed_steps
     assert "within rounding error" not in diff.text
     compare_and_save(stored(tmp_path, old), stored(tmp_path, new), page := tmp_path / "page.html")
-    data = page_data(page.read_text())
-    tensors = [dict(zip(data["tensor_fields"], each, strict=True)) for each in data["value_steps"][0]["tensors"]]
+    tensors = page_tensors(page_data(page.read_text()))
     assert {each["verdict"] for each in tensors if each["error"] > 0.25} == {"drifted"}
 
 
