@@ -96,6 +96,20 @@ def without_hooks(controller):
     controller._add_hooks()
 
 
+def graph_checks(controller):
+    """Return how many checks of whole graphs there have been."""
+    return sum(turn.checks for turn in controller._policy._turns._turns.values())
+
+
+def describe_graph_checks(controller, earlier):
+    """Say what the checks of whole graphs cost. A measurement that is shorter than their period may hold none."""
+    turns = controller._policy._turns
+    return (
+        f"{graph_checks(controller) - earlier} checks of graphs were measured; "
+        f"a round of them takes {turns._round_seconds:.2f} s, and comes every {turns._period:.0f} s"
+    )
+
+
 def timed(workload, steps):
     seconds = []
     for _ in range(steps):
@@ -183,7 +197,10 @@ def trial(name, server, options):
             captures.faults = {
                 site: start + chance.randrange(steps - options.within) for site in chance.sample(sites, FAULTS)
             }
+        earlier = graph_checks(controller)
         checked, plain, grown = alternate(workload, controller, steps, 1 if kind is Decoding else 24, before)
+        if kind is CompiledTraining:
+            print(f"  {describe_graph_checks(controller, earlier)}")
         end, calls, backlog = controller._steps.number, destination.sent - calls, destination.backlog
         session.close(options.wait)
     mean, summary, waits = statistics.mean(plain), session.summary, captures.longest_waits(start, end) or [end - start]

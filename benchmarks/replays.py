@@ -16,7 +16,7 @@ import warnings
 
 import torch
 import transformers as hf
-from always_on import without_hooks
+from always_on import describe_graph_checks, graph_checks, without_hooks
 from real_models import MODELS
 from servers import serving
 
@@ -96,13 +96,13 @@ def outcome(server, options, change=None):
     return tokens, session.summary
 
 
-def time_ratio(server, options):
-    """Return how much longer a token takes once the allowance is spent, from blocks that alternate in one process."""
+def print_time(server, options):
+    """Print how much longer a token takes once the allowance is spent, from blocks that alternate in one process."""
     seconds = {True: [], False: []}
     with contextlib.redirect_stderr(io.StringIO()), msprobe.attach(**server) as session:
         decoder, controller = Decoder(options), session._attachment.controller
         decoder.decode(10)
-        controller._rotation.allowance = 0.0
+        controller._rotation.allowance, earlier = 0.0, graph_checks(controller)
         for is_checked in [True, False] * (options.tokens // BLOCK):
             decoder.restart()
             replay = decoder.graph.replay
@@ -111,7 +111,13 @@ def time_ratio(server, options):
                 began = time.perf_counter()
                 decoder.decode(BLOCK)
                 seconds[is_checked].append((time.perf_counter() - began) / BLOCK)
-    return statistics.mean(seconds[True]) / statistics.mean(seconds[False]), statistics.mean(seconds[False])
+    checked, plain = seconds[True], seconds[False]
+    print(
+        f"{options.tokens:,} tokens of {statistics.mean(plain) * 1e3:.2f} ms: "
+        f"mean {statistics.mean(checked) / statistics.mean(plain):.4f}x, "
+        f"median of the blocks {statistics.median(checked) / statistics.median(plain):.4f}x\n"
+        f"  {describe_graph_checks(controller, earlier)}"
+    )
 
 
 def main():
@@ -130,7 +136,7 @@ def main():
         summaries = {"up_proj.weight": outcome(server, options, replace_weight)[1]}
         summaries["static_token"] = outcome(server, options, rebind_input)[1]
         if options.tokens:
-            print("time: {:.4f}x, of {:.2g} s a token".format(*time_ratio(server, options)))
+            print_time(server, options)
         with wrong_silu(options.device):
             summaries["Aten.silu"] = outcome(server, options)[1]
     is_good = summary.ok and is_same
