@@ -59,7 +59,8 @@ def trial(name, command, flags, cause):
         report = subprocess.run([*lite, "report", out, "--format", "json"], capture_output=True, text=True).stdout
     first = next(iter(json.loads(report or "{}").get("findings", ())), {"operator": "", "worst_call": {"module": ""}})
     found = (first["operator"], first["worst_call"]["module"]) if done.returncode == 1 else None
-    holds = found == (cause and (f"Diagnosis.{cause}", "suspect"))
+    # A command that fails names no cause either.
+    holds = bool(report) and found == (cause and (f"Diagnosis.{cause}", "suspect"))
     screen = "" if holds and done.returncode < 2 else done.stderr
     print(f"{name}: exit {done.returncode}, {found or 'no cause'}, {seconds:.0f} s\n{screen}", end="", flush=True)
     return holds

@@ -25,7 +25,11 @@ class Server:
         """Start the process, on the same port as before, and wait until it listens."""
         command = [sys.executable, "-m", "msprobe_lite.cli.server", "--port", str(self.port), *self._options]
         self.process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        self.port = next(int(line.split()[3]) for line in self.process.stdout if line.startswith("listening on port"))
+        while not (line := self.process.stdout.readline()).startswith("listening on port"):
+            if not line:
+                raise RuntimeError(f"the server has ended before it listened:\n{''.join(self.lines)}")
+            self.lines.append(line)
+        self.port = int(line.split()[3])
         self.address = f"{LOOPBACK}:{self.port}"
         threading.Thread(target=self.lines.extend, args=(self.process.stdout,), daemon=True).start()
 
