@@ -16,9 +16,10 @@ OnEnd = Callable[[nn.Module, Any, FrameType], None]
 
 
 class ModuleHooks:
-    """Keeps two global hooks in place, except while a model runs whose inner modules do not matter.
+    """Gets the calls of two global hooks, except while a model runs whose inner modules do not matter.
 
     Any global hook makes every module call several microseconds slower, which is a tenth of the time of decoding.
+    But compiled code is compiled again when the global hooks change, so beside it they stay, even after a session.
 
     Args:
         on_start: Gets the module, its positional arguments, and the frame that calls its hooks.
@@ -26,54 +27,64 @@ class ModuleHooks:
     """
 
     def __init__(self, on_start: OnStart, on_end: OnEnd) -> None:
-        self._on_start, self._on_end = on_start, on_end
-        self._global_handles: list[Any] = []
+        self.on_start, self.on_end = on_start, on_end
         self._model_handles: list[Any] = []
 
     def add(self) -> None:
-        """Put the global hooks in place, unless they are there."""
+        """Get the calls of the global hooks from now on."""
         _remove(self._model_handles)
-        if not self._global_handles:
-            self._add_global_hooks()
+        _listen(self)
 
     def remove(self) -> None:
-        """Remove all our hooks."""
-        _remove(self._global_handles)
+        """Get no more calls, and remove the hooks that nothing needs."""
         _remove(self._model_handles)
+        _listeners[:] = [each for each in _listeners if each is not self]
+        if not (_listeners or has_compiled_code()):
+            _remove(_global_handles)
 
     def pause_during(self, model: nn.Module) -> None:
         """Remove the global hooks until the running forward pass of `model` ends, if that is safe."""
-        if not self._global_handles or has_compiled_code():  # compiled code would be compiled again
+        if self not in _listeners or has_compiled_code():
             return
         # A scripted module takes no hook, and a hook would turn off the fast path of this layer.
         if not isinstance(model, torch.jit.ScriptModule | nn.TransformerEncoderLayer) and model._modules:
             self.remove()
             self._model_handles.append(model.register_forward_hook(_EndOfPause(self._end_pause), always_call=True))
 
-    def _add_global_hooks(self) -> None:
-        on_start, on_end = self._on_start, self._on_end
-
-        # These are plain functions, because torch 2.1 breaks a compiled graph at a hook that is a bound method.
-        def before_module(module: nn.Module, args: Any) -> None:
-            if not is_compiling():
-                on_start(module, args, sys._getframe(1))
-
-        def after_module(module: nn.Module, _args: Any, output: Any) -> None:
-            if not is_compiling():
-                on_end(module, output, sys._getframe(1))
-
-        self._global_handles.append(register_module_forward_pre_hook(before_module))
-        self._global_handles.append(register_module_forward_hook(after_module, always_call=True))
-
     @never_compiled
     def _end_pause(self, model: nn.Module, output: Any, frame: FrameType) -> None:
-        if self._global_handles:
+        if self in _listeners:
             return
         # After an exception, torch iterates over the model's hooks without a copy. Ours is then removed later.
         if output is not None:
             _remove(self._model_handles)
-        self._add_global_hooks()
-        self._on_end(model, output, frame)
+        _listen(self)
+        self.on_end(model, output, frame)
+
+
+_listeners: list[ModuleHooks] = []
+_global_handles: list[Any] = []
+
+
+def _listen(listener: ModuleHooks) -> None:
+    if listener not in _listeners:
+        _listeners.append(listener)
+    if not _global_handles:
+        _global_handles.append(register_module_forward_pre_hook(_before_module))
+        _global_handles.append(register_module_forward_hook(_after_module, always_call=True))
+
+
+# These are plain functions, because torch 2.1 breaks a compiled graph at a hook that is a bound method.
+def _before_module(module: nn.Module, args: Any) -> None:
+    if not is_compiling():
+        for listener in (*_listeners,):  # a listener may remove itself
+            listener.on_start(module, args, sys._getframe(1))
+
+
+def _after_module(module: nn.Module, _args: Any, output: Any) -> None:
+    if not is_compiling():
+        for listener in (*_listeners,):
+            listener.on_end(module, output, sys._getframe(1))
 
 
 class _EndOfPause:

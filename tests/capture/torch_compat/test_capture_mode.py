@@ -24,6 +24,11 @@ class UserMode(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_compiled_code():
+    torch.compiler.reset()  # the module hooks stay while any compiled code exists
+
+
 def depth():
     return len(_get_current_dispatch_mode_stack())
 

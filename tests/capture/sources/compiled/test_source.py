@@ -59,6 +59,23 @@ def test_a_healthy_model_is_clean_keeps_its_bits_and_is_compiled_once(backend, d
     assert {each.op for each in graph_results(calls)} == {"compiled.Model.default"}
 
 
+def test_neither_the_end_of_a_session_nor_the_next_one_compiles_again():
+    class Layer(nn.Linear):
+        # As in transformers. Dynamo then traces torch's `_call_impl`, and guards on the global hooks.
+        def __call__(self, x):
+            return super().__call__(x)
+
+    model, counts = torch.compile(nn.Sequential(Layer(4, 4), nn.Tanh()), backend="eager"), set()
+    for _ in range(2):
+        with capturing_everything() as calls:
+            model(torch.ones(4))
+        assert calls.is_clean() and phases(calls) == {"forward"}
+        counts.add(compile_counts())
+        model(torch.ones(4))
+        counts.add(compile_counts())
+    assert len(counts) == 1
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_wrong_graph_is_narrowed_down_to_its_node_module_and_line(name):
     fault = FAULTS[name]
