@@ -63,6 +63,14 @@ def test_a_loss_scalers_skips_are_routine_until_no_scale_helps(fused, gain, rows
     assert len(gradient_rows(calls)) == rows
 
 
+@pytest.mark.parametrize("sample_all", [False, True])
+def test_a_lazy_module_may_be_converted_before_it_has_its_weights(sample_all):
+    with capturing(sample_all=sample_all) as calls:
+        model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()).double()
+        model(torch.randn(3, 2).double()).sum().backward()
+    assert calls.is_clean() and calls.named("addmm") and not calls.tally.capture_faults
+
+
 def test_an_unchecked_step_runs_its_modules_without_hooks():
     torch.compiler.reset()  # the hooks stay while any compiled code exists
     model, hooked = nn.Sequential(nn.Linear(2, 1), nn.Tanh()), []

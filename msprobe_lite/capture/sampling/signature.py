@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from msprobe_lite.util import interrupts
 
@@ -33,7 +34,7 @@ def signature_key(op: str, phase: str, values: Iterable[Any]) -> int:
         elif isinstance(value, Tensor):
             try:
                 parts += (kind, value.dtype, value.device, value.shape, value.stride())
-            except RuntimeError as error:  # sparse or nested
+            except RuntimeError as error:  # sparse, nested or uninitialized
                 if interrupts.is_from_signal_handler(error):
                     raise
                 parts += (kind, value.dtype, value.device, value.layout)
@@ -54,7 +55,7 @@ def bucket_key(op: str, phase: str, values: Iterable[Any]) -> int:
 
 def _coarse_key(value: Any) -> Hashable:
     if isinstance(value, Tensor):
-        if value.layout != torch.strided or value.is_nested:
+        if is_lazy(value) or value.layout != torch.strided or value.is_nested:
             return value.layout
         order = sorted(range(value.dim()), key=value.stride().__getitem__)
         return value.dtype, value.device, _coarse_key(list(value.shape)), tuple(order)
