@@ -38,6 +38,7 @@ class Feature(Enum):
     CUSTOM_BACKWARD = "has a custom backward"
     LOW_PRECISION = "computes in 16 bits"
     RANDOMNESS = "draws random numbers in its modules"
+    MASKED_ROWS = "has attention rows in which every key is masked"
 
 
 class Event(msgspec.Struct, frozen=True, tag=True):

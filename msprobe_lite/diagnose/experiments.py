@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msprobe_lite.diagnose.answers import Answer
 from msprobe_lite.diagnose.events import Feature
-from msprobe_lite.diagnose.judging import AGAIN, Judge
+from msprobe_lite.diagnose.judging import AGAIN, ZERO_MASKED_ROWS, Judge
 from msprobe_lite.diagnose.trials import Variant
 
 _NO_COMPILER = (("TORCHDYNAMO_DISABLE", "1"), ("TORCH_COMPILE_DISABLE", "1"))
@@ -61,7 +61,7 @@ REFERENCES = Experiment(
 )
 PRECISION = Experiment(
     Suspect("precision", "precision that is lost in 16 bits", "compute that module, or keep those weights, in fp32"),
-    Variant("fp32 for 16 bits", ("precision:use_fp32",), _NO_COMPILER),
+    Variant("fp32 for 16 bits", ("precision:use_fp32", ZERO_MASKED_ROWS), _NO_COMPILER),
     Judge.precision,
     Feature.LOW_PRECISION,
 )
@@ -116,8 +116,8 @@ EXPERIMENTS = (
             "the compiler",
             "keep that module out of the compiler with torch.compiler.disable, and report it",
         ),
-        Variant("no compilation", environment=_NO_COMPILER),
-        Judge.results_without_dropout,
+        Variant("no compilation", (ZERO_MASKED_ROWS,), _NO_COMPILER),
+        Judge.results_of_other_kernels,
         Feature.COMPILER,
     ),
     REFERENCES,

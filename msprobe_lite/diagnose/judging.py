@@ -19,6 +19,11 @@ from msprobe_lite.report.store.reader import open_run
 
 # The second run. The experiments are compared with it, because it has the module values of every step.
 AGAIN = Variant("as it is, again", ("survey:Survey",))
+# Another dtype or compiler may select another attention kernel, so those experiments include this change.
+ZERO_MASKED_ROWS = "masked_rows:zero_masked_rows"
+_AS_IT_IS = Variant("as it is")
+_NO_DROPOUT = Variant("without dropout", ("randomness:turn_dropout_off",))
+_NO_MASKED_ROWS = Variant("with zeros in fully masked rows", (ZERO_MASKED_ROWS,))
 _NAMES = ("the changed run", "your run")
 _WITH_ORIGINAL = ("the original", "the port")
 # Two numbers that the script reads differ if they are this far apart, relative to the largest so far.
@@ -123,9 +128,9 @@ class Judge:
         """Compare the results of a change that keeps the random numbers."""
         return self._compare(variant, AGAIN)[0]
 
-    def results_without_dropout(self, variant: Variant) -> Answer:
-        """Compare the results of a change under which dropout draws other masks."""
-        return self._compare(*self._without_dropout(variant))[0]
+    def results_of_other_kernels(self, variant: Variant) -> Answer:
+        """Compare the results of a change under which other kernels run."""
+        return self._compare(*self._comparable(variant))[0]
 
     def references(self, variant: Variant) -> Answer:
         """Compare with a run in which the wrong operators, or else all fused kernels, are replaced."""
@@ -140,7 +145,7 @@ class Judge:
 
     def precision(self, variant: Variant) -> Answer:
         """Compare with fp32. Weights in 16 bits always lose some of their updates, so that must show in the loss."""
-        variants = self._without_dropout(variant)
+        variants = self._comparable(variant)
         answer, diff = self._compare(*variants)
         if diff is None or diff.first is None or diff.exit_status != DIFFER:
             return answer
@@ -160,7 +165,7 @@ class Judge:
         """Compare with the original's command. If they draw other random numbers, do that again without dropout."""
         answer = self._compare(variant, AGAIN, _WITH_ORIGINAL)[0]
         if answer.outcome is Outcome.UNCLEAR and self.found(Feature.RANDOMNESS):
-            return self._compare(*self._without_dropout(variant), _WITH_ORIGINAL)[0]
+            return self._compare(variant + _NO_DROPOUT, _AS_IT_IS + _NO_DROPOUT, _WITH_ORIGINAL)[0]
         return answer
 
     def stored_original(self, store: Path) -> Answer:
@@ -175,10 +180,14 @@ class Judge:
             return replace(answer, lines=(*answer.lines, advice))
         return answer
 
-    def _without_dropout(self, variant: Variant) -> tuple[Variant, Variant]:
+    def _comparable(self, variant: Variant) -> tuple[Variant, Variant]:
+        """Return the changed run and its baseline, both without what correct kernels may compute differently."""
+        baseline = _AS_IT_IS
         if self.found(Feature.RANDOMNESS):
-            return variant.without_dropout(), Variant("as it is").without_dropout()
-        return variant, AGAIN
+            variant, baseline = variant + _NO_DROPOUT, baseline + _NO_DROPOUT
+        if Found(Feature.MASKED_ROWS) in self.trials.recorded(variant).all(Found):
+            baseline += _NO_MASKED_ROWS
+        return variant, AGAIN if baseline is _AS_IT_IS else baseline
 
     def _compare(
         self, variant: Variant, baseline: Variant, names: tuple[str, str] = _NAMES

@@ -21,7 +21,6 @@ from msprobe_lite.util.text import pluralize
 
 # A change may deadlock a program. Its run is stopped after this multiple of the longest run so far, and this long.
 _MAX_SLOWDOWN, _SPARE_SECONDS = 20, 60.0
-_NO_DROPOUT = "randomness:turn_dropout_off"
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,14 @@ class Variant:
     # Another command than the user's.
     command: tuple[str, ...] = ()
 
-    def without_dropout(self) -> "Variant":
-        """Return the same variant with dropout turned off."""
-        label, changes = f"{self.label}, without dropout", (*self.changes, _NO_DROPOUT)
+    def __add__(self, other: "Variant") -> "Variant":
+        """Return this variant with the label and the changes of the other one added."""
+        label, changes = f"{self.label}, {other.label}", (*self.changes, *other.changes)
         return Variant(label, changes, self.environment, self.replaced, self.command)
 
     def again(self) -> "Variant":
         """Return a variant that runs the same a second time."""
-        return Variant(f"{self.label}, again", self.changes, self.environment, self.replaced, self.command)
+        return self + Variant("again")
 
 
 class Trials:

@@ -26,6 +26,20 @@ with torch.no_grad():
 """
 
 
+# Autocast rounds this mask to -inf, so a fully masked row is zero. In fp32, it is the mean of all values.
+PADDED = """
+import torch
+class Attention(torch.nn.Linear):
+    def forward(self, x):
+        mask = torch.zeros(8, 8).masked_fill(torch.arange(8)[:, None] < 3, torch.finfo().min)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, super().forward(x) + 1, mask)
+model = torch.nn.Sequential(Attention(8, 8), torch.nn.Linear(8, 8))
+with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+    while True:
+        model(torch.randn(2, 2, 8, 8))
+"""
+
+
 def diagnose(folder, *arguments):
     """Return the exit status, what was printed, and the findings of the report."""
     done = processes.run(sys.executable, "-m", "msprobe_lite", "diagnose", "--out", folder, *arguments)
@@ -62,6 +76,11 @@ def test_an_endless_port_is_compared_with_its_original_and_with_a_stored_run(tmp
 
     status, text, _ = diagnose(tmp_path / "stored", "--steps", 6, "--against", good, "--", *original, "--late")
     assert status == 1 and "record the original with `msprobe-lite run --steps 0,3`" in text, text
+
+
+def test_fully_masked_rows_are_no_loss_of_precision(tmp_path):
+    status, text, _ = diagnose(tmp_path, "--steps", "3", "--", sys.executable, "-c", PADDED)
+    assert status == 0 and "with zeros in fully masked rows: 3 steps" in text, text
 
 
 def test_the_cause_of_a_late_nan_reaches_the_report_and_the_exit_status(tmp_path):
