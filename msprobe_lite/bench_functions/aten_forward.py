@@ -8,6 +8,23 @@ from msprobe_lite.bench_functions.results import PartialOutput, Unspecified
 _MEAN, _MAX = 1, 2
 
 
+def cudnn_convolution(
+    input: Tensor,
+    weight: Tensor,
+    padding: list[int],
+    stride: list[int],
+    dilation: list[int],
+    groups: int,
+    output_padding: list[int] | None = None,
+    **_algorithm: bool,
+) -> Tensor:
+    """Compute a convolution without a bias. Only the transposed one has `output_padding`."""
+    is_transposed = output_padding is not None
+    return torch.convolution(
+        input, weight, None, stride, padding, dilation, is_transposed, output_padding or [0], groups
+    )
+
+
 def embedding_bag(
     weight: Tensor,
     indices: Tensor,

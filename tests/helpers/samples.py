@@ -19,7 +19,7 @@ SPECS = defined_specs()
 SAMPLED = [name for name, spec in SPECS.items() if spec.sample_inputs]
 SLICED = [name for name in SAMPLED if SPECS[name].slicing]
 # torch has no CPU kernel for these, and we have no reference.
-NO_CPU_KERNEL = ("aten::cudnn_convolution", "aten::cudnn_convolution_transpose", "aten::max_pool2d_backward")
+NO_CPU_KERNEL = ("aten::max_pool2d_backward",)
 NO_CPU_KERNEL += tuple(name for name in SAMPLED if name.startswith("torchvision::"))
 SAMPLED_ON_CPU = [name for name in SAMPLED if name not in NO_CPU_KERNEL]
 SLICED_ON_CPU = [name for name in SLICED if name not in NO_CPU_KERNEL]

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from msprobe_lite.bench_functions import aten_backward
+from msprobe_lite.bench_functions import aten_backward, aten_forward
 from msprobe_lite.operators import error_model
 from msprobe_lite.operators.define import define, define_each
 from msprobe_lite.operators.reference import Reference
@@ -115,6 +115,7 @@ define(
 )
 define(
     "aten::cudnn_convolution",
+    reference=Reference(aten_forward.cudnn_convolution),
     error=error_model.CONVOLUTION,
     slicing=convolutions.convolution,
     sample_inputs=_cudnn_convolution_samples,
@@ -139,6 +140,7 @@ define(
 )
 define(
     "aten::cudnn_convolution_transpose",
+    reference=Reference(aten_forward.cudnn_convolution),
     error=error_model.CONVOLUTION,
     slicing=partial(convolutions.convolution, transposed=True),
     sample_inputs=partial(_cudnn_convolution_samples, transposed=True),
