@@ -2,7 +2,7 @@
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn import UninitializedBuffer, UninitializedParameter
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.kernel import Kernel, Kwargs
@@ -11,7 +11,7 @@ from msprobe_lite.capture.sampling.sampler import SignatureStats
 from msprobe_lite.operators.spec import OpKind
 from msprobe_lite.records.tree import tensors_in
 
-_WITHOUT_DATA = (FakeTensor, UninitializedTensorMixin)
+_WITHOUT_DATA = (FakeTensor, UninitializedParameter, UninitializedBuffer)
 
 
 class SignatureInfo:
