@@ -140,7 +140,8 @@ def spend_allowance(workload, controller, options):
     while rotation.allowance > 0.5 and len(seconds) < options.steps // 4:
         seconds += timed(workload, 1)
     rotation.allowance = 0.0
-    return seconds
+    # The allowance has paid for the window that is open now, and the first steps always check the invariants.
+    return seconds + timed(workload, 2)
 
 
 def alternate(workload, controller, steps, block, before):
