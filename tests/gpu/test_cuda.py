@@ -98,7 +98,7 @@ def test_a_graph_can_be_captured_during_a_checked_step():
             y = x.exp()
         graph.replay()
     assert torch.equal(y, x.exp())
-    assert calls.tally.unseen == ("graph replays",)
+    assert not calls.tally.capture_faults
 
 
 def test_tf32_is_a_warning_that_names_its_switch(monkeypatch):
@@ -176,8 +176,8 @@ def test_a_whole_step_can_be_captured_while_copies_are_on_their_way():
         before = model.weight.clone()
         graph.replay()
     assert not torch.equal(model.weight, before)
-    assert (calls.tally.unseen, calls.tally.capture_faults, calls.tally.dropped) == (("graph replays",), 0, 0)
-    assert [found[:2] for found in calls.not_passing()] == [("unseen.graph_replay.default", "SKIP")]
+    assert (calls.tally.capture_faults, calls.tally.dropped) == (0, 0)
+    assert not calls.not_passing()
 
 
 def test_nccls_collectives_are_read_only_once_they_are_done():
