@@ -96,6 +96,8 @@ class OpFlag(Flag):
     EPS_FOLLOWS_DTYPE = auto()
     # Returns the dtype that `dtype` names, which may be given as an integer code.
     DTYPE_AS_CODE = auto()
+    # Returns fp32 for 16-bit inputs.
+    RETURNS_FP32 = auto()
 
     # NaN and infinity.
     # A gradient that chooses a branch by comparing the forward input. For a NaN, either branch is correct.

@@ -5,6 +5,8 @@ import torch
 from helpers.calls import tampered
 from helpers.references import (
     call_with_kernel,
+    call_with_result,
+    converted,
     fails,
     gradients,
     passes,
@@ -52,3 +54,11 @@ def test_the_lstm_layer_agrees_with_torchs_cpu_kernel(name):
         call = call_with_kernel(str(op), op, **arguments)
         passes(call)
         fails(tampered(call, lambda values: values * 1.01))
+
+
+def test_the_lstm_layers_gradients_are_fp32_for_bf16_inputs():
+    # Only some CPUs have this kernel for bf16. Here the one for fp32 runs on the same values.
+    for op, arguments in sample_calls("aten::mkldnn_rnn_layer_backward", dtype=torch.bfloat16):
+        call = call_with_result(str(op), op(*arguments.values()), **converted(arguments, torch.bfloat16))
+        passes(call)
+        fails(tampered(call, lambda values: values * 1.5))

@@ -142,7 +142,7 @@ def expected_dtype(replay: Replay, output: Output, expected: object) -> torch.dt
     if not is_same_kind:
         real = real_dtype(smallest) if inputs else torch.float32
         return torch.promote_types(real, torch.complex64) if expected.is_complex() else real
-    if replay.arguments.get("half_to_float"):
+    if replay.arguments.get("half_to_float") or replay.spec.has(OpFlag.RETURNS_FP32):
         return torch.float32
     if output.label != output_label(0) and real_dtype(got.dtype).itemsize < real_dtype(smallest).itemsize:
         return smallest

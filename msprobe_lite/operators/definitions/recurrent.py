@@ -102,7 +102,7 @@ define(
 )
 define(
     "aten::mkldnn_rnn_layer_backward",
-    flags=OpFlag.RECURRENT,
+    flags=OpFlag.RECURRENT | OpFlag.RETURNS_FP32,
     error=error_model.GRADIENT_SUM,
     reference=Reference(recurrent.lstm_layer_backward),
     screened_outputs=3,
