@@ -18,7 +18,7 @@ from msprobe_lite.capture.ranks import is_distributed
 from msprobe_lite.capture.sources.collective_context import members_of, world
 from msprobe_lite.capture.torch_compat.compiler import never_compiled
 from msprobe_lite.capture.torch_compat.imports import ImportHook
-from msprobe_lite.capture.torch_compat.training_hooks import MethodPatch
+from msprobe_lite.capture.torch_compat.patching import Patch
 from msprobe_lite.errors import NotCapturable
 from msprobe_lite.util import interrupts
 
@@ -61,7 +61,7 @@ class MessageCounter:
         # If so, no message can have been missed, and equal numbers prove that two ends belong together.
         self.has_counted_all = not is_distributed()
         self._counts = Counter[Hashable]()
-        self._patches: list[MethodPatch] = []
+        self._patches: list[Patch] = []
         if distributed.is_available():
             for name, describe in (("send", _send), ("recv", _receive), ("recv_anysource", _receive_from_any)):
                 self._wrap(distributed.ProcessGroup, name, describe)
@@ -92,7 +92,7 @@ class MessageCounter:
 
     def _wrap(self, owner: type, name: str, describe: Callable[..., list[Message]]) -> None:
         if name in vars(owner):
-            self._patches.append(MethodPatch(owner, name, partial(self._around, describe)))
+            self._patches.append(Patch(owner, name, partial(self._around, describe)))
 
     @never_compiled
     def _around(self, describe: Callable[..., list[Message]], original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -31,8 +31,8 @@ from msprobe_lite.capture.sources.collective_context import CollectiveContext, c
 from msprobe_lite.capture.sources.collective_fused import capture_slice, named_context
 from msprobe_lite.capture.sources.collective_messages import Message, MessageCounter
 from msprobe_lite.capture.torch_compat.compiler import never_compiled
+from msprobe_lite.capture.torch_compat.patching import Patch
 from msprobe_lite.capture.torch_compat.state import in_backward, no_modes
-from msprobe_lite.capture.torch_compat.training_hooks import MethodPatch
 from msprobe_lite.capture.torch_compat.versions import unbox_work
 from msprobe_lite.errors import NotCapturable
 from msprobe_lite.operators.collectives import RECEIVES_FROM_EACH, SENDS_TO_EACH, Collective
@@ -88,7 +88,7 @@ class CollectiveSource(Source):
         self._step, self._counts = -1, Counter[Hashable]()
         # The collectives whose outputs have not been read. Others only test whether it is empty.
         self.pending: list[_PendingCollective] = []
-        self._hooks: list[MessageCounter | MethodPatch] = []
+        self._hooks: list[MessageCounter | Patch] = []
 
     def install(self, pipeline: CapturePipeline) -> None:
         """Start to number the messages, and to follow the user's waits."""
@@ -96,7 +96,7 @@ class CollectiveSource(Source):
         self._messages = MessageCounter(pipeline.internal_error)
         self._hooks.append(self._messages)
         if distributed.is_available():
-            self._hooks.append(MethodPatch(distributed.Work, "wait", self._around_wait))
+            self._hooks.append(Patch(distributed.Work, "wait", self._around_wait))
 
     def uninstall(self) -> None:
         """Remove the hooks."""

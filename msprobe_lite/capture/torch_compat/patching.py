@@ -20,12 +20,19 @@ class Patch:
             return current(original, *args, **kwargs)
 
         skip_own_frame(wrapper)
-        self._owner, self._name, self._original, self._wrapper = owner, name, original, wrapper
+        self._owner, self._name = owner, name
+        # It is None if the owner inherits the function. A pybind11 class keeps the function in a descriptor.
+        self._own_entry = vars(owner).get(name)
+        self._wrapper = staticmethod(wrapper) if name == "__new__" else wrapper
         self._around: Callable[..., Any] | None = around
-        setattr(owner, name, wrapper)
+        setattr(owner, name, self._wrapper)
 
     def remove(self) -> None:
         """Restore the original. If someone has wrapped our wrapper, that stays in place and only passes calls on."""
         self._around = None
-        if vars(self._owner).get(self._name) is self._wrapper:
-            setattr(self._owner, self._name, self._original)
+        if vars(self._owner).get(self._name) is not self._wrapper:
+            return
+        if self._own_entry is None:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._own_entry)

@@ -14,24 +14,9 @@ from msprobe_lite.capture.torch_compat.compiler import is_compiling
 from msprobe_lite.capture.torch_compat.patching import Patch
 
 
-class _ConstructorPatch(Patch):
-    """Patches `Tensor.__new__`. It is inherited, and the compiler needs it to be a static method."""
-
-    def __init__(self) -> None:
-        super().__init__(torch.Tensor, "__new__", _construct)
-        self._descriptor = staticmethod(self._wrapper)
-        torch.Tensor.__new__ = self._descriptor  # type: ignore[method-assign]
-
-    def remove(self) -> None:
-        """Let `Tensor` inherit the constructor again, unless someone has wrapped ours."""
-        super().remove()
-        if vars(torch.Tensor).get("__new__") is self._descriptor:
-            del torch.Tensor.__new__
-
-
 def allow_subclasses() -> list[Patch]:
     """Patch the constructor of subclasses, and `as_subclass` where torch does not yet leave out the modes itself."""
-    patches: list[Patch] = [_ConstructorPatch()]
+    patches = [Patch(torch.Tensor, "__new__", _construct)]
     if torch.__version__ < "2.7":
         patches.append(Patch(torch.Tensor, "as_subclass", _without_modes))
     return patches

@@ -19,20 +19,6 @@ _RUN_BACKWARD = next(name for name in ("_engine_run_backward", "backward") if na
 _GRAD_SCALER = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
 
-class MethodPatch(Patch):
-    """Patches a method of a pybind11 class, which keeps each function in a descriptor."""
-
-    def __init__(self, owner: type, name: str, around: Callable[..., Any]) -> None:
-        self._descriptor = vars(owner)[name]
-        super().__init__(owner, name, around)
-
-    def remove(self) -> None:
-        """Restore the descriptor, without which the function would get no `self`."""
-        super().remove()
-        if vars(self._owner)[self._name] is self._original:
-            setattr(self._owner, self._name, self._descriptor)
-
-
 class _Engine(torch._C._ImperativeEngine):
     """Autograd's engine, with a method that can be patched. All instances share the one engine in C++."""
 

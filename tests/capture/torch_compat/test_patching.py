@@ -30,3 +30,9 @@ def test_a_patch_that_was_wrapped_later_stays_in_place_and_does_nothing(greeter)
     assert greeter().greet("you") == "HELLO YOU!"
     inner.remove()
     assert greeter().greet("you") == "hello you!"
+
+
+def test_removing_a_patch_lets_a_subclass_inherit_again(greeter):
+    child = type("Child", (greeter,), {})
+    Patch(child, "greet", lambda greet, *args: greet(*args).upper()).remove()
+    assert "greet" not in vars(child) and child().greet("you") == "hello you"
