@@ -16,10 +16,11 @@ JOB_VARIABLE = "MSPROBE_LAUNCHED_JOB"
 _attach_numbers = itertools.count()
 
 
-def new_hello(run: str | None, rank: int, *, role: str | None = None, launcher: bool = False) -> Hello:
+def new_hello(run: str | None, rank: int, *, role: str | None = None, launcher: bool = False, job: str = "") -> Hello:
     """Return the hello of a new client. The processes of one job get the same `job`, so they share a run."""
     client = uuid.uuid4().hex
-    job = os.environ.get(JOB_VARIABLE) or (f"{key} #{next(_attach_numbers)}" if (key := _job_key()) else client)
+    job = job or os.environ.get(JOB_VARIABLE, "")
+    job = job or (f"{key} #{next(_attach_numbers)}" if (key := _job_key()) else client)
     # A Ray worker learns its role only after it has attached.
     role = role or os.environ.get(env_var_name("role"), "")
     return Hello(client, job, run, rank, socket.gethostname(), launcher=launcher, role=role)

@@ -82,12 +82,13 @@ def diagnose(command: Sequence[str], options: AttachOptions, against: str | None
         f"runs the command 2 to {most} times, for up to {pluralize(steps, 'step')} each; a few more may confirm a cause"
     )
     with tempfile.TemporaryDirectory(prefix="msprobe-diagnosis-") as scratch:
-        trials = Trials(command, options, steps, logs, Path(scratch))
-        with _checked_run(trials, options, Variant("as it is, with its kernels checked"), steps) as (run, connection):
+        trials, job = Trials(command, options, steps, logs, Path(scratch)), uuid.uuid4().hex
+        first = Variant("as it is, with its kernels checked")
+        with _checked_run(trials, options, first, steps, job) as (run, connection):
             _require_steps(run, connection.summary)
             with progress.activity("comparing the runs"):
                 answers = _run_experiments(trials, connection.summary, original)
-                _send_rows(replace(options, server=str(connection.address)), answers)
+                _send_rows(replace(options, server=str(connection.address)), job, answers)
     text = screen.render(answers, connection.summary, run, trials.count)
     (logs / "diagnosis.txt").write_text(text, encoding="utf-8")
     screen.show(text, connection.summary.outcome, sys.stderr)
@@ -111,20 +112,17 @@ def _parse_original(against: str | None) -> Variant | Path | None:
 
 @contextlib.contextmanager
 def _checked_run(
-    trials: Trials, options: AttachOptions, variant: Variant, steps: int
+    trials: Trials, options: AttachOptions, variant: Variant, steps: int, job: str
 ) -> Iterator[tuple[Run, ServerConnection]]:
     """Run the command with a server of its own, and keep that run open for further rows."""
-    outer_job, os.environ[JOB_VARIABLE] = os.environ.get(JOB_VARIABLE, ""), uuid.uuid4().hex
-    connection, problems = ServerConnection(options, new_hello(None, 0, launcher=True)), list[str]()
+    connection, problems = ServerConnection(options, new_hello(None, 0, launcher=True, job=job)), list[str]()
     try:
-        environment = launch_environment(options) | {env_var_name("server"): str(connection.address)}
+        environment = launch_environment(options) | {env_var_name("server"): str(connection.address), JOB_VARIABLE: job}
         run = trials.run(variant, environment, steps)
         problems += [f"the command did not reach its end: {run.failure}"] if run.failure else []
         connection.wait_for_verdicts(Tally())
         yield run, connection
     finally:
-        # The run that goes back to a NaN is inside the first one, which must get the cause.
-        os.environ[JOB_VARIABLE] = outer_job
         connection.finish(Tally(problems=tuple(problems)))
 
 
@@ -173,10 +171,8 @@ def _go_back_to(trials: Trials, step: int) -> Answer:
     """Check the step of the first non-finite value in full, and the one before, which may have made a weight so."""
     named = resolve_attach_options({"steps": range(max(step - 1, 0), step + 2)}).steps
     options = replace(trials.options, out=trials.logs / f"step_{step}", steps=named)
-    with _checked_run(trials, options, Variant(f"step {step} checked in full, for its NaN"), step + 2) as (
-        _,
-        connection,
-    ):
+    variant = Variant(f"step {step} checked in full, for its NaN")
+    with _checked_run(trials, options, variant, step + 2, uuid.uuid4().hex) as (_, connection):
         pass
     findings = [
         each
@@ -196,7 +192,7 @@ def _answer_of(finding: Finding) -> Answer:
     return Answer(Outcome.CAUSE, (f"{finding.operator}: {finding.message}",), origin)
 
 
-def _send_rows(options: AttachOptions, answers: dict[Suspect, Answer]) -> None:
+def _send_rows(options: AttachOptions, job: str, answers: dict[Suspect, Answer]) -> None:
     """Add the cause to the run as an error. Without one, each experiment that shows nothing becomes a gap."""
     causes = [suspect for suspect, answer in answers.items() if answer.outcome is Outcome.CAUSE]
     open_questions = [suspect for suspect, answer in answers.items() if answer.outcome is Outcome.UNCLEAR]
@@ -206,7 +202,7 @@ def _send_rows(options: AttachOptions, answers: dict[Suspect, Answer]) -> None:
     from msprobe_lite.records.call import Call  # it loads torch
 
     # A launcher may send no call.
-    connection = ServerConnection(options, new_hello(None, answers[suspects[0]].origin.rank))
+    connection = ServerConnection(options, new_hello(None, answers[suspects[0]].origin.rank, job=job))
     for suspect in suspects:
         answer, op = answers[suspect], CallKind.DIAGNOSIS.op(suspect.name)
         message = screen.message(suspect, answer)
