@@ -64,7 +64,8 @@ def send_calls(server, clients, count, nbytes):
     for number in range(count):
         step, connection = number // clients, connections[number % clients]
         connection.send_call(dataclasses.replace(calls[step % len(calls)], origin=Origin(connection.hello.rank, step)))
-    with ThreadPoolExecutor(clients) as threads:
+    # A waiting client polls. Hundreds of them in this one process would take the server's cores.
+    with ThreadPoolExecutor(8) as threads:
         wrong_rows = sum(threads.map(count_wrong_rows, connections))
     seconds = time.monotonic() - started
     finished.set()
