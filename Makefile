@@ -10,7 +10,7 @@ TEST_TOOLS := expecttest hypothesis pytest pytest-timeout pytest-xdist
 # The files with a marker. Old environments cannot import the other files, so `-m` alone would not do.
 marked = $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests)
 
-.PHONY: demo test test-unit test-browser test-docs test-torch-2.7 test-floor test-triton test-training test-vllm test-setup lint format docs
+.PHONY: demo test test-unit test-browser test-docs test-torch-2.7 test-floor test-triton test-training test-vllm test-setup optimized-python lint format docs
 
 demo: .venv/installed
 	$(BIN)/msprobe-lite demo
@@ -57,6 +57,9 @@ test-vllm:
 # Installs what the test targets need, so that `--jobs` can do it side by side. test-vllm installs its own.
 test-setup: $(ENVIRONMENTS)/floor/installed $(ENVIRONMENTS)/torch-2.7/installed \
 	$(foreach name,upstream browser docs tutorial training triton-3.2.0 triton-3.9.0,.venv/$(name)/installed)
+
+# CI passes this as PYTHON. The tests take a sixth less time than with a build that has no profile-guided optimization.
+optimized-python: $(ENVIRONMENTS)/python/installed
 
 lint: .venv/installed
 	$(BIN)/ruff format --check .
@@ -112,13 +115,17 @@ docs: .venv/docs/installed
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --requirement $<
 	touch $@
 
-# Makes the target's folder anew. The arguments are the versions of Python and torch.
+# Makes the target's folder anew. The arguments are the versions of Python and, if wanted, of torch.
 define create_environment
-	@command -v micromamba >/dev/null || { echo "Old releases of torch are installed with micromamba. Install it, and put it on PATH." >&2; exit 1; }
+	@command -v micromamba >/dev/null || { echo "This target needs micromamba. Install it, and put it on PATH." >&2; exit 1; }
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
-		python=$(1) 'pytorch=$(2)=cpu_generic*' packaging pip tomli
+		python=$(1) $(if $(2),'pytorch=$(2)=cpu_generic*' packaging pip tomli)
 endef
+
+$(ENVIRONMENTS)/python/installed:
+	$(call create_environment,3.11)
+	touch $@
 
 $(ENVIRONMENTS)/torch-2.7/installed: pyproject.toml
 	$(call create_environment,3.11,2.7.1)
