@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored, and the processes that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+STARTUP = os.path.join(os.path.dirname(__file__), "helpers", "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 for name in [name for name in os.environ if name.startswith("MSPROBE_")]:
     del os.environ[name]
 
