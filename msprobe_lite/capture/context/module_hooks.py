@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from msprobe_lite.capture.torch_compat.compiler import has_compiled_code, is_compiling, never_compiled
+from msprobe_lite.capture.torch_compat.compiler import has_compiled_code, is_compiling, never_compiled, skip_own_frame
 
 OnStart = Callable[[nn.Module, Any, FrameType], None]
 OnEnd = Callable[[nn.Module, Any, FrameType], None]
@@ -85,6 +85,11 @@ def _after_module(module: nn.Module, _args: Any, output: Any) -> None:
     if not is_compiling():
         for listener in (*_listeners,):
             listener.on_end(module, output, sys._getframe(1))
+
+
+# Where a module is called outside a graph, as after `model.compile()`, Dynamo would compile each hook to nothing.
+skip_own_frame(_before_module)
+skip_own_frame(_after_module)
 
 
 class _EndOfPause:

@@ -59,6 +59,14 @@ def test_a_healthy_model_is_clean_keeps_its_bits_and_is_compiled_once(backend, d
     assert {each.op for each in graph_results(calls)} == {"compiled.Model.default"}
 
 
+def test_a_model_that_is_compiled_in_place_has_its_steps_counted():
+    (model := Model()).compile(backend="eager")
+    with capturing_everything(model, sample_all=True) as calls, torch.no_grad():
+        for _ in range(3):
+            model(torch.randn(8, 16))
+    assert [each.origin.step for each in graph_results(calls)] == [0, 1, 2]
+
+
 def test_neither_the_end_of_a_session_nor_the_next_one_compiles_again():
     class Layer(nn.Linear):
         # As in transformers. Dynamo then traces torch's `_call_impl`, and guards on the global hooks.
