@@ -58,7 +58,7 @@ test-vllm:
 test-setup: $(ENVIRONMENTS)/floor/installed $(ENVIRONMENTS)/torch-2.7/installed \
 	$(foreach name,upstream browser docs tutorial training triton-3.2.0 triton-3.9.0,.venv/$(name)/installed)
 
-# CI passes this as PYTHON. The tests take a sixth less time than with a build that has no profile-guided optimization.
+# CI passes this as PYTHON. `make test` takes about a tenth less time than without profile-guided optimization.
 optimized-python: $(ENVIRONMENTS)/python/installed
 
 lint: .venv/installed

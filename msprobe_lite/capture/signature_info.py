@@ -2,7 +2,7 @@
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.nn import UninitializedBuffer, UninitializedParameter
+from torch.nn.parameter import is_lazy
 
 from msprobe_lite.capture import devices
 from msprobe_lite.capture.kernel import Kernel, Kwargs
@@ -10,8 +10,6 @@ from msprobe_lite.capture.monitors.nonfinite import ScreenPlan
 from msprobe_lite.capture.sampling.sampler import SignatureStats
 from msprobe_lite.operators.spec import OpKind
 from msprobe_lite.records.tree import tensors_in
-
-_WITHOUT_DATA = (FakeTensor, UninitializedParameter, UninitializedBuffer)
 
 
 class SignatureInfo:
@@ -28,7 +26,8 @@ class SignatureInfo:
         self.stats = stats
         self.device = devices.device_of(tensors, target)
         self.on_host = self.device == devices.CPU
-        self.has_data = self.device.type != "meta" and not any(isinstance(each, _WITHOUT_DATA) for each in tensors)
+        lacks_data = any(isinstance(tensor, FakeTensor) or is_lazy(tensor) for tensor in tensors)
+        self.has_data = self.device.type != "meta" and not lacks_data
         # None for a device that has no graphs.
         self.is_capturing_graph = devices.graph_capture_query(self.device) if self.has_data else None
         # A copy between the host and the device may be unfinished when it returns.

@@ -23,6 +23,7 @@ class Patch:
         self._owner, self._name = owner, name
         # It is None if the owner inherits the function. A pybind11 class keeps the function in a descriptor.
         self._own_entry = vars(owner).get(name)
+        # The compiler needs a constructor to be a static method.
         self._wrapper = staticmethod(wrapper) if name == "__new__" else wrapper
         self._around: Callable[..., Any] | None = around
         setattr(owner, name, self._wrapper)

@@ -206,9 +206,7 @@ class Timeline:
             self._weight_owners.add(id(module))
             for name, tensor in chain(module._parameters.items(), module._buffers.items()):
                 label = f"{naming.unwrapped_path(path)}.{name}".removeprefix(".")
-                if isinstance(
-                    tensor, nn.UninitializedParameter | nn.UninitializedBuffer
-                ):  # it has no shape until it is used
+                if tensor is not None and nn.parameter.is_lazy(tensor):  # it has no shape until it is used
                     self.left_out += 1
                 elif (known := self._weights.get(id(tensor))) and known.tensor() is tensor:
                     if known.label != label and len(self.tied_weights) < MAX_WEIGHTS:
